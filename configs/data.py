@@ -1,0 +1,150 @@
+"""The tables of a recipe that say what the model is shown."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from .section import Count, Location, Precision, Section, Share, Side
+
+
+class Columns(Section):
+    """Column names in a table, or member suffixes in a tar. The usual names are found without this."""
+
+    image: str | None = None
+    """The image, or its file name."""
+    caption: str | None = None
+    """The caption."""
+    control: str | None = None
+    """The conditioning image."""
+    mask: str | None = None
+    """The loss mask."""
+    negative: str | None = None
+    """A negative prompt, used when the item's caption is sampled."""
+
+
+class Dataset(Section):
+    """Images with their captions. A recipe has one or more."""
+
+    path: Location
+    """A folder, or one table, Parquet or tar file."""
+    format: Literal["auto", "folder", "kohya", "kohya_json", "table", "parquet", "webdataset"] = "auto"
+    """The layout, if detection gets it wrong."""
+    images: Location | None = None
+    """The folder that a table's file names start from. Default: the table's own."""
+    columns: Columns = Columns()
+    caption: str | None = None
+    """The caption of images that have none of their own."""
+    template: str | None = None
+    """Builds each caption from `{caption}`, `{stem}`, `{folder}` and any `{column}`."""
+    lines: Literal["join", "first"] = "join"
+    """Whether a caption of several lines is joined with spaces or cut to its first."""
+    negative: str | None = None
+    """The negative prompt of items that have none of their own."""
+    repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """How often each image is seen in an epoch."""
+    include: tuple[str, ...] = ()
+    """Patterns such as `dogs/*`. If given, only items whose path matches one are used."""
+    exclude: tuple[str, ...] = ()
+    """Patterns of paths to leave out."""
+    control: Location | None = None
+    """A folder of conditioning images, paired by name."""
+    mask: Location | None = None
+    """A folder of loss masks, paired by name, or `"alpha"` for each image's own transparency."""
+    allow_outside: bool = False
+    """Follow rows that point outside the dataset: `../`, absolute paths and URLs."""
+
+
+class Scan(Section):
+    """How much bad data a run puts up with."""
+
+    max_skipped: Share = 0.2
+    """The share of a dataset's items that may be unreadable before the run fails."""
+    max_pixels: Count = 16384 * 16384
+    """Larger images are refused before they are decoded."""
+
+
+class Buckets(Section):
+    """The sizes that images are trained at."""
+
+    resolution: Side | tuple[Side, Side] | None = None
+    """A side or `[width, height]`; every bucket has about this area. Default: the model's own."""
+    step: Annotated[int, Field(ge=8, le=1024, multiple_of=8)] | None = None
+    """Sides are multiples of this. Default: 64, or 32 below a resolution of 512."""
+    min_side: Side | None = None
+    """The shortest side of a bucket. Default: a quarter of the resolution."""
+    max_side: Side | None = None
+    """The longest side of a bucket. Default: twice the resolution."""
+    max_aspect: Annotated[float, Field(ge=1)] = 4.0
+    """The greatest ratio of a bucket's long side to its short one."""
+    single: bool = False
+    """Crop every image to exactly `resolution`."""
+    upscale: bool = True
+    """If false, a small image trains at its own size, rounded down to `step`."""
+    interpolation: Literal["lanczos", "bicubic", "bilinear", "area", "nearest"] = "lanczos"
+    """The resampling filter."""
+    flip: bool = False
+    """Mirror an image on half of its views. Both sides are cached."""
+    progressive: tuple[Side, ...] = ()
+    """Smaller resolutions that each image also trains at, such as `[512, 768]`."""
+    background: Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")] = "#ffffff"
+    """The colour behind transparent pixels."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        assert self.resolution is not None, "the model's defaults have not been applied"
+        return (self.resolution,) * 2 if isinstance(self.resolution, int) else self.resolution
+
+
+class Captions(Section):
+    """What happens to a caption on its way to the model. Tags are the parts between commas."""
+
+    trigger: str | None = None
+    """Put first in every caption that lacks it, and never shuffled or dropped as a tag."""
+    max_tokens: Annotated[int, Field(ge=75, le=1500, multiple_of=75)] = 225
+    """Captions are encoded in chunks of 75 tokens, up to this many."""
+    clip_skip: Annotated[int, Field(ge=1)] | None = None
+    """SD1 only: use the text encoder's n-th layer from the end, counted as kohya and A1111 do."""
+    shuffle: bool = False
+    """Shuffle the tags."""
+    keep_tags: Annotated[int, Field(ge=0)] = 0
+    """This many leading tags are neither shuffled nor dropped."""
+    tag_dropout: Share = 0.0
+    """The chance that a tag is left out."""
+    dropout: Share = 0.0
+    """The chance that the whole caption is replaced by the empty one."""
+    variants: Annotated[int, Field(ge=1, le=256)] = 8
+    """How many shuffled or thinned versions of each caption the text cache holds."""
+
+    @property
+    def varies(self) -> bool:
+        return self.shuffle or self.tag_dropout > 0
+
+
+class Cache(Section):
+    """What is encoded ahead of training."""
+
+    latents: bool = True
+    """If false, the store holds cropped pixels and the VAE runs at every step."""
+    text: bool = True
+    """If false, the text encoders run at every step."""
+    precision: Precision = "auto"
+    """Of the VAE and frozen text encoders. `auto` is bfloat16 on cards that have it, else float32."""
+
+
+class Validation(Section):
+    """Images held out of training, to measure the loss on."""
+
+    share: Share = 0.0
+    """The share held out. An image's bytes decide its side, so it stays there as the dataset grows."""
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 4
+    """How many fixed pairs of noise and timestep each image is measured at."""
+    max_items: Count = 64
+    """At most this many held-out images are measured."""
+
+    @model_validator(mode="after")
+    def _leaves_something(self) -> Self:
+        if self.share == 1:
+            raise ValueError("share = 1 leaves nothing to train on; use a share such as 0.1")
+        return self

@@ -1,0 +1,38 @@
+"""Failures that come with a message for the user. Any other exception is taken as transient and retried."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+class SafelightError(Exception):
+    """A failure that trying again would not mend."""
+
+    exit_status = 1
+
+
+class UserError(SafelightError):
+    """The recipe, the data or the model is at fault. The message names which, and the fix."""
+
+    exit_status = 2
+
+
+class Stopped(SafelightError):
+    """The work was asked to stop, and has saved what it had."""
+
+
+class Stale(SafelightError):
+    """A file is not what an earlier stage saw. The run forgets its digest and starts over."""
+
+    def __init__(self, message: str, location: str) -> None:
+        super().__init__(message, location)
+        self.location = location
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def some(names: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first few of many names, for a message."""
+    rest = f"{separator}and {len(names) - limit:,} more" if len(names) > limit else ""
+    return separator.join(names[:limit]) + rest

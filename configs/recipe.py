@@ -1,0 +1,225 @@
+"""The recipe's schema. Each docstring here is a line of the reference in docs/recipe.md."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from .data import Buckets, Cache, Captions, Dataset, Scan, Validation
+from .method import KINDS, Method
+from .section import Count, Location, Precision, Rate, Section
+
+Pixels = Annotated[int, Field(ge=32, le=8192, multiple_of=8)]
+Seed = Annotated[int, Field(ge=0, lt=2**62)]
+SamplerSteps = Annotated[int, Field(ge=1, le=1000)]
+Guidance = Annotated[float, Field(ge=0)]
+Timestep = Annotated[int, Field(ge=0, le=1000)]
+
+
+class Model(Section):
+    """The base model."""
+
+    source: Location
+    """A hub id, a diffusers folder, a single `.safetensors` file, `miniature:sdxl` or `miniature:sd15`."""
+    vae: Location | None = None
+    """A replacement VAE: a hub id, a folder or a `.safetensors` file."""
+    configs: Location | None = None
+    """For a single file: a diffusers folder of configs and tokenizers. Default: fetched from the hub."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    variant: str | None = None
+    """Which weight files to use where there are several. Default: `fp16` from the hub, else the plain."""
+    prediction: Literal["epsilon", "v_prediction"] | None = None
+    """What the model predicts. Default: what its files say."""
+    zero_terminal_snr: bool | None = None
+    """Rescale the noise schedule to end in pure noise. Default: what the model's files say."""
+
+
+class Prior(Section):
+    """Prior preservation: class images trained beside the subject, so that the class keeps its meaning."""
+
+    prompt: Annotated[str, Field(min_length=1)]
+    """The class prompt, such as `a photo of a dog`."""
+    images: Annotated[int, Field(ge=1, le=100_000)] = 200
+    """How many class images the base model draws."""
+    path: Location | None = None
+    """A folder of class images to use instead."""
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """The weight of the class images' loss."""
+    negative: str | None = None
+    """The negative prompt they are drawn with."""
+    steps: SamplerSteps | None = None
+    """Sampling steps. Default: the model's, as in `[evaluate]`."""
+    guidance: Guidance | None = None
+    """Guidance scale. Default: the model's, as in `[evaluate]`."""
+
+
+class Train(Section):
+    """The training loop."""
+
+    steps: Count | None = None
+    """Updates in one cycle. Default: 1000."""
+    epochs: Count | None = None
+    """Passes over the data in one cycle, in place of `steps`."""
+    cycles: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """Training repeats this many times, each restarting the schedule."""
+    train_text_encoder_cycles: Annotated[int, Field(ge=0)] | None = None
+    """Text encoders and embeddings train, and dropout is on, in this many cycles only. Default: all."""
+    batch_size: Count = 1
+    """Images in one forward pass."""
+    accumulation: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """Batches in one update."""
+    learning_rate: Rate | None = None
+    """Default: LoRA and pivotal 1e-4, textual inversion 5e-3, full 5e-6, LLLite 2e-4; 1 with Prodigy."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls. Only `constant` lets a finished run go on to more steps."""
+    warmup: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the learning rate rises from zero."""
+    hold: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the steps that pass before the learning rate starts to fall."""
+    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = "adamw"
+    """`adamw8bit` needs the `8bit` extra, `prodigy` the `prodigy` extra."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """Decoupled weight decay."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    min_snr_gamma: Rate | None = None
+    """Min-SNR loss weighting; 5 is usual."""
+    noise_offset: Annotated[float, Field(ge=0)] = 0.0
+    """The strength of offset noise."""
+    timestep_range: tuple[Timestep, Timestep] = (0, 1000)
+    """Timesteps are drawn from the first up to, but without, the second."""
+    timestep_bias: Rate = 1.0
+    """Above 1 favours high noise, where layout and colour are settled; below 1, fine detail."""
+    precision: Precision = "auto"
+    """Of the frozen weights. `auto`: bfloat16 on cards that have it, float16 on other cards, else float32."""
+    gradient_checkpointing: bool | None = None
+    """Trades time for memory. Default: on, except on the CPU and on cards with ample memory."""
+    executor: Literal["auto", "eager", "graph"] = "auto"
+    """`auto` replays CUDA graphs on CUDA and runs eagerly elsewhere."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where every stage runs its models."""
+    save_every: Count = 250
+    """Steps between checkpoints."""
+    keep_checkpoints: Count = 4
+    """How many of the latest checkpoints stay in the store."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs are both set; keep one")
+        if self.timestep_range[0] >= self.timestep_range[1]:
+            raise ValueError("timestep_range must rise, as in [200, 800]")
+        if self.hold and self.schedule == "constant":
+            raise ValueError('hold needs a schedule that falls; set schedule = "linear" or remove hold')
+        return self
+
+
+class Prompt(Section):
+    """A prompt with settings of its own. A plain string is a prompt without any."""
+
+    prompt: str
+    """The text."""
+    negative: str | None = None
+    """Default: `evaluate.negative`."""
+    size: tuple[Pixels, Pixels] | None = None
+    """`[width, height]`. Default: the training resolution."""
+    guidance: Guidance | None = None
+    """Default: `evaluate.guidance`."""
+    steps: SamplerSteps | None = None
+    """Default: `evaluate.steps`."""
+    control: Location | None = None
+    """LLLite: the conditioning image. Default: one from the dataset."""
+
+
+def _as_prompt(value: Any) -> Any:
+    return {"prompt": value} if isinstance(value, str) else value
+
+
+class Evaluate(Section):
+    """Pictures of the base model beside the tuned one."""
+
+    prompts: tuple[Annotated[Prompt, BeforeValidator(_as_prompt)], ...] | None = None
+    """Default: up to four of the dataset's captions. `[]` draws nothing."""
+    negative: str | None = None
+    """The negative prompt."""
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1)
+    """Each prompt is drawn once at each seed."""
+    steps: SamplerSteps | None = None
+    """Euler sampling steps. Default: 25, or 12 for a miniature."""
+    guidance: Guidance | None = None
+    """Guidance scale. Default: 7.5 for SD1/2, 5 for SDXL, 2 for a miniature."""
+
+
+class Export(Section):
+    """The files that a run ends with."""
+
+    to: Location = "out"
+    """The folder they are published in."""
+    formats: tuple[Literal["kohya", "diffusers", "embedding", "lllite", "pipeline", "checkpoint"], ...] = ()
+    """Default: every format that the method has."""
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    """Default: float16, but float32 for embeddings and LLLite."""
+    bundle_embeddings: bool = False
+    """Pivotal: also put the embeddings inside the kohya file. A1111 reads that; diffusers rejects it."""
+
+
+class Recipe(Section):
+    """One fine-tuning job."""
+
+    name: str = "safelight"
+    """Names the run and its files. Default: the recipe's file name."""
+    seed: Seed = 0
+    """Fixes the adapter's start, the batch order, the noise and the class images."""
+    store: Location = ".safelight"
+    """Where caches, checkpoints and results are kept. Recipes can share one."""
+    model: Model
+    datasets: Annotated[tuple[Dataset, ...], Field(min_length=1)]
+    scan: Scan = Scan()
+    buckets: Buckets = Buckets()
+    captions: Captions = Captions()
+    cache: Cache = Cache()
+    validation: Validation = Validation()
+    method: Method = Method()
+    prior: Prior | None = None
+    train: Train = Train()
+    evaluate: Evaluate = Evaluate()
+    export: Export = Export()
+
+    @property
+    def caches_text(self) -> bool:
+        return self.cache.text and not self.method.changes_text
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_file_name(cls, name: str) -> str:
+        if re.search(r'[\x00-\x1f\x7f/\\:*?"<>|]', name) or not name.strip(". ") or len(name.encode()) > 200:
+            raise ValueError('becomes a file name, so keep it short and leave out / \\ : * ? " < > |')
+        return name
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        kind, formats = self.method.kind, KINDS[self.method.kind].formats
+        if wrong := [name for name in self.export.formats if name not in formats]:
+            raise ValueError(f"export.formats: {kind} is exported as {' or '.join(formats)}, not {wrong[0]}")
+        if self.export.bundle_embeddings and kind != "pivotal":
+            raise ValueError('export.bundle_embeddings needs method.kind = "pivotal"')
+        if self.prior and self.method.needs_control:
+            raise ValueError("[prior] cannot go with lllite, as class images have no control; remove it")
+        if not self.method.needs_control:
+            controls = [dataset.control or dataset.columns.control for dataset in self.datasets]
+            if any(controls) or any(prompt.control for prompt in self.evaluate.prompts or ()):
+                raise ValueError(f'{kind} would ignore control; remove it, or set method.kind = "lllite"')
+        text_cycles = self.train.train_text_encoder_cycles
+        if text_cycles is not None:
+            if text_cycles and not self.method.changes_text:
+                raise ValueError(
+                    "train.train_text_encoder_cycles needs method.text_encoders or method.tokens"
+                )
+            if text_cycles == 0 and self.method.tokens:
+                raise ValueError("train.train_text_encoder_cycles = 0 leaves the tokens untrained; raise it")
+            if text_cycles < self.train.cycles and kind == "textual_inversion":
+                raise ValueError("train.train_text_encoder_cycles leaves later cycles idle; remove it")
+        return self

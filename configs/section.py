@@ -1,0 +1,35 @@
+"""What every table of a recipe has in common."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0)]
+Side = Annotated[int, Field(ge=8, le=16384)]
+Location = Annotated[str, Field(min_length=1)]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError("cannot be true or false")
+        return value
+
+    def keyed(self, *left_out: str) -> dict[str, Any]:
+        """The settings that enter a key. Defaults stay out, so a new setting invalidates no cache."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(left_out))

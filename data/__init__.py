@@ -1,0 +1,1 @@
+"""Datasets, captions, buckets, batch order and model descriptions. Private, and free of torch."""

@@ -1,0 +1,116 @@
+"""The entries of the latent and text caches: their keys, and the pixels that go into them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..configs.errors import Stale
+from ..configs.recipe import Recipe
+from ..store.keys import digest, key_of
+from . import images
+from .corpus import Example
+from .items import ALPHA
+from .models.description import BaseModelInfo
+from .models.tokens import CHUNK, Tokenizers, tokenizer_digest
+from .readers.source import Blob, Source
+
+LATENTS_VERSION = 1
+TEXT_VERSION = 1
+
+
+class LatentKeys:
+    def __init__(self, recipe: Recipe, digests: Mapping[str, str]) -> None:
+        """`digests` are those of the model's components."""
+        self.flips = (False, True) if recipe.buckets.flip else (False,)
+        self.rules: dict[str, Any] = {
+            "version": LATENTS_VERSION,
+            "decoding": images.VERSION,
+            "interpolation": recipe.buckets.interpolation,
+            "background": recipe.buckets.background.lower(),
+            "VAE": digests["vae"] if recipe.cache.latents else None,
+            "precision": recipe.cache.precision if recipe.cache.latents else None,
+        }
+        self.space = key_of(self.rules)
+
+    def of(self, example: Example, flip: bool) -> dict[str, str]:
+        """The key of the image's entry, and of its control's and mask's if it has them."""
+        item, sources = example.item, {"image": [example.item.image]}
+        if item.control:
+            sources["control"] = [item.control, str(item.control_orientation)]
+        if item.mask:
+            sources["mask"] = (
+                [ALPHA, item.image] if item.mask == ALPHA else [item.mask, str(item.mask_orientation)]
+            )
+        return {
+            role: key_of([self.space, role, source, example.geometry, flip])
+            for role, source in sources.items()
+        }
+
+
+class TextKeys:
+    def __init__(self, recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> None:
+        self._recipe, self._model = recipe, model
+        encoders = model.family.encoders
+        self.rules: dict[str, Any] = {
+            "version": TEXT_VERSION,
+            "family": model.family_name,
+            "text encoders": [digests[name] for name in encoders],
+            "tokenizers": [tokenizer_digest(model.tokenizer_folder(name)) for name in encoders],
+            "clip_skip": recipe.captions.clip_skip or 1,
+            "precision": recipe.cache.precision,
+        }
+        self.space = key_of(self.rules)
+
+    @functools.cached_property
+    def _tokenizers(self) -> Tokenizers:
+        return Tokenizers(self._model, self._recipe)
+
+    def chunks(self, text: str) -> int:
+        # No token is shorter than a byte, and most captions are short: this spares tokenizing them.
+        return 1 if len(text.lower().encode()) <= CHUNK else self._tokenizers.chunks(text)
+
+    def of(self, text: str) -> str:
+        """With the chunks in the key and not the limit, a new limit encodes only the captions that it cuts."""
+        return key_of([self.space, text, self.chunks(text)])
+
+
+class Pixels:
+    """Reads examples from their datasets, and makes sure that the bytes are the ones the scan saw."""
+
+    def __init__(self, recipe: Recipe, sources: Sequence[Source], downscale: int) -> None:
+        self._buckets, self._sources, self._downscale = recipe.buckets, sources, downscale
+
+    def _bytes(self, example: Example, blob_text: str, expected: str) -> bytes:
+        source, blob = self._sources[example.item.dataset], Blob.decode(blob_text)
+        try:
+            if digest(data := source.read(blob)) == expected:
+                return data
+        except (FileNotFoundError, ValueError):
+            pass
+        raise Stale(f"{blob.file} has changed since it was scanned", source.location(blob))
+
+    def of(self, example: Example, role: str = "image", flip: bool = False) -> np.ndarray:
+        """An image or control as uint8 [H, W, 3], or a mask as weights [1, h, w] at the latents' size."""
+        item, geometry = example
+        if role == "image":
+            image = images.decode_picture(
+                self._bytes(example, item.image_blob, item.image), self._buckets.background
+            )
+        elif role == "control":
+            image = images.decode_map(
+                self._bytes(example, item.control_blob, item.control), item.control_orientation
+            )
+        elif item.mask == ALPHA:
+            image = images.decode_alpha(self._bytes(example, item.image_blob, item.image))
+        else:
+            data = self._bytes(example, item.mask_blob, item.mask)
+            image = images.decode_map(data, item.mask_orientation).getchannel("R")
+        if role != "mask":
+            return images.cropped(image, geometry, self._buckets.interpolation, flip)
+        weights, n = images.cropped(image, geometry, "area", flip) / 255, self._downscale
+        blocks = weights.reshape(1, geometry.height // n, n, geometry.width // n, n)
+        return blocks.mean(axis=(2, 4)).astype(np.float32)

@@ -1,0 +1,210 @@
+"""Decoding images to upright sRGB, and cropping them to a bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+VERSION = 1  # of the decoding rules; raise it when they give other pixels
+SUFFIXES = frozenset("jpg jpeg jpe jfif png apng webp avif heic heif tif tiff bmp gif jxl".split())
+
+Image.MAX_IMAGE_PIXELS = None  # `probe` applies the recipe's limit instead
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_FILTERS = {
+    "lanczos": Image.Resampling.LANCZOS,
+    "bicubic": Image.Resampling.BICUBIC,
+    "bilinear": Image.Resampling.BILINEAR,
+    "area": Image.Resampling.BOX,
+    "nearest": Image.Resampling.NEAREST,
+}
+
+
+class BadImage(ValueError):
+    """Its message goes on from the file's name: "is empty"."""
+
+
+class Probe(NamedTuple):
+    width: int
+    """Once upright."""
+    height: int
+    orientation: int
+    warning: str | None
+
+
+class Geometry(NamedTuple):
+    """An upright image is resized, then cropped at (left, top) to the bucket's width and height."""
+
+    resized_width: int
+    resized_height: int
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+@functools.cache
+def formats() -> tuple[str, ...]:
+    """What may be decoded. Pillow knows more, and some of those start other programs."""
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return tuple(
+        name for name in ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF") if name in Image.OPEN
+    )
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        yield Image.open(io.BytesIO(data), formats=formats())
+    except UnidentifiedImageError:
+        if data[4:8] == b"ftyp" and data[8:11] in (b"hei", b"hev", b"mif") and "HEIF" not in formats():
+            raise BadImage("is HEIC, which needs: pip install 'safelight[heic]'") from None
+        raise BadImage(
+            "is not an image of a known format; save it as PNG or JPEG" if data else "is empty"
+        ) from None
+    except (BadImage, MemoryError):
+        raise
+    except Exception as error:  # decoders raise many kinds on damaged files
+        raise BadImage(f"cannot be decoded ({str(error).strip()}); replace or remove it") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, OSError):  # broken EXIF; viewers show the pixels as they lie
+        return 1
+    return value if value in _TURNS else 1
+
+
+@functools.lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    if "srgb" in ImageCms.getProfileDescription(source).lower():
+        return None
+    flags = ImageCms.Flags.NOCACHE  # threads share the transform
+    return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+
+
+def _colour_mode(image: Image.Image) -> str:
+    if image.mode in ("CMYK", "LAB"):
+        return image.mode
+    return "L" if image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I") else "RGB"
+
+
+def _transform(image: Image.Image) -> tuple[ImageCms.ImageCmsTransform | None, str | None]:
+    try:
+        profile = image.info.get("icc_profile")
+        return (_to_srgb(profile, _colour_mode(image)) if profile else None), None
+    except (OSError, TypeError, ImageCms.PyCMSError):
+        return None, "has a broken colour profile and is taken as sRGB"
+
+
+def probe(data: bytes, max_pixels: int) -> Probe:
+    """Decode the whole image once, since a file that is cut short has a sound header."""
+    with _opened(data) as image:
+        if image.width * image.height > max_pixels:
+            raise BadImage(
+                f"is {image.width}×{image.height}, past the limit of {max_pixels:,} pixels; "
+                "shrink it or raise scan.max_pixels"
+            )
+        size = image.size
+        # Phones put depth maps and thumbnails in further frames of a still picture.
+        animated = image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
+        shrunk = image.draft(None, (1, 1))
+        image.load()
+        orientation = _orientation(image)  # after loading: some decoders turn the image themselves
+        width, height = size if shrunk else image.size
+        notes = ["has several frames; the first is used" if animated else None, _transform(image)[1]]
+    if orientation >= 5:
+        width, height = height, width
+    return Probe(width, height, orientation, ", and ".join(filter(None, notes)) or None)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep greys to white."""
+    values = np.asarray(image)
+    if image.mode == "F":
+        top = next((top for top in (1.0, 255.0) if np.nanmax(values) <= top), 65535.0)
+        grey = np.nan_to_num(values) * (255 / top)
+    else:
+        grey = values / 257
+    result = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
+    if isinstance(hidden := image.info.get("transparency"), int):
+        result.putalpha(Image.fromarray(np.where(values == hidden, 0, 255).astype(np.uint8)))
+    return result
+
+
+def _decoded(data: bytes, orientation: int | None, managed: bool) -> tuple[Image.Image, Image.Image | None]:
+    with _opened(data) as image:
+        image.load()
+        turn = _TURNS.get(orientation or _orientation(image))
+        transform, mode = _transform(image)[0] if managed else None, _colour_mode(image)
+        if image.mode == "F" or image.mode.startswith("I"):
+            image = _eight_bits(image)
+        if turn is not None:
+            image = image.transpose(turn)
+        alpha = None
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            alpha = image.getchannel("A")
+        return (transform.apply(image.convert(mode)) if transform else image.convert("RGB")), alpha
+
+
+def _over(colour: Image.Image, alpha: Image.Image | None, background: str) -> Image.Image:
+    return (
+        colour if alpha is None else Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
+    )
+
+
+def decode_picture(data: bytes, background: str) -> Image.Image:
+    return _over(*_decoded(data, None, managed=True), background)
+
+
+def decode_map(data: bytes, orientation: int | None = None) -> Image.Image:
+    """A control image or a mask. Its values are data, so no colour profile applies; transparent is zero."""
+    return _over(*_decoded(data, orientation, managed=False), "#000000")
+
+
+def decode_alpha(data: bytes) -> Image.Image:
+    colour, alpha = _decoded(data, None, managed=False)
+    return alpha or Image.new("L", colour.size, 255)
+
+
+def cover(size: tuple[int, int], width: int, height: int) -> Geometry:
+    """Scale to cover `width` × `height`, and crop about the centre."""
+    scale = max(width / size[0], height / size[1])
+    wide, high = max(width, round(size[0] * scale)), max(height, round(size[1] * scale))
+    return Geometry(wide, high, (wide - width) // 2, (high - height) // 2, width, height)
+
+
+def cropped(image: Image.Image, geometry: Geometry, interpolation: str, flip: bool = False) -> np.ndarray:
+    resized = image.resize(geometry[:2], _FILTERS[interpolation])
+    left, top = geometry.left, geometry.top
+    pixels = np.asarray(resized.crop((left, top, left + geometry.width, top + geometry.height)))
+    return np.array(pixels[:, ::-1] if flip else pixels)
+
+
+def png_bytes(pixels: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return buffer.getvalue()

@@ -1,0 +1,116 @@
+"""The families of base models, and the description of one model."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ...configs.errors import UserError
+
+
+@dataclass(frozen=True)
+class Family:
+    title: str
+    prefixes: dict[str, str]
+    """Each component, and what its tensors' names start with in a single-file checkpoint."""
+    configs: str
+    """The hub repository that a single file's configs and tokenizers come from."""
+    guidance: float
+    methods: tuple[str, ...] = ("lora", "textual_inversion", "pivotal", "full")
+    denoiser: str = "unet"
+    has_clip_skip: bool = False
+
+    @property
+    def encoders(self) -> list[str]:
+        return [name for name in self.prefixes if name.startswith("text_encoder")]
+
+
+_COMMON = {"unet": "model.diffusion_model.", "vae": "first_stage_model."}
+
+FAMILIES = {
+    "sd1": Family(
+        "SD1",
+        {**_COMMON, "text_encoder": "cond_stage_model.transformer."},
+        "stable-diffusion-v1-5/stable-diffusion-v1-5",
+        guidance=7.5,
+        has_clip_skip=True,
+    ),
+    "sd2": Family(
+        "SD2",
+        {**_COMMON, "text_encoder": "cond_stage_model.model."},
+        "stabilityai/stable-diffusion-2-1",
+        guidance=7.5,
+    ),
+    "sdxl": Family(
+        "SDXL",
+        {
+            **_COMMON,
+            "text_encoder": "conditioner.embedders.0.transformer.",
+            "text_encoder_2": "conditioner.embedders.1.model.",
+        },
+        "stabilityai/stable-diffusion-xl-base-1.0",
+        guidance=5.0,
+        methods=(*Family.methods, "lllite"),
+    ),
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{path} is missing. The model's folder is incomplete; download it again.") from None
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is not a JSON object. Download the model again.") from None
+
+
+class Component(BaseModel, frozen=True):
+    folder: str
+    """Where its config.json is."""
+    config: dict[str, Any]
+    files: tuple[str, ...]
+    """Its weights; none if they are still on the hub."""
+    prefix: str | None = None
+    """Set if the weights are part of a single file, under their original names."""
+
+
+class BaseModelInfo(BaseModel, frozen=True):
+    """A base model whose files have been found and checked."""
+
+    label: str
+    family_name: str
+    folder: str
+    """Holds model_index.json and the tokenizers."""
+    components: dict[str, Component]
+    scheduler: dict[str, Any]
+    """The noise schedule, with the prediction type settled."""
+    zeroes_negative: bool
+    """Whether the stock pipeline uses zeros when it is given no negative prompt."""
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.family_name]
+
+    @property
+    def is_fetched(self) -> bool:
+        return all(component.files for component in self.components.values())
+
+    @property
+    def predicts_v(self) -> bool:
+        return bool(self.scheduler["prediction_type"] == "v_prediction")
+
+    @property
+    def downscale(self) -> int:
+        return int(2 ** (len(self.components["vae"].config["block_out_channels"]) - 1))
+
+    @property
+    def resolution(self) -> int:
+        size = self.components[self.family.denoiser].config.get("sample_size") or 64
+        return int(size if isinstance(size, int) else size[0]) * self.downscale
+
+    def tokenizer_folder(self, encoder: str) -> Path:
+        return Path(self.folder, encoder.replace("text_encoder", "tokenizer"))

@@ -1,0 +1,78 @@
+"""Batch order: a function of the seed, the epoch and the items' content, so resuming needs no state."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store.keys import seed_of
+
+
+class Visit(NamedTuple):
+    """One showing of one example."""
+
+    row: int
+    seed: int
+    """Everything random about it comes from this."""
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser (Steele, Lea and Flood, 2014). Unlike a library's generator, it is fixed."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _rank_in_run(values: np.ndarray) -> np.ndarray:
+    """0, 1, 2... within each run of equal values."""
+    positions = np.arange(len(values))
+    starts = np.r_[True, values[1:] != values[:-1]] if len(values) else np.zeros(0, bool)
+    return positions - np.maximum.accumulate(np.where(starts, positions, 0))
+
+
+class BatchOrder:
+    """An endless sequence of batches. Each epoch shows each example `repeats` times, none left over."""
+
+    def __init__(
+        self,
+        rows: np.ndarray,
+        ids: np.ndarray,
+        buckets: np.ndarray,
+        repeats: np.ndarray,
+        size: int,
+        seed: int,
+    ) -> None:
+        """`ids` are hashes of content, in rising order; `buckets` tell the shapes apart."""
+        self._rows, self._buckets = np.repeat(rows, repeats), np.repeat(buckets, repeats)
+        ids = np.repeat(ids, repeats)
+        self._ids = _mix(ids + _mix(_rank_in_run(ids).astype(np.uint64)))
+        self._seed = seed
+        counts = np.unique(self._buckets, return_counts=True)[1]
+        self.views = len(self._rows)
+        self.size = int(min(size, counts.max()))
+        """The fullest batch. A shorter one weighs less in proportion, so that every image counts alike."""
+        self.batches = int(np.ceil(counts / size).sum())
+        """In one epoch."""
+        self._epoch: tuple[int, np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def _shuffled(self, epoch: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        seeds = _mix(self._ids ^ np.uint64(seed_of(self._seed, "order", epoch)))
+        order = np.lexsort((seeds, self._buckets))
+        starts = np.flatnonzero(_rank_in_run(self._buckets[order]) % self.size == 0)
+        spans = np.stack([starts, np.r_[starts[1:], len(order)]], axis=1)
+        return (
+            epoch,
+            self._rows[order],
+            seeds[order],
+            spans[np.argsort(_mix(seeds[order][starts]), kind="stable")],
+        )
+
+    def __getitem__(self, index: int) -> list[Visit]:
+        epoch, position = divmod(index, self.batches)
+        current = self._epoch
+        if current is None or current[0] != epoch:
+            current = self._epoch = self._shuffled(epoch)
+        _, rows, seeds, spans = current
+        span = slice(*spans[position])
+        return list(map(Visit, rows[span].tolist(), seeds[span].tolist()))

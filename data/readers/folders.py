@@ -1,0 +1,56 @@
+"""Folders of images with caption files beside them, and kohya's `N_name` folders."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...configs.text import composed
+from ..images import SUFFIXES
+from .source import Blob, Record, Source, is_image, split_suffix
+
+CAPTION_SUFFIXES = ("txt", "caption")  # the first that is there wins
+# Years and numbers with leading zeros are how people sort albums, not repeat counts.
+_REPEATS = re.compile(r"([1-9]\d{0,2})_(.*)")
+
+
+def _top_folder(source: Source, name: str) -> str:
+    own = posixpath.basename(source.roots["data"].url.replace("\\", "/"))
+    return own if "/" not in name else name.partition("/")[0]
+
+
+def looks_like_kohya(source: Source, names: list[str]) -> bool:
+    return any(map(_REPEATS.fullmatch, {_top_folder(source, name) for name in names if is_image(name)}))
+
+
+def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
+    images: dict[str, list[str]] = defaultdict(list)
+    captions: dict[tuple[str, str], str] = {}
+    for name in names:
+        stem, suffix = split_suffix(name)
+        if suffix in SUFFIXES:
+            images[composed(stem)].append(name)
+        elif suffix in CAPTION_SUFFIXES:
+            captions[composed(stem), suffix] = name
+    for stem, sharing in images.items():
+        for name in sharing:
+            # `a.jpg.txt` is how some taggers tell `a.jpg` from `a.png`.
+            places = [(start, suffix) for start in (composed(name), stem) for suffix in CAPTION_SUFFIXES]
+            found = [captions[place] for place in places if place in captions]
+            notes = [f"has {len(found)} caption files; {found[0]} is used"] if len(found) > 1 else []
+            if found and len(sharing) > 1 and composed(split_suffix(found[0])[0]) == stem:
+                notes.append(
+                    f"shares {found[0]} with {', '.join(other for other in sharing if other != name)}"
+                )
+            yield Record(
+                name, Blob("data", name), Blob("data", found[0]) if found else None, notes=tuple(notes)
+            )
+
+
+def read_kohya_folders(source: Source, names: list[str]) -> Iterator[Record]:
+    for record in read_folder(source, names):
+        if match := re.fullmatch(r"(\d{1,4})_(.*)", _top_folder(source, record.path)):
+            record.repeats, record.fallback = max(1, int(match[1])), match[2] or None
+        yield record

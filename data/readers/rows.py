@@ -1,0 +1,97 @@
+"""Rows with named columns, whatever file they come from."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ...configs.errors import UserError, some
+from ...configs.locations import has_credentials
+from ...configs.text import tidy
+from .source import Blob, Record, Source, Unusable
+
+USUAL_COLUMNS = {
+    "image": (
+        "file_name",
+        "image",
+        "image_path",
+        "image_file_name",
+        "filename",
+        "path",
+        "file",
+        "jpg",
+        "png",
+    ),
+    "caption": ("text", "caption", "prompt", "txt", "tags"),
+    "control": ("conditioning_image", "conditioning_image_file_name", "control", "control_image"),
+    "mask": ("mask", "mask_file_name", "mask_image"),
+    "negative": ("negative", "negative_prompt"),
+}
+
+
+def column_name(name: object) -> str:
+    """`File Name` and `file_name` are one column."""
+    return tidy(str(name)).lower().replace(" ", "_").replace("-", "_")
+
+
+def candidates(source: Source, role: str) -> tuple[str, ...]:
+    chosen = getattr(source.dataset.columns, role)
+    return (column_name(chosen),) if chosen else USUAL_COLUMNS[role]
+
+
+def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str, str]:
+    """The column of each role that has one."""
+    names, columns = list(names), {}
+    for role in USUAL_COLUMNS:
+        if found := [name for name in candidates(source, role) if name in names]:
+            columns[role] = found[0]
+        elif role == "image" or getattr(source.dataset.columns, role):
+            raise UserError(
+                f"{source.roots['data'].location(file)} has no {role} column ({candidates(source, role)[0]}), "
+                f"only {some(names, 12) or 'no rows'}. Name it in {source.setting}.columns.{role}."
+            )
+    return columns
+
+
+def as_text(value: Any) -> str | None:
+    if isinstance(value, list | tuple):
+        return ", ".join(filter(None, map(as_text, value)))
+    return None if value is None or isinstance(value, dict | bytes) else str(value)
+
+
+def row_record(
+    source: Source,
+    row: Mapping[str, Any],
+    columns: Mapping[str, str],
+    file: str,
+    label: str,
+    embedded: Callable[[str], Blob | None] = lambda _: None,
+) -> Record:
+    """`label` names the row. `embedded` gives the blob of a column whose bytes are in the file itself."""
+
+    def blob(role: str) -> Blob | None:
+        column = columns.get(role, "")
+        reference = row.get(column)
+        reference = as_text(reference.get("path") if isinstance(reference, dict) else reference)
+        return embedded(column) or (
+            source.locate(reference, file) if reference and reference.strip() else None
+        )
+
+    record = Record(label, fields=row if source.dataset.template else {})
+    record.caption, record.negative = (
+        as_text(row.get(columns.get(role, ""))) for role in ("caption", "negative")
+    )
+    named = row.get(columns["image"])
+    if isinstance(named, str) and named.strip() and not has_credentials(named):
+        record.path = posixpath.join(posixpath.dirname(file), named.strip().replace("\\", "/"))
+    try:
+        record.image = blob("image")
+        if record.image is None:
+            raise Unusable(f"has nothing in its {columns['image']} column")
+        if not record.image.column:
+            record.path = record.image.file
+        record.control, record.mask = blob("control"), blob("mask")
+    except Unusable as error:
+        record.fault = f"({label}) {error}" if record.path != label else str(error)
+    return record

@@ -1,0 +1,222 @@
+"""One dataset's files, and the records that a reader makes of them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...configs.data import Dataset
+from ...configs.errors import UserError
+from ...configs.locations import absolute, contains, has_credentials, is_url
+from ...configs.text import composed
+from ...store.folder import Folder, Stat
+from ..images import SUFFIXES
+
+MAX_IMAGE_BYTES = 2**30
+MAX_TEXT_BYTES = 2**20  # a caption file, a row of a table, or a text member of a tar
+_JUNK = frozenset(["__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"])
+
+
+class Blob(NamedTuple):
+    """Where some bytes are: a file, a range of a tar, or a cell of a Parquet file."""
+
+    root: str
+    """`data`, `images`, `control` or `mask`; empty if `file` is a location outside all of them."""
+    file: str
+    start: int = 0
+    """The first byte, or the row."""
+    size: int = -1
+    column: str = ""
+
+    def encode(self) -> str:
+        return "\0".join(map(str, self))
+
+    @classmethod
+    def decode(cls, text: str) -> Blob:
+        root, file, start, size, column = text.split("\0")
+        return cls(root, file, int(start), int(size), column)
+
+
+@dataclass(slots=True)
+class Record:
+    """An item as its layout gives it. Nothing of it has been opened yet."""
+
+    path: str
+    image: Blob | None = None
+    caption: str | Blob | None = None
+    fallback: str | None = None
+    """Used if there is neither a caption nor one in the recipe."""
+    negative: str | None = None
+    control: Blob | None = None
+    mask: Blob | None = None
+    repeats: int = 1
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    fault: str | None = None
+    """Why it cannot be used."""
+
+
+class Unusable(ValueError):
+    """One item cannot be used. The message goes on from the item's name."""
+
+
+def is_junk(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _JUNK
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    stem, dot, suffix = name.rpartition(".")
+    return (stem, suffix.lower()) if dot and "/" not in suffix else (name, "")
+
+
+def is_image(name: str) -> bool:
+    return split_suffix(name)[1] in SUFFIXES
+
+
+class Source:
+    def __init__(self, dataset: Dataset, setting: str, *, is_class: bool = False) -> None:
+        self.dataset, self.setting, self.is_class = dataset, setting, is_class
+        self.strayed = False
+        """Whether it has used a file that no listing shows."""
+        self._listings: dict[str, dict[str, Stat]] = {}
+        self._spellings: dict[str, dict[str, str]] = {}
+        self._cells: dict[tuple[str, str], tuple[int, Any]] = {}
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def single(self) -> str | None:
+        """The file's name, if the dataset's path is a file."""
+        folder, name = Folder.of_file(self.dataset.path)
+        return name if folder.url.rstrip("/")[-1:] != ":" and folder.stat(name) else None
+
+    @functools.cached_property
+    def roots(self) -> dict[str, Folder]:
+        dataset = self.dataset
+        others = {"images": dataset.images, "control": dataset.control, "mask": dataset.mask}
+        roots = {name: Folder(url) for name, url in others.items() if url and url != "alpha"}
+        return {"data": Folder.of_file(dataset.path)[0] if self.single else Folder(dataset.path), **roots}
+
+    def check(self) -> None:
+        for name, folder in self.roots.items():
+            if not folder.exists():
+                setting, url = ("path", self.dataset.path) if name == "data" else (name, folder.url)
+                raise UserError(
+                    f"{self.setting}.{setting}: {url} does not exist. "
+                    "Check the path; a relative one starts from the recipe's folder."
+                )
+
+    def files(self, root: str = "data") -> dict[str, Stat]:
+        if root not in self._listings:
+            folder = self.roots[root]
+            if root == "data" and self.single:
+                # Its neighbours can be anything, so they are looked up one by one.
+                self._listings[root] = {self.single: folder.stat(self.single) or Stat(0, 0, "")}
+            else:
+                try:
+                    self._listings[root] = folder.walk(skip=is_junk)
+                except PermissionError as error:
+                    raise UserError(
+                        f"{self.setting}: {error.filename or folder.url} cannot be read. Check its permissions."
+                    ) from None
+        return self._listings[root]
+
+    def own_files(self) -> list[str]:
+        """The dataset's files in order, without those of a control or mask folder that lies inside it."""
+        data = self.roots["data"].url
+        inner = [self.roots[root].url for root in ("control", "mask") if root in self.roots]
+        starts = tuple(
+            f"{url[len(data) + 1 :]}/".replace(os.sep, "/") for url in inner if contains(data, url)
+        )
+        return sorted(name for name in self.files() if not name.startswith(starts))
+
+    def locate(self, reference: str, table: str) -> Blob:
+        """The file that a row of `table` names."""
+        reference = reference.strip().replace("\\", "/")
+        root, start = ("images", "") if "images" in self.roots else ("data", posixpath.dirname(table))
+        if "\0" in reference or has_credentials(reference):
+            raise Unusable("names a file by a path that holds credentials or control characters")
+        name = posixpath.normpath(posixpath.join(start, reference))
+        if is_url(reference) or re.match(r"/|[a-zA-Z]:/|\.\.(/|$)", name):
+            return self._outside(reference, self.roots[root].location(start), root)
+        listing = self.files(root)
+        if name in listing:
+            return Blob(root, name)
+        if root not in self._spellings:
+            self._spellings[root] = {composed(known): known for known in listing}
+        if known := self._spellings[root].get(composed(name)):
+            return Blob(root, known)
+        return self._unlisted(root, name)
+
+    def _unlisted(self, root: str, name: str) -> Blob:
+        self.strayed = True
+        if self.roots[root].stat(name):
+            return Blob(root, name)
+        if root == "data" and self.single and len(self.files()) == 1:  # perhaps its accents differ
+            listing = self.roots[root].walk(skip=is_junk)
+            self._listings[root] = listing
+            self._spellings[root] = {composed(known): known for known in listing}
+            if known := self._spellings[root].get(composed(name)):
+                return Blob(root, known)
+        raise Unusable(f"names {name}, which does not exist")
+
+    def _outside(self, reference: str, start: str, root: str) -> Blob:
+        location, home = absolute(reference, start), self.roots[root].url
+        if location.startswith(home + "/") and not re.match(r"[a-zA-Z]:/", reference):
+            name = location[len(home) + 1 :]
+            if ".." not in name.split("/"):
+                return Blob(root, name) if name in self.files(root) else self._unlisted(root, name)
+        if not self.dataset.allow_outside:
+            raise UserError(
+                f"{self.setting}: a row names {reference}, which is outside {home}. "
+                f"Correct the row, or set {self.setting}.allow_outside = true."
+            )
+        self.strayed = True
+        if not self.stat(blob := Blob("", location)):
+            raise Unusable(f"names {reference}, which does not exist")
+        return blob
+
+    def _place(self, blob: Blob) -> tuple[Folder, str]:
+        return (self.roots[blob.root], blob.file) if blob.root else Folder.of_file(blob.file)
+
+    def location(self, blob: Blob) -> str:
+        folder, name = self._place(blob)
+        return folder.location(name)
+
+    def stat(self, blob: Blob) -> Stat | None:
+        if known := self._listings.get(blob.root, {}).get(blob.file):
+            return known
+        folder, name = self._place(blob)
+        return folder.stat(name)
+
+    def read(self, blob: Blob) -> bytes:
+        folder, name = self._place(blob)
+        if blob.column:
+            return self._cell(folder, blob)
+        return folder.read(name, blob.start, blob.size if blob.size >= 0 else None)
+
+    def _cell(self, folder: Folder, blob: Blob) -> bytes:
+        import pyarrow.parquet as pq
+
+        with self._lock:  # a row group is decoded whole, so the last one of each column is kept
+            first, cells = self._cells.get((blob.file, blob.column), (0, ()))
+            if not first <= blob.start < first + len(cells):
+                with folder.open(blob.file) as file:
+                    parquet, first = pq.ParquetFile(file), 0
+                    for group in range(parquet.num_row_groups):
+                        rows = parquet.metadata.row_group(group).num_rows
+                        if blob.start < first + rows:
+                            cells = parquet.read_row_group(group, [blob.column])[blob.column]
+                            break
+                        first += rows
+                    else:
+                        return b""
+                self._cells = {key: kept for key, kept in self._cells.items() if key[0] == blob.file}
+                self._cells[blob.file, blob.column] = first, cells
+            value = cells[blob.start - first].as_py()
+        return (value.get("bytes") if isinstance(value, dict) else value) or b""

@@ -1,0 +1,192 @@
+"""Scanning a recipe's datasets: one row an item, and every problem found."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_type_hints
+
+import pyarrow as pa
+
+from ..configs.data import Dataset
+from ..configs.errors import UserError, some
+from ..configs.recipe import Recipe
+from ..store.keys import digest_lines, key_of
+from ..store.results import Store
+from . import images
+from .facts import FactBook, read_memo, write_memo
+from .items import Item, ItemMaker, Problem, blobs_of, chosen_records
+from .readers import read_records
+from .readers.source import Blob, Source
+
+VERSION = 1
+_TYPES = {int: pa.int64(), str: pa.string(), bool: pa.bool_()}
+
+
+def table_of(kind: type[NamedTuple], rows: Sequence[Any]) -> pa.Table:
+    hints = get_type_hints(kind)
+    columns = zip(*rows, strict=True) if rows else [()] * len(hints)
+    return pa.table(
+        {
+            name: pa.array(column, _TYPES[hint])
+            for (name, hint), column in zip(hints.items(), columns, strict=True)
+        }
+    )
+
+
+def sources_of(recipe: Recipe, class_images: str | None) -> list[Source]:
+    """The recipe's datasets, then the folder of class images if there is one."""
+    sources = [Source(dataset, f"datasets.{index}") for index, dataset in enumerate(recipe.datasets)]
+    if recipe.prior and class_images:
+        sources.append(
+            Source(Dataset(path=class_images, caption=recipe.prior.prompt), "prior", is_class=True)
+        )
+    return sources
+
+
+@dataclass(frozen=True)
+class Scan:
+    summary: dict[str, Any]
+    """Counts, and the digests that later stages are keyed on. It says nothing of locations."""
+    items: pa.Table
+    problems: pa.Table
+    opened: int
+    """The items whose files had to be read."""
+
+
+class Scanner:
+    """`distrusted` holds the locations of files that are known to have changed behind their stamps."""
+
+    def __init__(
+        self, recipe: Recipe, sources: list[Source], store: Store, distrusted: Collection[str]
+    ) -> None:
+        self._recipe, self._sources, self._store, self._distrusted = recipe, sources, store, distrusted
+        for source in sources:
+            source.check()
+        self._rules = {
+            "version": VERSION,
+            "decoding": images.VERSION,
+            "max_pixels": recipe.scan.max_pixels,
+            "controls": recipe.method.needs_control,
+            "trigger": bool(recipe.captions.trigger),
+        }
+        self._memo = f"scan-{key_of([self._rules, [source.dataset.keyed() for source in sources]])}"
+        self._fingerprint = self._listings_fingerprint()
+
+    def _listings_fingerprint(self) -> str | None:
+        listings = [source.files(root) for source in self._sources for root in source.roots]
+        if self._distrusted or not all(stat.stamp for listing in listings for stat in listing.values()):
+            return None
+        lines = [
+            "\0".join(f"{name}\0{listing[name].stamp}" for name in sorted(listing)) for listing in listings
+        ]
+        return digest_lines([*lines, *images.formats()])
+
+    def unchanged_summary(self) -> dict[str, Any] | None:
+        """The last scan's summary, if the listings alone show that it still holds."""
+        memo = json.loads(read_memo(self._store.folder, self._memo) or "{}")
+        return memo["summary"] if self._fingerprint and memo.get("fingerprint") == self._fingerprint else None
+
+    def scan(self, progress: Callable[[int, int], None]) -> Scan:
+        items: list[Item] = []
+        problems: list[Problem] = []
+        datasets, opened = [], 0
+        for index, source in enumerate(self._sources):
+            layout, maker, read = self._scan_source(index, source, progress)
+            skipped = [f"{problem.path} {problem.message}" for problem in maker.problems if problem.skipped]
+            datasets.append(
+                {"layout": layout, "items": len(maker.items), "skipped": len(skipped), "why": skipped[:20]}
+            )
+            items += maker.items
+            problems += maker.problems
+            opened += read
+        problems += _duplicates(items)
+        summary = {
+            "datasets": datasets,
+            "items": len(items),
+            "rules": self._rules,
+            **_digests(items, problems),
+        }
+        if self._store.exists and self._fingerprint and not any(source.strayed for source in self._sources):
+            memo = {"fingerprint": self._fingerprint, "summary": summary}
+            write_memo(self._store.folder, self._memo, json.dumps(memo).encode())
+        return Scan(summary, table_of(Item, items), table_of(Problem, problems), opened)
+
+    def _scan_source(
+        self, index: int, source: Source, progress: Callable[[int, int], None]
+    ) -> tuple[str, ItemMaker, int]:
+        layout, found = read_records(source)
+        records = chosen_records(source, found, self._recipe)
+        book = FactBook(source, self._store.folder, self._recipe.scan.max_pixels, self._distrusted)
+        try:
+            opened = book.learn(list(blobs_of(records)), progress)
+        finally:
+            if self._store.exists:  # also when interrupted, so that the next scan goes on from here
+                book.save()
+        maker = ItemMaker(index, source, book, self._recipe)
+        for record in records:
+            maker.add(record)
+        maker.check_captions()
+        changed = {
+            record.path
+            for record in records
+            if any(
+                isinstance(b, Blob) and b in opened
+                for b in (record.image, record.caption, record.control, record.mask)
+            )
+        }
+        return layout, maker, sum(item.path in changed for item in maker.items)
+
+
+def _duplicates(items: Iterable[Item]) -> list[Problem]:
+    first: dict[str, Item] = {}
+    return [
+        Problem(
+            item.dataset,
+            item.path,
+            f"is an exact duplicate of {first[item.image].path}; both are trained",
+            False,
+        )
+        for item in items
+        if first.setdefault(item.image, item) is not item
+    ]
+
+
+def _digests(items: Sequence[Item], problems: Sequence[Problem]) -> dict[str, str]:
+    """Each later stage is keyed on the one that covers what it reads, and no more."""
+    pictures = [
+        f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
+        for item in items
+    ]
+    captions = [f"{item.is_class:d} {item.caption}" for item in items]
+    pairs = (f"{p} {item.repeats} {c}" for item, p, c in zip(items, pictures, captions, strict=True))
+    return {
+        "files": digest_lines(json.dumps(row) for row in (*items, *problems)),
+        "images": digest_lines(sorted({item.image for item in items})),
+        "pictures": digest_lines(sorted(set(pictures))),
+        "captions": digest_lines(sorted(set(captions))),
+        "pairs": digest_lines(sorted(pairs)),
+    }
+
+
+def judge(summary: dict[str, Any], sources: Sequence[Source], recipe: Recipe) -> None:
+    """Refuse a dataset that is empty, or too much of which was skipped."""
+    for source, found in zip(sources, summary["datasets"], strict=True):
+        total = found["items"] + found["skipped"]
+        if not total:
+            filtered = source.dataset.include or source.dataset.exclude
+            raise UserError(
+                f"{source.setting}.path: the dataset {source.dataset.path} is empty: no images were found"
+                + (
+                    " that pass include and exclude. Check those."
+                    if filtered
+                    else ". Add some, or correct the path."
+                )
+            )
+        if not found["items"] or found["skipped"] > recipe.scan.max_skipped * total:
+            raise UserError(
+                f"{source.setting}: {found['skipped']:,} of the {total:,} items in {source.dataset.path} cannot be "
+                f"used. Mend or remove them{', or raise scan.max_skipped' if found['items'] else ''}; "
+                "`safelight inspect` lists them all.\n  " + some(found["why"], 20, "\n  ")
+            )

@@ -1,0 +1,1 @@
+"""Content-addressed storage on fsspec. Private: only the format on disk is promised to last."""

@@ -1,0 +1,66 @@
+"""Digests of large files, remembered for as long as their stamps stay the same."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+
+from .folder import Folder, Stat
+from .keys import digest_chunks
+
+_FILE = "memo/digests.json"
+
+
+class Digests:
+    def __init__(self, home: Folder) -> None:
+        self._home = home
+        self._known = self._load()
+        self._changed: dict[str, list[str] | None] = {}
+
+    def _load(self) -> dict[str, list[str]]:
+        try:
+            return {
+                name: [stamp, value] for name, (stamp, value) in json.loads(self._home.read(_FILE)).items()
+            }
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, AttributeError):
+            return {}  # only a memo: the files are read again
+
+    def recall(self, name: str, stamp: str) -> str | None:
+        known = self._known.get(name)
+        return known[1] if stamp and known and known[0] == stamp else None
+
+    def remembered(self, name: str, stamp: str, compute: Callable[[], str]) -> str:
+        if not (value := self.recall(name, stamp)):
+            self.remember(name, stamp, value := compute())
+        return value
+
+    def remember(self, name: str, stamp: str, value: str) -> None:
+        if stamp:
+            self._known[name] = self._changed[name] = [stamp, value]
+
+    def of_file(self, folder: Folder, name: str, stat: Stat | None = None) -> str | None:
+        """None if the file is not there."""
+        stat = stat or folder.stat(name)
+        if stat is None:
+            return None
+        try:
+            return self.remembered(
+                folder.location(name), stat.stamp, lambda: digest_chunks(folder.chunks(name))
+            )
+        except FileNotFoundError:
+            return None
+
+    def forget(self, location: str) -> None:
+        self._known.pop(location, None)
+        self._changed[location] = None
+
+    def distrust(self) -> None:
+        """Read every file again: rot leaves a stamp as it was."""
+        self._known = {}
+
+    def save(self) -> None:
+        if self._changed:
+            merged = {**self._load(), **self._changed}  # keeps what another process has learnt meanwhile
+            self._known = {name: entry for name, entry in merged.items() if entry}
+            self._home.write(_FILE, json.dumps(self._known).encode())
+            self._changed = {}

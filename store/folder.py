@@ -1,0 +1,195 @@
+"""A folder on any fsspec file system, with whole-file writes and stamps that betray a change."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from ..configs.errors import UserError
+from ..configs.locations import is_url, parent
+
+_CHUNK = 8 * 2**20
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float
+    stamp: str
+    """Differs whenever the bytes do. Empty if that cannot be promised, and then the file must be read."""
+
+
+def _local_stat(status: os.stat_result, now: int) -> Stat:
+    # A second write within one tick of the file system's clock would leave the times as they are.
+    changed = status.st_ctime_ns
+    tick = 2_000_000_000 if changed % 10_000_000 == 0 else 20_000_000
+    settled = abs(now - changed) > tick
+    stamp = f"{status.st_size}:{status.st_mtime_ns}:{changed}:{status.st_ino}" if settled else ""
+    return Stat(status.st_size, status.st_mtime, stamp)
+
+
+def _remote_stat(info: dict[str, Any]) -> Stat:
+    when = next((info[n] for n in ("LastModified", "mtime", "updated", "created") if info.get(n)), None)
+    if isinstance(when, str):
+        when = datetime.fromisoformat(when)
+    modified = when.timestamp() if isinstance(when, datetime) else float(when or time.time())
+    tag = info.get("ETag") or info.get("etag")
+    return Stat(info["size"], modified, f"{info['size']}:{tag}" if tag else "")
+
+
+class Folder:
+    """Names are relative to the folder and use `/`. They are never taken as patterns."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.is_local = not is_url(url)
+        self._root = url
+        if not self.is_local:
+            import fsspec
+
+            try:
+                self._system, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+            except (ImportError, ValueError) as error:
+                extra = _EXTRAS.get(url.partition(":")[0])
+                fix = f"Install it with: pip install 'safelight[{extra}]'" if extra else str(error)
+                raise UserError(f"{url}: there is no driver for this kind of URL. {fix}") from None
+
+    @classmethod
+    def of_file(cls, location: str) -> tuple[Folder, str]:
+        folder = parent(location)
+        return cls(folder), location[len(folder) :].lstrip("/\\")
+
+    def location(self, name: str = "") -> str:
+        if not name:
+            return self.url
+        return os.path.normpath(os.path.join(self.url, name)) if self.is_local else f"{self.url}/{name}"
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def stat(self, name: str = "") -> Stat | None:
+        """None unless there is a file of that name."""
+        try:
+            if self.is_local:
+                now, path = time.time_ns(), self._path(name)
+                return _local_stat(os.stat(path), now) if os.path.isfile(path) else None
+            info = self._system.info(self._path(name))
+        except FileNotFoundError:
+            return None
+        return _remote_stat(info) if info["type"] == "file" else None
+
+    def exists(self) -> bool:
+        return os.path.exists(self._root) if self.is_local else bool(self._system.exists(self._root))
+
+    def walk(self, under: str = "", skip: Callable[[str], bool] = lambda _: False) -> dict[str, Stat]:
+        """Every file below `under`, by name from this folder. `skip` prunes by base name."""
+        prefix = f"{under}/" if under else ""
+        if self.is_local:
+            return self._walk_local(prefix, skip)
+        start = len(self._root.rstrip("/")) + 1
+        found = self._system.find(self._path(under), detail=True)
+        names = {path[start:]: info for path, info in found.items() if info["type"] == "file"}
+        return {
+            name: _remote_stat(info)
+            for name, info in names.items()
+            if name.startswith(prefix) and name[-1:] not in ("", "/") and not any(map(skip, name.split("/")))
+        }
+
+    def _walk_local(self, prefix: str, skip: Callable[[str], bool]) -> dict[str, Stat]:
+        found, seen, pending, now = {}, set(), deque([prefix]), time.time_ns()
+        while pending:
+            folder = pending.popleft()
+            real = os.path.realpath(self._path(folder))
+            if real in seen or not os.path.isdir(real):
+                continue
+            seen.add(real)
+            links, folders = [], []
+            with contextlib.suppress(FileNotFoundError), os.scandir(real) as entries:
+                for entry in entries:
+                    if skip(entry.name):
+                        continue
+                    with contextlib.suppress(OSError):  # a link to nowhere or to itself, or just deleted
+                        if entry.is_file():
+                            found[folder + entry.name] = _local_stat(entry.stat(), now)
+                        elif entry.is_symlink() and entry.is_dir():
+                            links.append(f"{folder}{entry.name}/")
+                        elif entry.is_dir():
+                            folders.append(f"{folder}{entry.name}/")
+            # Links wait their turn, so that a folder is known by its real name. One that leads
+            # to a parent would take in everything around the folder.
+            pending.extendleft(sorted(folders))
+            for link in sorted(links):
+                if not Path(real).is_relative_to(os.path.realpath(self._path(link))):
+                    pending.append(link)
+        return found
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self._path(name), "rb") if self.is_local else self._system.open(self._path(name), "rb")
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        if self.is_local:
+            with self.open(name) as file:
+                file.seek(start)
+                return file.read(-1 if size is None else size)
+        end = None if size is None else start + size
+        return self._system.cat_file(self._path(name), start=start or None, end=end) if size != 0 else b""
+
+    def chunks(self, name: str, start: int = 0, size: float = float("inf")) -> Iterator[bytes]:
+        with self.open(name) as file:
+            file.seek(start)
+            while size > 0 and (chunk := file.read(int(min(size, _CHUNK)))):
+                size -= len(chunk)
+                yield chunk
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[IO[bytes]]:
+        path = Path(self._path(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        aside = path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with aside.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
+
+    def write(self, name: str, data: bytes) -> None:
+        """Readers see the old file or the new one, never a part."""
+        if self.is_local:
+            with self._replacing(name) as file:
+                file.write(data)
+        else:
+            self._system.pipe_file(self._path(name), data)
+
+    def put(self, name: str, source: Path, *, move: bool = False) -> None:
+        """Like `write`, from a local file."""
+        if not self.is_local:
+            self._system.put_file(str(source), self._path(name))
+        elif move:
+            os.makedirs(os.path.dirname(self._path(name)), exist_ok=True)
+            source.replace(self._path(name))
+        else:
+            with source.open("rb") as original, self._replacing(name) as file:
+                shutil.copyfileobj(original, file, _CHUNK)
+
+    def fetch(self, name: str, target: Folder) -> None:
+        """Copy a file to the same name in a local folder."""
+        with self.open(name) as original, target._replacing(name) as file:
+            shutil.copyfileobj(original, file, _CHUNK)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self.is_local:
+                os.unlink(self._path(name))
+            else:
+                self._system.rm_file(self._path(name))

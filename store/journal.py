@@ -1,0 +1,85 @@
+"""A record of each run: it explains the next run's changes, and tells `gc` what is still wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .keys import key_of
+from .results import Store, new_generation
+
+_HEARTBEAT_SECONDS = 60
+_LIVE_SECONDS = 10 * _HEARTBEAT_SECONDS
+
+
+def records(store: Store, under: str = "runs") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each readable record with its file's name, the newest of each recipe first."""
+    for name in sorted(store.folder.walk(under), reverse=True):
+        try:
+            record = json.loads(store.folder.read(name))
+            whole = record.pop("checksum") == key_of(record)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            continue
+        if whole:
+            yield name, record
+
+
+def is_live(record: Mapping[str, Any]) -> bool:
+    return not record["ended"] and time.time() - record["heartbeat"] < _LIVE_SECONDS
+
+
+class Journal:
+    """The runs of one recipe name. It writes only inside `recording`."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store = store
+        self._folder = f"runs/{key_of(name)}"
+        self._file: str | None = None
+        self._record: dict[str, Any] = {"name": name, "ended": False, "stages": {}}
+        self._lock = threading.Lock()
+
+    def previous(self, stage: str) -> dict[str, Any] | None:
+        """The stage's entry in the last earlier run that reached it."""
+        earlier = (record for name, record in records(self._store, self._folder) if name != self._file)
+        return next((record["stages"][stage] for record in earlier if stage in record["stages"]), None)
+
+    def begin(self, stage: str, key: str, inputs: Mapping[str, Any], claims: Sequence[str]) -> None:
+        """`claims` are the folders where the stage keeps unfinished work."""
+        with self._lock:
+            self._record["stages"][stage] = {"key": key, "inputs": inputs, "claims": claims, "done": False}
+        self._write()
+
+    def finish(self, stage: str) -> None:
+        self._record["stages"][stage]["done"] = True
+        self._write()
+
+    def _write(self) -> None:
+        with self._lock:
+            if self._file and self._record["stages"]:
+                record = {**self._record, "heartbeat": time.time()}
+                self._store.folder.write(
+                    self._file, json.dumps({**record, "checksum": key_of(record)}).encode()
+                )
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._file = f"{self._folder}/{new_generation()}.json"
+        over = threading.Event()
+
+        def beat() -> None:
+            while not over.wait(_HEARTBEAT_SECONDS):
+                with contextlib.suppress(OSError):
+                    self._write()
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+            self._record["ended"] = True
+            with contextlib.suppress(OSError):  # must not hide the error that ended the run
+                self._write()

@@ -1,0 +1,204 @@
+"""Caches of many small items: safetensors packs, each with an Arrow index."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import safetensors.numpy
+
+from .keys import digest, digest_chunks
+from .results import Store, new_generation
+from .tables import table_bytes, table_from
+
+Arrays = dict[str, np.ndarray]
+
+PACK_BYTES = 128 * 2**20
+PACK_ITEMS = 1024  # bounds what an interrupted stage loses when items are small
+
+_INDEX = pa.schema(
+    [
+        ("key", pa.string()),
+        ("pack", pa.string()),
+        ("pack_digest", pa.string()),
+        ("start", pa.int64()),
+        ("size", pa.int64()),
+        ("layout", pa.string()),  # JSON: the name, type and shape of each array, in order
+        ("checksum", pa.string()),
+    ]
+)
+
+
+def _checksum(key: str, layout: str, data: bytes) -> str:
+    # With the key inside, whole bytes that belong to another item fail too.
+    return digest_chunks([key.encode(), layout.encode(), data])
+
+
+def _unpacked(row: Mapping[str, Any], data: bytes) -> Arrays | None:
+    if _checksum(row["key"], row["layout"], data) != row["checksum"]:
+        return None
+    arrays, offset = {}, 0
+    for name, dtype, shape in json.loads(row["layout"]):
+        arrays[name] = np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()
+        offset += arrays[name].nbytes
+    return arrays
+
+
+def all_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())
+
+
+@dataclass
+class Survey:
+    """What a cache holds."""
+
+    index: pa.Table
+    """One row for each whole item."""
+    damage: list[str] = field(default_factory=list)
+    damaged_files: list[str] = field(default_factory=list)
+
+    def keys(self) -> set[str]:
+        return set(self.index["key"].to_pylist())
+
+    def select(self, keys: Iterable[str]) -> pa.Table:
+        """The rows of those of `keys` that are there, sorted by key."""
+        wanted = pa.array(sorted(set(keys)), pa.string())
+        return self.index.take(pc.index_in(wanted, self.index["key"]).drop_null())
+
+
+def packs_of(index: pa.Table) -> dict[str, str]:
+    """The packs that an index points into, with their digests."""
+    pairs = index.group_by(["pack", "pack_digest"]).aggregate([]).to_pydict()
+    return dict(zip(pairs["pack"], pairs["pack_digest"], strict=True))
+
+
+class ItemCache:
+    """The items under `packs/KIND/SPACE`. A space gathers those that one encoder made."""
+
+    def __init__(self, store: Store, kind: str, space: str) -> None:
+        self.store = store
+        self.prefix = f"packs/{kind}/{space}"
+
+    def survey(self, since: str = "") -> Survey:
+        """Check every pack that is newer than generation `since`. Of a damaged one, the whole items count."""
+        files = self.store.folder.walk(self.prefix)
+        survey, tables = Survey(_INDEX.empty_table()), []
+        for name in sorted((name for name in files if name.endswith(".arrow")), reverse=True):
+            generation, _, expected = name.rpartition("/")[2].removesuffix(".arrow").partition(".")
+            if generation < since:
+                continue
+            pack = f"{self.prefix}/{generation}.safetensors"
+            try:
+                raw = self.store.folder.read(name)
+            except FileNotFoundError:
+                continue  # collected since the listing
+            if digest(raw) != expected:
+                survey.damage.append(f"{name} is damaged")
+                survey.damaged_files += [name, pack]
+                continue
+            table = table_from(raw)
+            found = self.store.digests.of_file(self.store.folder, pack, files.get(pack))
+            if found != table["pack_digest"][0].as_py():
+                survey.damage.append(f"{pack} is {'damaged' if found else 'missing'}")
+                survey.damaged_files += [name, pack]
+                table = table.filter([_read(self.store, row) is not None for row in table.to_pylist()])
+            tables.append(table)
+        survey.index = pa.concat_tables([survey.index, *tables])
+        return survey
+
+    def mended(self, since: str = "") -> Survey:
+        """A survey after which no damaged pack is left: its whole items have moved to a new one."""
+        survey = self.survey(since)
+        if not survey.damage:
+            return survey
+        hurt = survey.index.filter(pc.is_in(survey.index["pack"], pa.array(survey.damaged_files)))
+        with self.writer() as writer:
+            for row in hurt.to_pylist():
+                if arrays := _read(self.store, row):
+                    writer.add(row["key"], arrays)
+        for name in survey.damaged_files:
+            self.store.folder.remove(name)
+        return Survey(self.survey(since).index, survey.damage)
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[PackWriter]:
+        """Commits what was added even when the work fails or is stopped: each item is whole by itself."""
+        writer = PackWriter(self)
+        try:
+            yield writer
+        finally:
+            writer.commit()
+
+
+class PackWriter:
+    def __init__(self, cache: ItemCache) -> None:
+        self._cache = cache
+        self._items: dict[str, Arrays] = {}
+        self._bytes = 0
+
+    def add(self, key: str, arrays: Arrays) -> None:
+        # safetensors sorts by type and then by name, so one type keeps an item in one range of bytes.
+        if len({array.dtype for array in arrays.values()}) != 1:
+            raise ValueError("the arrays of one item must share a type")
+        if not all_finite(arrays):
+            raise ValueError("an item with values that are not finite cannot be stored")
+        self._items[key] = {name: np.ascontiguousarray(arrays[name]) for name in sorted(arrays)}
+        self._bytes += sum(array.nbytes for array in arrays.values())
+        if self._bytes >= PACK_BYTES or len(self._items) >= PACK_ITEMS:
+            self.commit()
+
+    def commit(self) -> None:
+        items, self._items, self._bytes = self._items, {}, 0
+        if not items:
+            return
+        data = safetensors.numpy.save(
+            {f"{key}.{name}": array for key, arrays in items.items() for name, array in arrays.items()}
+        )
+        body = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(data[8:body])
+        stem = f"{self._cache.prefix}/{new_generation()}"
+        pack, pack_digest, rows = f"{stem}.safetensors", digest(data), []
+        for key, arrays in items.items():
+            layout = json.dumps([(name, str(array.dtype), array.shape) for name, array in arrays.items()])
+            start = body + header[f"{key}.{next(iter(arrays))}"]["data_offsets"][0]
+            content = b"".join(array.tobytes() for array in arrays.values())
+            values = (key, pack, pack_digest, start, len(content), layout, _checksum(key, layout, content))
+            rows.append(dict(zip(_INDEX.names, values, strict=True)))
+        index = table_bytes(pa.Table.from_pylist(rows, _INDEX))
+        store = self._cache.store
+        store.folder.write(pack, data)
+        store.note_written(pack, pack_digest)
+        store.folder.write(f"{stem}.{digest(index)}.arrow", index)
+
+
+def _read(store: Store, row: Mapping[str, Any]) -> Arrays | None:
+    try:
+        return _unpacked(row, store.folder.read(row["pack"], row["start"], row["size"]))
+    except FileNotFoundError:
+        return None
+
+
+class ItemReader:
+    """Reads the items of an index that `Survey.select` made, and checks each."""
+
+    def __init__(self, store: Store, index: pa.Table) -> None:
+        self._store = store
+        self._index = index.combine_chunks()
+        self._keys = np.array(index["key"].to_pylist(), dtype="S32")
+
+    def read(self, key: str) -> Arrays:
+        position = int(np.searchsorted(self._keys, key.encode()))
+        if position == len(self._keys) or self._keys[position] != key.encode():
+            raise KeyError(key)
+        row = self._index.slice(position, 1).to_pylist()[0]
+        arrays = _read(self._store, row)
+        if arrays is None or not all_finite(arrays):
+            raise self._store.stale(row["pack"])
+        return arrays

@@ -1,0 +1,202 @@
+"""The store, and the immutable results in it. docs/store.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ..configs.errors import Stale, UserError
+from .digests import Digests
+from .folder import Folder
+from .keys import digest, digest_chunks, key_of
+from .tables import table_from
+
+FORMAT = 1
+_MARKER = "store.json"
+
+
+def new_generation() -> str:
+    """A unique name that sorts by time."""
+    return f"{time.time_ns():016x}-{uuid.uuid4().hex[:8]}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A manifest: what was made, from what, and the digest of each file that it needs."""
+
+    kind: str
+    key: str
+    generation: str
+    inputs: dict[str, Any]
+    files: dict[str, str]
+    """Its own files, by name within its folder."""
+    uses: dict[str, str]
+    """Files that it shares with other results, by name within the store."""
+    info: dict[str, Any]
+
+    @property
+    def folder(self) -> str:
+        return f"results/{self.kind}/{self.key}/{self.generation}"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.folder}.json"
+
+    @property
+    def needs(self) -> dict[str, str]:
+        return {f"{self.folder}/{name}": value for name, value in self.files.items()} | self.uses
+
+
+@dataclass
+class Draft:
+    """A result in the making. Files go into `folder`."""
+
+    folder: Path
+    uses: dict[str, str] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+def is_manifest(name: str) -> bool:
+    parts = name.split("/")
+    return len(parts) == 4 and parts[0] == "results" and name.endswith(".json")
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.folder = Folder(url)
+        self.exists = self._check_format()
+        self.digests = Digests(self.folder)
+
+    def _check_format(self) -> bool:
+        marker = self.folder.location(_MARKER)
+        try:
+            version = int(json.loads(self.folder.read(_MARKER))["format"])
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except PermissionError:
+            raise UserError(f"store: {marker} cannot be read. Check its permissions.") from None
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f'store: {marker} is damaged. It should hold {{"format": {FORMAT}}}.') from None
+        if version > FORMAT:
+            raise UserError(f"store: {self.folder.url} was written by a newer Safelight. Upgrade to open it.")
+        return True
+
+    def create(self) -> None:
+        if self.exists:
+            return
+        # `gc` deletes what it does not know, so a store never moves in with other files.
+        strangers = self.folder.walk(skip=lambda name: name.startswith("."))
+        if strangers and not self._check_format():
+            raise UserError(f"store: {self.folder.url} holds other files. Choose a new or empty folder.")
+        try:
+            self.folder.write(_MARKER, json.dumps({"format": FORMAT}).encode())
+        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+            raise UserError(
+                f"store: {self.folder.url} cannot be written ({error.strerror}). Choose another folder."
+            ) from None
+        self.exists = True
+
+    def manifest(self, name: str) -> Result | None:
+        """None if it is missing or damaged."""
+        try:
+            fields = json.loads(self.folder.read(name))
+            checksum = fields.pop("checksum")
+            return Result(**fields) if checksum == key_of(fields) else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+
+    def results(self, kind: str, key: str = "") -> list[Result]:
+        """The newest generation under each key, in the keys' order. Their files are not checked."""
+        names = sorted(filter(is_manifest, self.folder.walk(f"results/{kind}/{key}".rstrip("/"))))
+        newest = {name.split("/")[2]: name for name in names}
+        return [result for name in newest.values() if (result := self.manifest(name))]
+
+    def latest(self, kind: str, key: str) -> Result | None:
+        return next(iter(self.results(kind, key)), None)
+
+    def damage(self, result: Result) -> list[str]:
+        """A sentence for each file of the result that is not whole."""
+        found = {name: self.digests.of_file(self.folder, name) for name in result.needs}
+        return [
+            f"{name} is {'damaged' if found[name] else 'missing'}"
+            for name, expected in result.needs.items()
+            if found[name] != expected
+        ]
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary local folder; inside a local store, so that its files can be renamed into place."""
+        inside = Path(self.folder.location("scratch")) if self.folder.is_local else None
+        if inside:
+            inside.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="safelight-", dir=inside, ignore_cleanup_errors=True) as path:
+            yield Path(path)
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Draft]:
+        with self.scratch() as folder:
+            yield Draft(folder)
+
+    def publish(self, kind: str, key: str, inputs: Mapping[str, Any], draft: Draft) -> Result:
+        """Data first and the manifest last, so that a result is either whole or absent."""
+        local = Folder(str(draft.folder))
+        files = {name: digest_chunks(local.chunks(name)) for name in sorted(local.walk())}
+        fields = asdict(Result(kind, key, new_generation(), dict(inputs), files, draft.uses, draft.info))
+        result = Result(**(fields := json.loads(json.dumps(fields))))
+        for name, value in files.items():
+            self.folder.put(f"{result.folder}/{name}", draft.folder / name, move=True)
+            self.note_written(f"{result.folder}/{name}", value)
+        self.folder.write(
+            result.manifest, json.dumps({**fields, "checksum": key_of(fields)}, indent=1).encode()
+        )
+        return result
+
+    def note_written(self, name: str, value: str) -> None:
+        """Spares a download of what was just uploaded."""
+        if stat := self.folder.stat(name):
+            self.digests.remember(self.folder.location(name), stat.stamp, value)
+
+    def discard(self, result: Result) -> None:
+        for name in (result.manifest, *(f"{result.folder}/{name}" for name in result.files)):
+            self.folder.remove(name)
+
+    def location(self, result: Result, name: str = "") -> str:
+        return self.folder.location(f"{result.folder}/{name}".rstrip("/"))
+
+    def stale(self, name: str) -> Stale:
+        return Stale(f"{name} is damaged or missing", self.folder.location(name))
+
+    def read(self, result: Result, name: str) -> bytes:
+        path = f"{result.folder}/{name}"
+        with contextlib.suppress(FileNotFoundError):
+            if digest(data := self.folder.read(path)) == result.files[name]:
+                return data
+        raise self.stale(path)
+
+    def table(self, result: Result, name: str) -> pa.Table:
+        return table_from(self.read(result, name))
+
+    @contextlib.contextmanager
+    def local_file(self, result: Result, name: str) -> Iterator[Path]:
+        """A checked file on this machine, for one that is too large to hold in memory."""
+        path = f"{result.folder}/{name}"
+        with self.scratch() as scratch:
+            local = self.folder if self.folder.is_local else Folder(str(scratch))
+            try:
+                if local is not self.folder:
+                    self.folder.fetch(path, local)
+                whole = digest_chunks(local.chunks(path)) == result.files[name]
+            except FileNotFoundError:
+                whole = False
+            if not whole:
+                raise self.stale(path)
+            yield Path(local.location(path))

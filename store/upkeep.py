@@ -1,0 +1,110 @@
+"""Checking a whole store, and deleting what no run needs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .journal import is_live, records
+from .packs import ItemCache
+from .results import Store, is_manifest
+
+
+@dataclass(frozen=True)
+class Verdict:
+    results: int
+    items: int
+    problems: list[str]
+
+
+def verify(store: Store, *, repair: bool = False) -> Verdict:
+    """Read every byte. A repair removes what is damaged, so that the next run makes it again."""
+    store.digests.distrust()
+    problems, items = [], 0
+    for kind, space in sorted({tuple(name.split("/")[1:3]) for name in _files(store, "packs", depth=4)}):
+        cache = ItemCache(store, kind, space)
+        survey = cache.mended() if repair else cache.survey()
+        problems += survey.damage
+        items += len(survey.keys())
+    manifests = sorted(filter(is_manifest, store.folder.walk("results")))
+    # A run that mends a result leaves its old generation to `gc`; nothing reads that again.
+    newest = {name.rpartition("/")[0]: name for name in manifests}
+    for key_folder, name in newest.items():
+        result = store.manifest(name)
+        damage = store.damage(result) if result else [f"{name} is damaged"]
+        told = {problem.partition(" is ")[0] for problem in problems}
+        problems += [problem for problem in damage if problem.partition(" is ")[0] not in told]
+        if damage and repair:
+            for file in sorted(store.folder.walk(key_folder), key=lambda file: not is_manifest(file)):
+                store.folder.remove(file)
+    store.digests.save()
+    return Verdict(len(newest), items, problems)
+
+
+def _files(store: Store, under: str, depth: int) -> list[str]:
+    return [name for name in store.folder.walk(under) if name.count("/") == depth - 1]
+
+
+def _wanted(store: Store, keep: int) -> tuple[set[str], set[str]]:
+    """The files, and the whole folders, that kept runs and live runs need."""
+    files: set[str] = set()
+    folders: set[str] = set()
+    seen: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
+    for name, record in records(store):
+        live = kept = is_live(record)
+        # Runs that found everything cached, ended early or failed do not push out a finished one.
+        for stage, entry in record["stages"].items():
+            keys = seen[record["name"], stage, entry["done"]]
+            finished_since = not entry["done"] and entry["key"] in seen[record["name"], stage, True]
+            if entry["key"] not in keys and len(keys) < keep and not finished_since:
+                keys.append(entry["key"])
+                kept = True
+        if not kept:
+            continue
+        files.add(name)
+        for stage, entry in record["stages"].items():
+            if live or not entry["done"]:
+                folders.update(entry["claims"])
+            if result := store.latest(stage, entry["key"]):
+                files.update([result.manifest, *result.needs])
+    return files, folders
+
+
+def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
+    """The size of each file that neither a live run nor the last `keep` of each recipe need."""
+    listing = {}
+    for under in ("results", "packs", "runs", "scratch"):
+        listing.update(store.folder.walk(under))
+    files, folders = _wanted(store, keep)
+    if any(is_live(record) for _, record in records(store)):
+        folders.add("scratch")
+    recent = time.time() - grace_seconds
+    units = {_unit(name) for name in files}
+    units.update(_unit(name) for name, stat in listing.items() if stat.modified > recent)
+    prefixes = tuple(f"{folder}/" for folder in folders)
+    return {
+        name: stat.size
+        for name, stat in listing.items()
+        if _unit(name) not in units and not name.startswith(prefixes)
+    }
+
+
+def _unit(name: str) -> str:
+    """A pack goes or stays with its index, and a result's files with its manifest."""
+    *folders, last = name.split("/")[:4]
+    return "/".join([*folders, last.partition(".")[0] or last])
+
+
+def delete(store: Store, names: Iterable[str]) -> None:
+    # Manifests and indexes first: an interruption must not leave one that points at nothing.
+    for name in sorted(names, key=lambda name: not (is_manifest(name) or name.endswith(".arrow"))):
+        store.folder.remove(name)
+        store.digests.forget(store.folder.location(name))
+        if store.folder.is_local:
+            with contextlib.suppress(OSError):  # not empty
+                os.removedirs(os.path.dirname(store.folder.location(name)))
+    store.digests.save()
