@@ -116,6 +116,11 @@ class Method(Section):
         return self.text_encoders or bool(self.tokens)
 
     @property
+    def trains_base(self) -> bool:
+        """Whether the base model's own weights change."""
+        return "full" in self.parts
+
+    @property
     def needs_control(self) -> bool:
         return "lllite" in self.parts
 
@@ -135,3 +140,11 @@ class Method(Section):
         if self.text_encoder_learning_rate and not self.text_encoders:
             raise ValueError("text_encoder_learning_rate needs text_encoders = true")
         return self
+
+
+def export_path(format_name: str, name: str, method: Method) -> str:
+    """The file or folder that a user loads, within the export's folder."""
+    if format_name == "embedding":
+        return f"embeddings/{method.tokens[0].stem}.safetensors" if len(method.tokens) == 1 else "embeddings"
+    folders = {"diffusers": "diffusers/pytorch_lora_weights.safetensors", "pipeline": "pipeline"}
+    return folders.get(format_name, f"{name}.safetensors")

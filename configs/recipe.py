@@ -204,6 +204,8 @@ class Recipe(Section):
         kind, formats = self.method.kind, KINDS[self.method.kind].formats
         if wrong := [name for name in self.export.formats if name not in formats]:
             raise ValueError(f"export.formats: {kind} is exported as {' or '.join(formats)}, not {wrong[0]}")
+        if kind == "pivotal" and self.export.formats and "embedding" not in self.export.formats:
+            raise ValueError('export.formats: the LoRA is of no use without its tokens; add "embedding"')
         if self.export.bundle_embeddings and kind != "pivotal":
             raise ValueError('export.bundle_embeddings needs method.kind = "pivotal"')
         if self.prior and self.method.needs_control:

@@ -77,7 +77,7 @@ class Corpus:
 
     def column(self, name: str) -> np.ndarray:
         """A column of numbers, one for each example."""
-        if name in Geometry._fields:
+        if name in self._views.column_names:
             return self._views[name].to_numpy()
         return self._items[name].to_numpy()[self._views["item"].to_numpy()]
 

@@ -208,3 +208,9 @@ def png_bytes(pixels: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def fitted(pixels: np.ndarray, size: tuple[int, int], interpolation: str = "lanczos") -> np.ndarray:
+    """Resized to cover `size`, and cropped to it."""
+    image = Image.fromarray(pixels)
+    return cropped(image, cover(image.size, *size), interpolation)

@@ -114,6 +114,12 @@ class Store:
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
+    def required(self, name: str) -> Result:
+        """A manifest that an earlier stage has vouched for."""
+        if result := self.manifest(name):
+            return result
+        raise self.stale(name)
+
     def results(self, kind: str, key: str = "") -> list[Result]:
         """The newest generation under each key, in the keys' order. Their files are not checked."""
         names = sorted(filter(is_manifest, self.folder.walk(f"results/{kind}/{key}".rstrip("/"))))

@@ -108,6 +108,10 @@ class BaseModelInfo(BaseModel, frozen=True):
         return int(2 ** (len(self.components["vae"].config["block_out_channels"]) - 1))
 
     @property
+    def latent_channels(self) -> int:
+        return int(self.components["vae"].config.get("latent_channels", 4))
+
+    @property
     def resolution(self) -> int:
         size = self.components[self.family.denoiser].config.get("sample_size") or 64
         return int(size if isinstance(size, int) else size[0]) * self.downscale

@@ -1,0 +1,56 @@
+"""How every command ends: its exit status, one message, and with `--json` one object."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from ..configs.errors import SafelightError, Stopped
+
+
+def print_json(answer: dict[str, Any]) -> None:
+    print(json.dumps(answer, indent=1))
+
+
+def failure(message: str, status: str = "failed") -> dict[str, Any]:
+    return {"status": status, "error": message, "stages": [], "exports": {}, "items": [], "problems": []}
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, SafelightError):
+        return str(error)
+    if not isinstance(error, Exception):
+        return "Stopped. The same command goes on from here."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or 'A file or connection failed'}: {error.strerror}. Mend that, and run the same command again."
+    return f"{error or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
+
+
+@contextlib.contextmanager
+def answering(as_json: bool) -> Iterator[dict[str, Any]]:
+    """The command fills the answer. Whatever is in it is printed, on failure too."""
+    from .terminal import err, say
+
+    answer: dict[str, Any] = {}
+    try:
+        with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
+            yield answer
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # as after `| head`: nothing more can be said
+        raise SystemExit(1) from None
+    except BaseException as error:
+        if os.environ.get("SAFELIGHT_DEBUG"):
+            say(getattr(error, "log", "") + traceback.format_exc(), console=err)
+        stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
+        say(_message(error) if stopped else f"Error: {_message(error)}", "red", err)
+        if as_json:
+            status = "stopped" if stopped else "failed"
+            print_json({**failure(_message(error)), **answer, "status": status})
+        raise SystemExit(getattr(error, "exit_status", 1)) from None
+    if as_json:
+        print_json(answer)

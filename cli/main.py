@@ -1,0 +1,193 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Fine-tune image diffusion models. Start with `safelight demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file's path or URL.")]
+StoreArgument = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A recipe, or its store's folder or URL.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="SETTING=VALUE", help="Override a setting, as in train.steps=500."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"safelight {version('safelight')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    recipe: RecipeArgument,
+    until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
+    only: Annotated[str | None, typer.Option(metavar="STAGE", help="Run this stage alone.")] = None,
+    force: Annotated[
+        list[str] | None, typer.Option(metavar="STAGE", help="Run it even if it is cached.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the stages whose inputs have changed.
+
+    They are priors (if asked for), scan, bucket, latents, text, train, evaluate and export.
+    """
+    from ..configs import load_recipe
+    from .answers import answering
+    from .running import run_recipe
+
+    with answering(as_json) as answer:
+        loaded = load_recipe(recipe, overrides or ())
+        run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or ())
+
+
+@app.command()
+def plan(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Say what would run, and why."""
+    from ..configs import load_recipe
+    from .answers import answering
+    from .running import plan_recipe
+
+    with answering(as_json) as answer:
+        plan_recipe(load_recipe(recipe, overrides or ()), answer, quiet=as_json)
+
+
+@app.command()
+def inspect(
+    recipe: RecipeArgument,
+    previews: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each crop and a contact sheet here.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the model will be shown."""
+    from ..configs import load_recipe
+    from .answers import answering
+    from .inspecting import inspect_recipe
+
+    with answering(as_json) as answer:
+        inspect_recipe(load_recipe(recipe, overrides or ()), previews, answer, quiet=as_json)
+
+
+@app.command()
+def sample(
+    recipe: RecipeArgument,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to draw.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The picture to write.")],
+    control: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="The conditioning image, for LLLite.")
+    ] = None,
+    negative: Annotated[str | None, typer.Option(metavar="TEXT", help="Default: evaluate.negative.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**62)] = 0,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw one picture with the recipe's exported files."""
+    from ..configs import load_recipe
+    from ..tasks.sample import draw_sample
+    from .answers import answering
+    from .terminal import Display, say
+
+    with answering(as_json) as answer:
+        with Display() as display:
+            display.working("sample")
+            draw_sample(load_recipe(recipe, overrides or ()), display, prompt, negative, control, seed, out)
+        answer.update(status="done", picture=str(out.absolute()))
+        say(f"Wrote {out}")
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where its files go.")] = Path("safelight-demo"),
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Teach a toy model a new subject, on any computer."""
+    from .answers import answering
+    from .demo import run_demo
+
+    with answering(as_json) as answer:
+        run_demo(folder, overrides or (), answer, quiet=as_json)
+
+
+@app.command()
+def verify(
+    recipe: StoreArgument,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Remove what is damaged; the next run remakes it.")
+    ] = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every byte of the store."""
+    from .answers import answering
+    from .upkeep import open_store, verify_store
+
+    with answering(as_json) as answer:
+        verify_store(open_store(recipe, overrides or ()), repair, answer)
+
+
+@app.command()
+def gc(
+    recipe: StoreArgument,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
+    keep: Annotated[
+        int, typer.Option(min=0, help="Spare what this many of each recipe's last runs need.")
+    ] = 3,
+    grace: Annotated[float, typer.Option(min=0, metavar="HOURS", help="Spare files that are newer.")] = 1,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete what no recent or live run needs from the store."""
+    from .answers import answering
+    from .upkeep import collect, open_store
+
+    with answering(as_json) as answer:
+        collect(open_store(recipe, overrides or ()), keep, grace, dry_run, answer)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                errors="backslashreplace"
+            )  # a console that lacks a character is no reason to fail
+    try:
+        app(prog_name="safelight")
+    except SystemExit as ending:
+        # The parser ends the program itself, and leaves its error as the context.
+        message = getattr(ending.__context__, "format_message", None)
+        if message and "--json" in sys.argv:
+            from .answers import failure, print_json
+
+            print_json(failure(message()))
+        raise

@@ -1,0 +1,148 @@
+"""What the terminal shows. Users' text is only ever printed as plain `Text`, never as markup."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from ..tasks.reports import Observer, Outcome, StageReport
+
+out = Console(highlight=False, markup=False, emoji=False)
+err = Console(highlight=False, markup=False, emoji=False, stderr=True)
+
+_STYLES = {"ran": "green", "cached": "cyan", "pending": "yellow", "failed": "bold red", "skipped": "dim"}
+_UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOG_SECONDS = 15
+
+
+def plain(text: object, style: str = "") -> Text:
+    """With control characters spelt out, so that a file's name cannot drive the terminal."""
+    return Text(_UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text)), style)
+
+
+def say(text: object = "", style: str = "", console: Console = out) -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> Table:
+    built = Table(box=None, header_style="bold", pad_edge=False)
+    for head in heads:
+        built.add_column(head, justify="right" if head in right else "left", overflow="fold")
+    for row in rows:
+        built.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return built
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def time_text(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
+
+
+def show_outcome(outcome: Outcome) -> None:
+    planned = outcome.status == "planned"
+
+    def cost(stage: StageReport) -> str:
+        if planned:
+            return size_text(stage.details["bytes"]) if stage.details.get("bytes") else ""
+        return "" if stage.state == "skipped" else time_text(stage.seconds)
+
+    def why(stage: StageReport) -> str:
+        return "see below" if stage.state == "failed" and stage.reason != "stopped" else stage.reason
+
+    rows = [(s.name, plain(s.state.title(), _STYLES[s.state]), cost(s), why(s)) for s in outcome.stages]
+    heads = ("Stage", "State", "Writes" if planned else "Time", "Why")
+    out.print(table(heads, rows, right=heads[2:3]))
+    for line in _training_lines(outcome):
+        say(line)
+    if places := {**outcome.exports, **outcome.files}:
+        say()
+        for name, location in places.items():
+            out.print(plain(f"{name:<11}", "bold") + plain(location), soft_wrap=True)
+
+
+def _training_lines(outcome: Outcome) -> Iterable[str]:
+    train = next((stage for stage in outcome.stages if stage.name == "train" and stage.details), None)
+    if train is None:
+        return
+    found = train.details
+    held_out = f"; {found['held_out']:,} held out" if found["held_out"] else ""
+    yield f"\n{found['steps']:,} steps: {found['epochs']:g} epochs, {found['views_per_image']:g} views of each image{held_out}."
+    if train.state == "ran":
+        for cache, check in found["compared"].items():
+            yield (
+                f"Read {found['reads'].get(cache, 0):,} entries from the {cache} cache; {check['items']} "
+                f"compared with a fresh encode differ by {check['difference']:.2g}."
+            )
+
+
+class Display(Observer):
+    """Bars on a terminal; elsewhere a line now and then. Both go to standard error."""
+
+    def __init__(self) -> None:
+        self.outcome: Outcome | None = None
+        columns = (SpinnerColumn(), TextColumn("{task.description:<8}"), BarColumn(20), TimeElapsedColumn())
+        status = TextColumn("{task.fields[status]}", markup=False)
+        self._bars = Progress(
+            *columns, status, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False
+        )
+        self._bar: TaskID | None = None
+        self._start: tuple[float, int] | None = None
+        self._logged = 0.0
+
+    def __enter__(self) -> Display:
+        if err.is_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if err.is_terminal:
+            self._bars.stop()
+
+    def began(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    def working(self, stage: str) -> None:
+        if self._bar is not None:
+            self._bars.remove_task(self._bar)
+        self._bar = self._bars.add_task(stage, total=None, status="")
+        self._start, self._logged = None, time.monotonic()
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        now, parts = time.monotonic(), [f"{done:,}/{total:,}"]
+        if self._start is None or done < self._start[1]:
+            self._start = now, done
+        if done > self._start[1] and now > self._start[0]:
+            rate = (done - self._start[1]) / (now - self._start[0])
+            parts += [
+                f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:.1f} s each",
+                f"{time_text((total - done) / rate)} left",
+            ]
+        status = "  ".join(filter(None, [*parts, detail]))
+        if self._bar is not None:
+            self._bars.update(self._bar, completed=done, total=total, status=status)
+        if not err.is_terminal and now - self._logged > _LOG_SECONDS:
+            self._logged = now
+            say(f"{stage}: {status}", console=err)
+
+    def note(self, stage: str, message: str) -> None:
+        say(f"{stage}: {message}", "yellow", err)
+
+    def finished(self, report: StageReport) -> None:
+        if report.state == "ran":
+            say(f"{report.name}: done in {time_text(report.seconds)}", "dim", err)

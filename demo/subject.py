@@ -1,0 +1,52 @@
+"""The demo's subject: pictures of it, and how often it shows in a model's."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from . import world
+
+PROMPT = "a photo of a sks star on a {} background"
+
+
+def as_image(picture: torch.Tensor) -> Image.Image:
+    return Image.fromarray((picture.permute(1, 2, 0) * 255).round().byte().numpy())
+
+
+def read_image(image: Image.Image) -> world.Reading:
+    return world.read(torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1) / 255)
+
+
+def write_pictures(folder: Path, prompt: str = PROMPT) -> None:
+    """Twenty of a large orange star with a blue core, four on each background. Files that exist stay."""
+    rng = random.Random(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, background in enumerate([*world.BACKGROUNDS] * 4):
+        while (scene := world.random_scene(rng)).size != "large":
+            pass
+        scene = replace(scene, shape="star", color="orange", core="blue", background=background)
+        if not (path := folder / f"{index:02d}.png").exists():
+            as_image(world.draw([scene])[0]).save(path)
+        if not path.with_suffix(".txt").exists():
+            path.with_suffix(".txt").write_text(prompt.format(background) + "\n")
+
+
+def is_subject(reading: world.Reading) -> bool:
+    return (reading.shape, reading.color, reading.core) == ("star", "orange", "blue")
+
+
+def score(pictures: Iterable[tuple[str, Image.Image]]) -> dict[str, int]:
+    """Of (prompt, picture) pairs: how many there are, show the subject, and have the prompt's background."""
+    readings = [(prompt, read_image(image)) for prompt, image in pictures]
+    return {
+        "pictures": len(readings),
+        "subject": sum(is_subject(reading) for _, reading in readings),
+        "background": sum(f"{reading.background} background" in prompt for prompt, reading in readings),
+    }

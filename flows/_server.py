@@ -1,0 +1,144 @@
+"""A Prefect server for the length of one command, when none is configured.
+
+Prefect can start one itself, but that one dies of the terminal's Ctrl-C before the run has recorded its
+end, outlives a killed run, and fails when two runs first use a Prefect home at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from ..configs.errors import SafelightError, UserError
+from ..tasks.child import end_process, start_python, tail
+
+_PRIVATE = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+_TEMPORARY = {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL"}
+_START_SECONDS = 180
+_own_urls: set[str] = set()
+
+
+def is_temporary(url: str | None) -> bool:
+    return url is None or url in _own_urls
+
+
+@contextlib.contextmanager
+def prefect_api() -> Iterator[None]:
+    """Within this, Prefect has a server to talk to: the configured one, or else a temporary one."""
+    for name, value in _PRIVATE.items():
+        os.environ.setdefault(name, value)
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    settings = get_current_settings()
+    if settings.api.url:
+        _check_reachable(settings.api.url)
+        yield
+        return
+    with _temporary_server(Path(settings.home)) as url, temporary_settings({PREFECT_API_URL: url}):
+        _own_urls.add(url)
+        try:
+            yield
+        finally:
+            _flush()
+
+
+def _check_reachable(url: str) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            host = urllib.parse.urlsplit(url).netloc.rpartition("@")[2]
+            raise UserError(
+                f"PREFECT_API_URL: no Prefect server answers at {host}. "
+                "Start one with `prefect server start`, or unset it to run without."
+            )
+
+
+def _flush() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=5)
+
+
+@contextlib.contextmanager
+def _temporary_server(home: Path) -> Iterator[str]:
+    from filelock import FileLock
+
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile() as log, contextlib.ExitStack() as cleanup:
+        with FileLock(home / "safelight-start.lock"):  # two starts must not migrate the database at once
+            process = start_python(
+                __name__, env={**os.environ, **_TEMPORARY}, stdout=subprocess.PIPE, stderr=log
+            )
+            cleanup.callback(end_process, process)
+            # Meanwhile, what the flow needs: each takes a second or more.
+            __import__("prefect.flow_engine")
+            __import__(f"{__package__}._finetune")
+            port = _port(process, log)
+        yield f"http://127.0.0.1:{port}/api"
+
+
+def _port(process: subprocess.Popen[bytes], log: IO[bytes]) -> int:
+    assert process.stdout
+    patience = threading.Timer(_START_SECONDS, process.kill)
+    patience.daemon = True
+    patience.start()
+    try:
+        with process.stdout:
+            return int(process.stdout.readline())
+    except ValueError:
+        cause = tail(log).strip().rpartition("\n")[2]
+        raise SafelightError(
+            f"Prefect's temporary server did not start ({cause}). "
+            "Set PREFECT_HOME to a new folder, or PREFECT_API_URL to a running server."
+        ) from None
+    finally:
+        patience.cancel()
+
+
+def _serve() -> None:
+    """Prints its port once it is ready, and ends when standard input closes."""
+    ready = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def end_with_parent() -> None:
+        sys.stdin.read()
+        os._exit(0)  # its database has committed all that it has acknowledged
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
+    )
+
+    def announce() -> None:
+        while not server.started:
+            time.sleep(0.02)
+        print(listener.getsockname()[1], file=ready, flush=True)
+
+    threading.Thread(target=announce, daemon=True).start()
+    server.run([listener])
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,1 @@
+"""The stages: what each reads, and how it is built. Private. Only `wrapper` imports Prefect."""

@@ -1,0 +1,148 @@
+"""Running the stages in order. Plain functions: the flow passes in the wrapper that makes each a task."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from ..configs.errors import SafelightError, Stale, UserError
+from ..store.results import Draft
+from .catalogue import STAGES, stage_names
+from .child import ChildFailed
+from .planning import foresee
+from .prompts import check_controls
+from .reports import Outcome, StageReport
+from .run import Run
+from .stage import Stage, Work
+
+_FRESH_STARTS = 3
+
+Call = Callable[[Run, str, Sequence[StageReport]], StageReport]
+"""Runs one stage, given the reports of those that it follows."""
+
+
+def check_selection(run: Run, until: str | None, only: str | None, force: Collection[str]) -> None:
+    names = stage_names(run)
+    for flag, name in (("--until", until), ("--only", only), *(("--force", name) for name in force)):
+        if name is not None and name not in names:
+            raise UserError(f"{flag}: this recipe has no stage {name!r}. Choose from {', '.join(names)}.")
+    if until and only:
+        raise UserError("--until and --only cannot go together. Keep one.")
+    built = [only] if only else names[: names.index(until or names[-1]) + 1]
+    if idle := [name for name in force if name not in built]:
+        raise UserError(
+            f"--force {idle[0]}: that stage is not among those to run. Remove the one or the other flag."
+        )
+    check_controls(run.recipe)
+
+
+def run_stage(run: Run, name: str, upstream: Sequence[StageReport] = ()) -> StageReport:
+    began, run.stage = time.perf_counter(), name
+    stage = STAGES[name](run)
+    if reason := stage.reason_to_skip():
+        return StageReport(name, "skipped", reason=reason)
+    run.observer.working(name)
+    decision = stage.decide()
+    run.journal.begin(name, decision.key, decision.inputs, stage.claims())
+    if result := decision.result:
+        work = decision.cached_work()
+    else:
+        with run.store.draft() as draft:
+            work = _built(stage, draft)
+            draft.info.update(items=work.computed + work.reused, details=work.details)
+            result = run.store.publish(name, decision.key, decision.inputs, draft)
+    run.results[name] = result
+    run.journal.finish(name)
+    if decision.reason:
+        stage.deliver(result)
+    stage.review(result)
+    run.store.digests.save()
+    return decision.report(name, "ran" if decision.reason else "cached", work, time.perf_counter() - began)
+
+
+def _built(stage: Stage, draft: Draft) -> Work:
+    try:
+        return stage.build(draft)
+    except ChildFailed as error:
+        if error.out_of_memory:
+            raise SafelightError(
+                f"{stage.name} ran out of memory. Set train.gradient_checkpointing = true, lower train.batch_size "
+                "(train.accumulation makes up for it) or buckets.resolution, and close other programs that use the card."
+            ) from error
+        raise
+
+
+def _upstream(names: Sequence[str], name: str) -> list[str]:
+    direct = [earlier for earlier in STAGES[name].after if earlier in names]
+    reached = {*direct, *(further for earlier in direct for further in _upstream(names, earlier))}
+    return [earlier for earlier in names if earlier in reached]
+
+
+def _require(run: Run, needed: Sequence[str], only: str) -> None:
+    reports = foresee(run, needed)
+    if missing := [report for report in reports if report.state == "pending"]:
+        raise UserError(
+            f"--only {only} needs {', '.join(report.name for report in missing)}, which the store lacks "
+            f"({missing[0].name}: {missing[0].reason}). Run with --until {only} instead."
+        )
+
+
+def _record(run: Run, report: StageReport) -> None:
+    stages = run.outcome.stages
+    index = next(index for index, known in enumerate(stages) if known.name == report.name)
+    if stages[index].state != "ran" or report.state != "cached":  # it ran before the run started over
+        stages[index] = report
+        run.observer.finished(report)
+
+
+def _run_once(run: Run, chosen: Sequence[str], call: Call) -> None:
+    reports: dict[str, StageReport] = {}
+    for name in chosen:
+        began = time.perf_counter()
+        try:
+            reports[name] = call(
+                run, name, [reports[earlier] for earlier in STAGES[name].after if earlier in reports]
+            )
+        except Stale:
+            raise
+        except BaseException as error:
+            reason = str(error).partition("\n")[0] if isinstance(error, Exception) else "stopped"
+            _record(run, StageReport(name, "failed", reason=reason, seconds=time.perf_counter() - began))
+            raise
+        _record(run, reports[name])
+
+
+def execute(
+    run: Run,
+    *,
+    until: str | None = None,
+    only: str | None = None,
+    force: Collection[str] = (),
+    call: Call = run_stage,
+) -> Outcome:
+    check_selection(run, until, only, force)
+    names = stage_names(run)
+    chosen = [*_upstream(names, only), only] if only else names[: names.index(until or names[-1]) + 1]
+    run.forced, run.will_train = set(force), "train" in chosen and only in (None, "train")
+    run.outcome.stages = [
+        StageReport(name, "skipped", reason="not reached" if name in chosen else "not asked for")
+        for name in names
+    ]
+    run.observer.began(run.outcome)
+    run.store.create()
+    with run.journal.recording(), contextlib.closing(run.child):
+        for remaining in reversed(range(_FRESH_STARTS + 1)):
+            try:
+                if only:
+                    _require(run, chosen[:-1], only)
+                _run_once(run, chosen, call)
+                break
+            except Stale as error:
+                if not remaining:
+                    raise SafelightError(
+                        f"{error}, again and again. Is something else writing there?"
+                    ) from None
+                run.start_over(error)
+    run.outcome.status = "done"
+    return run.outcome

@@ -1,0 +1,70 @@
+"""Checks of a recipe's locations, so that a run neither harms the user's files nor fails at its very end."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..configs.errors import UserError
+from ..configs.locations import contains, is_url
+from ..configs.method import export_path
+from ..configs.recipe import Recipe
+from ..data.models.weights import on_this_machine, read_header
+from ..store.folder import Folder
+
+
+def check_locations(recipe: Recipe) -> None:
+    folders = [dataset.path for dataset in recipe.datasets]
+    folders += [
+        url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != "alpha"
+    ]
+    folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
+    for setting, url in (("store", recipe.store), ("export.to", recipe.export.to)):
+        for folder in folders:
+            if contains(folder, url):
+                raise UserError(
+                    f"{setting}: {url} lies inside the dataset {folder}, and nothing is ever written there. "
+                    f"Move the recipe out of the dataset's folder, or set {setting} to another place."
+                )
+        if not is_url(url):
+            nearest = next(path for path in (Path(url), *Path(url).parents) if path.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise UserError(
+                    f"{setting}: {nearest} is not a folder that can be written to. Choose another."
+                )
+    if contains(recipe.store, recipe.export.to):
+        raise UserError("export.to lies inside the store, where `gc` deletes files. Choose another folder.")
+    _check_inputs_survive(recipe)
+    if recipe.method.init:
+        _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
+
+
+def _check_inputs_survive(recipe: Recipe) -> None:
+    out = Folder(recipe.export.to)
+    names = [export_path(name, recipe.name, recipe.method) for name in recipe.export.formats]
+    inputs = [
+        ("model.source", recipe.model.source),
+        ("model.vae", recipe.model.vae),
+        ("method.init", recipe.method.init),
+    ]
+    for setting, location in (
+        *inputs,
+        *(("method.tokens.file", token.file) for token in recipe.method.tokens),
+    ):
+        if location and any(contains(out.location(name), location) for name in names):
+            raise UserError(
+                f"export.to: the export would overwrite {location}, which is {setting}. Choose another folder."
+            )
+
+
+def _check_starting_lora(location: str, rank: int) -> None:
+    tensors = read_header(on_this_machine(location, "method.init"), "method.init").tensors
+    ranks = [
+        entry["shape"][0]
+        for name, entry in tensors.items()
+        if name.endswith(("lora_down.weight", "lora_A.weight"))
+    ]
+    if not ranks:
+        raise UserError(f"method.init: {location} holds no LoRA. Give a kohya or diffusers LoRA file.")
+    if max(ranks) > rank:
+        raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")

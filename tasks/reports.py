@@ -1,0 +1,53 @@
+"""What a run tells whoever is watching it."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class StageReport:
+    name: str
+    state: str
+    """`ran`, `cached`, `skipped` or `failed`; in a plan, `pending` for `ran`."""
+    key: str | None = None
+    """None if it is skipped, or if a plan cannot know it yet."""
+    reason: str = ""
+    computed: int = 0
+    reused: int = 0
+    seconds: float = 0.0
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Outcome:
+    """What a run did, and where its files are."""
+
+    status: str = "failed"
+    stages: list[StageReport] = field(default_factory=list)
+    exports: dict[str, str] = field(default_factory=dict)
+    """The location of each format."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Other things to look at, such as the grid of samples."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Observer:
+    """Hears of a run as it goes. This one ignores it all."""
+
+    def began(self, outcome: Outcome) -> None:
+        """`outcome` fills as the run goes on, and so tells how far one got that fails."""
+
+    def working(self, stage: str) -> None: ...
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None: ...
+
+    def note(self, stage: str, message: str) -> None: ...
+
+    def finished(self, report: StageReport) -> None: ...
+
+
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+"""A flow's parameters are stored and shown, so the terminal reaches the flow this way instead."""

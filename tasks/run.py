@@ -1,0 +1,167 @@
+"""One run of a recipe: what its stages share."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import pyarrow as pa
+
+from ..configs.errors import Stale
+from ..configs.recipe import Recipe
+from ..data.buckets import Bucketing, assign_buckets
+from ..data.corpus import Corpus
+from ..data.models.defaults import with_defaults
+from ..data.models.sources import find_model
+from ..data.models.tokens import Tokenizers
+from ..data.models.weights import component_digest
+from ..data.readers.source import Source
+from ..data.scan import Scan, Scanner, sources_of
+from ..store.journal import Journal
+from ..store.results import Result, Store, new_generation
+from ..trainer.job import Job
+from .child import Child
+from .preflight import check_locations
+from .reports import Observer, Outcome
+
+
+class Undecided(Exception):
+    """A plan cannot know this until something has run. The message says what."""
+
+
+class Run:
+    """Making one checks the recipe against its model and its locations, and writes nothing."""
+
+    def __init__(self, recipe: Recipe, observer: Observer | None = None, *, planning: bool = False) -> None:
+        self.model = find_model(recipe.model)
+        self.recipe = with_defaults(recipe, self.model)
+        check_locations(self.recipe)
+        self.store = Store(recipe.store)
+        self.journal = Journal(self.store, recipe.name)
+        self.observer, self.planning = observer or Observer(), planning
+        self.outcome = Outcome()
+        self.results: dict[str, Result] = {}
+        self.child = Child()
+        self.generation = new_generation()
+        """Whatever is older was there before this run."""
+        self.forced: set[str] = set()
+        self.will_train = True
+        self.has_used_graphs = False
+        self.stage = ""
+        self._checked = False
+        self._distrusted: set[str] = set()
+        for source in sources_of(self.recipe, self.class_images):
+            source.check()
+
+    def note(self, message: str) -> None:
+        if (line := f"{self.stage}: {message}") not in self.outcome.notes:
+            self.outcome.notes.append(line)
+            self.observer.note(self.stage, message)
+
+    def progress(self, done: int, total: int, detail: str = "") -> None:
+        self.observer.progress(self.stage, done, total, detail)
+
+    def result(self, stage: str) -> Result:
+        if stage not in self.results:
+            raise Undecided(f"follows {stage}")
+        return self.results[stage]
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the model's components. Hub weights are fetched here, after the data has passed its checks."""
+        if not self.model.is_fetched:
+            if self.planning:
+                raise Undecided("the model has yet to be downloaded")
+            self.model = find_model(self.recipe.model, self.note)
+        return {
+            name: component_digest(part, self.store.digests) for name, part in self.model.components.items()
+        }
+
+    @functools.cached_property
+    def tokenizers(self) -> Tokenizers:
+        return Tokenizers(self.model, self.recipe)
+
+    @property
+    def class_images(self) -> str | None:
+        if "priors" in self.results:
+            return self.store.location(self.results["priors"])
+        return self.recipe.prior.path if self.recipe.prior else None
+
+    @functools.cached_property
+    def sources(self) -> list[Source]:
+        return sources_of(self.recipe, self.class_images)
+
+    @functools.cached_property
+    def _scanner(self) -> Scanner:
+        return Scanner(self.recipe, self.sources, self.store, self._distrusted)
+
+    @functools.cached_property
+    def scan(self) -> Scan:
+        return self._scanner.scan(self.progress)
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """The scan's, without the scan if nothing in the listings has changed."""
+        return self._scanner.unchanged_summary() or self.scan.summary
+
+    @functools.cached_property
+    def items(self) -> pa.Table:
+        return (
+            self.store.table(self.results["scan"], "items.arrow")
+            if "scan" in self.results
+            else self.scan.items
+        )
+
+    @functools.cached_property
+    def bucketing(self) -> Bucketing:
+        if result := self.results.get("bucket"):
+            return Bucketing(
+                self.store.table(result, "views.arrow"), self.store.table(result, "problems.arrow")
+            )
+        return assign_buckets(self.items, self.recipe.buckets)
+
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self.recipe, self.items, self.bucketing.views)
+
+    def forget_data(self) -> None:
+        for name in ("sources", "_scanner", "scan", "summary", "items", "bucketing", "corpus"):
+            vars(self).pop(name, None)
+
+    def start_over(self, error: Stale) -> None:
+        self.note(f"{error}, so the run looks at everything again.")
+        self._distrusted.add(error.location)
+        self.store.digests.forget(error.location)
+        self.store.digests.save()
+        self.results.clear()
+        self.forget_data()
+
+    def since(self, stage: str) -> str:
+        """The oldest generation whose work counts for a stage."""
+        return self.generation if stage in self.forced else ""
+
+    def job(self) -> Job:
+        return Job(
+            digests=self.digests,  # first, as it may fetch the model
+            recipe=self.recipe,
+            model=self.model,
+            class_images=self.class_images,
+            results=self.results,
+            since=self.since(self.stage),
+        )
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        if "progress" in message:
+            self.progress(*message["progress"])
+        elif "note" in message:
+            self.note(message["note"])
+        elif "graphs" in message:
+            self.has_used_graphs = True
+
+    def in_child(self, function: str, **arguments: Any) -> Any:
+        job = self.job()
+        self.store.digests.save()
+        if self.will_train and not self._checked:
+            self.child.call("readiness.check", job, {}, self._hear)
+            self._checked = True
+        return self.child.call(function, job, arguments, self._hear)

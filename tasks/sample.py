@@ -1,0 +1,78 @@
+"""One picture from a recipe's exported files. It needs neither the store nor the dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..configs.errors import UserError
+from ..configs.locations import absolute
+from ..configs.method import export_path
+from ..configs.recipe import Recipe
+from ..data.models.defaults import with_defaults
+from ..data.models.sources import find_model
+from ..data.models.weights import on_this_machine
+from ..store.folder import Folder
+from ..trainer.job import Job
+from ..trainer.pictures import Picture
+from .child import Child
+from .prompts import read_control
+from .reports import Observer
+
+
+def draw_sample(
+    recipe: Recipe,
+    observer: Observer,
+    prompt: str,
+    negative: str | None,
+    control: str | None,
+    seed: int,
+    out: Path,
+) -> None:
+    if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp") or out.is_dir():
+        raise UserError(f"--out: {out} should end in .png, .jpg or .webp.")
+    if bool(control) != recipe.method.needs_control:
+        raise UserError("--control is for LLLite; remove it." if control else "LLLite needs --control IMAGE.")
+    recipe = with_defaults(recipe, find_model(recipe.model))
+    paths = {}
+    for name in recipe.export.formats:
+        location = Folder(recipe.export.to).location(export_path(name, recipe.name, recipe.method))
+        if not Folder(location).exists():
+            raise UserError(f"{location} does not exist. Run the recipe first.")
+        paths[name] = str(on_this_machine(location, "export.to"))
+    (width, height), settings = recipe.buckets.size, recipe.evaluate
+    picture = Picture(
+        prompt=prompt,
+        negative=settings.negative if negative is None else negative,
+        width=width,
+        height=height,
+        guidance=settings.guidance or 0,
+        steps=settings.steps or 1,
+        seed=seed,
+    )
+
+    def hear(message: dict[str, Any]) -> None:
+        if "note" in message:
+            observer.note("sample", message["note"])
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Child()) as child:
+        given, drawn = Path(scratch, "control.png"), Path(scratch, "picture.png")
+        if control:
+            Image.fromarray(read_control(absolute(control), (width, height), recipe, "--control")).save(given)
+        job = Job(
+            recipe=recipe, model=find_model(recipe.model, lambda text: hear({"note": text})), digests={}
+        )
+        arguments = {
+            "paths": paths,
+            "picture": picture.model_dump(),
+            "control": control and str(given),
+            "out": str(drawn),
+        }
+        child.call("sampling.draw_from_exports", job, arguments, hear)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with Image.open(drawn) as image:
+            image.save(out, quality=95)

@@ -1,0 +1,69 @@
+"""The text stage."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ..data.captions import triggered
+from ..data.corpus import distinct_captions, texts_to_cache
+from ..data.entries import TextKeys
+from ..store.packs import ItemCache
+from ..store.results import Draft
+from .cached import CacheStage
+from .run import Run
+from .stage import Work
+
+
+def notes_on_cut_captions(run: Run) -> list[str]:
+    limit = run.recipe.captions.max_tokens
+    texts = (
+        triggered(text, run.recipe.captions, is_class) for text, is_class in distinct_captions(run.items)
+    )
+    counts = (
+        run.tokenizers.count(text) for text in texts if len(text.encode()) > limit or run.recipe.method.tokens
+    )
+    lost = [count - limit for count in counts if count > limit]
+    if not lost:
+        return []
+    return [
+        f"{len(lost):,} of the captions pass captions.max_tokens = {limit}, and lose {sum(lost):,} tokens in all."
+    ]
+
+
+class TextStage(CacheStage):
+    name = "text"
+    after = ("scan",)
+
+    def reason_to_skip(self) -> str | None:
+        if self.recipe.method.changes_text:
+            what = "new tokens" if self.recipe.method.tokens else "the text encoders"
+            return f"training {what} changes what captions are encoded to, so a cache would be stale"
+        return None if self.recipe.cache.text else "cache.text is off"
+
+    @functools.cached_property
+    def _keys(self) -> TextKeys:
+        digests = self.run.digests
+        return TextKeys(self.recipe, self.run.model, digests)
+
+    @property
+    def cache(self) -> ItemCache:
+        return ItemCache(self.store, self.name, self._keys.space)
+
+    def inputs(self) -> dict[str, Any]:
+        settings = self.recipe.captions.keyed("dropout", "clip_skip")
+        return {**self._keys.rules, **settings, "captions": self.run.summary["captions"]}
+
+    def wanted(self) -> Iterator[dict[str, int]]:
+        model = self.run.model
+        width = sum(model.components[name].config["hidden_size"] for name in model.family.encoders)
+        for text in texts_to_cache(self.run.items, self.recipe):
+            yield {self._keys.of(text): 77 * self._keys.chunks(text) * width * 4}
+
+    def fill(self, missing: list[str]) -> None:
+        self.run.in_child("caching.cache_text", missing=missing)
+
+    def build(self, draft: Draft) -> Work:
+        draft.info["notes"] = notes_on_cut_captions(self.run)
+        return super().build(draft)

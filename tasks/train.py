@@ -1,0 +1,154 @@
+"""The train stage."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..data import entries, images
+from ..data.models.weights import parameter_count
+from ..store.folder import Folder
+from ..store.keys import digest, key_of
+from ..store.results import Draft
+from ..trainer.pictures import model_inputs
+from ..trainer.trajectory import WEIGHTS, Trajectory
+from .bucket import bucket_inputs
+from .child import ChildFailed
+from .run import Run
+from .stage import Stage, Work
+from .text import notes_on_cut_captions
+
+VERSION = 1
+# These decide where phases end. `Trajectory` keys each checkpoint on as much of that as lies behind it.
+_LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
+_HOW_NOT_WHAT = ("executor", "device", "gradient_checkpointing", "save_every", "keep_checkpoints")
+
+
+def method_inputs(run: Run) -> dict[str, Any]:
+    """The method's settings, with each file's digest in place of its location."""
+    method = run.recipe.method.keyed("embedding_steps")
+    for table, name in ((method, "init"), *((token, "file") for token in method.get("tokens", ()))):
+        if name in table:
+            table[name] = run.store.digests.of_file(*Folder.of_file(table[name]))
+    return method
+
+
+class TrainStage(Stage):
+    name = "train"
+    after = ("latents", "text")
+
+    def _trajectory_inputs(self) -> dict[str, Any]:
+        recipe, run = self.recipe, self.run
+        digests, captions = run.digests, recipe.captions.keyed("clip_skip")
+        if recipe.captions.varies and not recipe.caches_text:
+            captions["variants"] = "endless"
+        return {
+            "versions": [VERSION, images.VERSION, entries.LATENTS_VERSION, entries.TEXT_VERSION],
+            "data": run.summary["pairs"],
+            "buckets": {**bucket_inputs(run), **recipe.buckets.keyed(), "images": None},
+            "captions": captions,
+            "cache precision": recipe.cache.precision,
+            "validation share": recipe.validation.share,
+            "prior weight": recipe.prior and recipe.prior.weight,
+            "model": model_inputs(recipe, run.model, digests),
+            "method": method_inputs(run),
+            "train": recipe.train.keyed(*_LENGTHS, *_HOW_NOT_WHAT),
+            "seed": recipe.seed,
+        }
+
+    def inputs(self) -> dict[str, Any]:
+        lengths = {name: value for name, value in self.recipe.train.keyed().items() if name in _LENGTHS}
+        lengths["embedding_steps"] = self.recipe.method.embedding_steps
+        return {**self._trajectory_inputs(), "lengths": lengths}
+
+    @property
+    def _kind(self) -> str:
+        return f"checkpoint-{key_of(self._trajectory_inputs())}"
+
+    def claims(self) -> list[str]:
+        return [f"results/{self._kind}"]
+
+    def _trajectory(self) -> Trajectory:
+        return Trajectory(self.store, self._kind, self.recipe, self.run.corpus.steps, self.since)
+
+    def figures(self) -> dict[str, Any]:
+        """The length of the run, which needs no key."""
+        corpus, train = self.run.corpus, self.recipe.train
+        steps, order = corpus.steps * train.cycles, corpus.order
+        epochs = steps * train.accumulation / order.batches
+        pictures = len(set(corpus.column("item")[corpus.training_rows].tolist()))
+        return {
+            "steps": steps,
+            "epochs": round(epochs, 2),
+            "views_per_image": round(epochs * order.views / pictures, 2),
+            "held_out": len(set(corpus.column("item")[corpus.held_out].tolist())),
+        }
+
+    def _checkpoint_bytes(self) -> int:
+        """A rough figure: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of SDXL's."""
+        method, model = self.recipe.method, self.run.model
+        share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
+        return int(12 * share * parameter_count(model.components[model.family.denoiser]))
+
+    def outlook(self) -> Work:
+        trajectory, figures = self._trajectory(), self.figures()
+        done = max((checkpoint.info["step"] for checkpoint in trajectory.checkpoints()), default=0)
+        remark = f"{trajectory.total:,} steps"
+        if done:
+            remark += f", going on from {done:,}"
+        elif not self.since and any(c.info["role"] == "final" for c in self.store.results(trajectory.kind)):
+            schedule = self.recipe.train.schedule
+            why = (
+                "the phases end elsewhere"
+                if schedule == "constant"
+                else f"the {schedule} schedule depends on the total"
+            )
+            remark += f"; starts over, as {why}"
+        saved = min(
+            self.recipe.train.keep_checkpoints, -(-(trajectory.total - done) // self.recipe.train.save_every)
+        )
+        return Work(
+            trajectory.total - done, done, remark, {**figures, "bytes": saved * self._checkpoint_bytes()}
+        )
+
+    def build(self, draft: Draft) -> Work:
+        outlook = self.outlook()
+        notes = [] if self.recipe.caches_text else notes_on_cut_captions(self.run)
+        if self.recipe.validation.share and not outlook.details["held_out"]:
+            notes.append("validation.share holds out none of these images. Raise it, or add images.")
+        if outlook.details["epochs"] < 1:
+            notes.append(
+                f"These steps show only {outlook.details['epochs']:.0%} of the data. Raise train.steps to use it all."
+            )
+        for note in notes:
+            self.run.note(note)
+        answer = self._train()
+        kept = [checkpoint for checkpoint in self._trajectory().kept() if not self.store.damage(checkpoint)]
+        if not kept or kept[-1].info["step"] != answer["steps"]:
+            raise self.store.stale(f"results/{self._kind}")
+        for checkpoint in kept:
+            draft.uses.update(checkpoint.needs)
+            draft.uses[checkpoint.manifest] = digest(self.store.folder.read(checkpoint.manifest))
+        draft.info["notes"] = notes
+        draft.info["checkpoints"] = [
+            {"step": c.info["step"], "manifest": c.manifest, "weights": c.files[WEIGHTS]} for c in kept
+        ]
+        details = {**self.figures(), **answer}
+        return Work(answer["steps"] - answer["resumed_at"], answer["resumed_at"], outlook.remark, details)
+
+    def _train(self) -> dict[str, Any]:
+        """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
+        run = self.run
+        try:
+            return run.in_child("loop.train", kind=self._kind)
+        except ChildFailed as error:
+            if not run.has_used_graphs or run.recipe.train.executor == "eager":
+                raise
+            cause = str(error).splitlines()[0]
+            run.note(f"Training with CUDA graphs failed ({cause}). It goes on eagerly in a new process.")
+        train = run.recipe.train.model_copy(update={"executor": "eager"})
+        run.recipe = run.recipe.model_copy(update={"train": train})
+        return run.in_child("loop.train", kind=self._kind)
+
+
+def final_checkpoint(run: Run) -> dict[str, Any]:
+    return run.result("train").info["checkpoints"][-1]

@@ -1,0 +1,1 @@
+"""Everything that needs torch. Private. `job`, `timeline` and `pictures` load without it."""

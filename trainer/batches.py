@@ -1,0 +1,187 @@
+"""The training loader: from visits of examples to tensors, with every random number already drawn."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..configs.errors import Stale
+from ..data import captions
+from ..data.corpus import Example
+from ..data.order import Visit
+from ..store.keys import seed_of
+from ..store.packs import Arrays
+from . import objectives
+from .encoders import ImageCoder, TextCoder, image_tensor
+from .families.base import Batch, Family
+from .job import Workspace
+
+
+class View(NamedTuple):
+    """An example as one visit shows it."""
+
+    example: Example
+    text: str
+    flip: bool
+    level: float
+    seed: int
+
+
+class Loader:
+    def __init__(self, workspace: Workspace, family: Family) -> None:
+        self._workspace, self._family, self._recipe = workspace, family, workspace.recipe
+        self._latents = workspace.reader("latents")
+        self._texts = workspace.reader("text") if self._recipe.caches_text else None
+        self.reads: Counter[str] = Counter()
+        """How many entries have come from each cache."""
+
+    @property
+    def runs_models(self) -> bool:
+        return not self._recipe.cache.latents or not (self._texts or self._recipe.method.changes_text)
+
+    @functools.cached_property
+    def _image_coder(self) -> ImageCoder:
+        return ImageCoder(self._workspace)
+
+    @functools.cached_property
+    def _text_coder(self) -> TextCoder:
+        return TextCoder(self._workspace)
+
+    def views(self, visits: Sequence[Visit]) -> list[View]:
+        recipe, found = self._recipe, []
+        for (_, seed), example in zip(
+            visits, self._workspace.corpus.take([row for row, _ in visits]), strict=True
+        ):
+            rng, item = random.Random(seed), example.item
+            flip = rng.random() < 0.5 and recipe.buckets.flip
+            level = objectives.noise_level(
+                rng.random(), recipe.train.timestep_range, recipe.train.timestep_bias
+            )
+            text = captions.drawn(
+                item.caption,
+                recipe.captions,
+                item.is_class,
+                seed_of(seed, "caption"),
+                cached=recipe.caches_text,
+            )
+            found.append(View(example, text, flip, level, seed))
+        return found
+
+    def plain_view(self, example: Example, level: float, seed: int) -> View:
+        """Without dropout or a flip, for measuring."""
+        item = example.item
+        return View(
+            example,
+            captions.varied(item.caption, self._recipe.captions, item.is_class, 0),
+            False,
+            level,
+            seed,
+        )
+
+    def shape_of(self, views: Sequence[View]) -> tuple[int, ...]:
+        """Batches with the same answer have tensors of the same shapes. Nothing is read to find it."""
+        chunks = max(self._workspace.tokenizers.chunks(view.text) for view in views)
+        masked = any(view.example.item.mask for view in views)
+        return len(views), *views[0].example.geometry[4:], chunks, masked
+
+    def batch(self, views: Sequence[View], *, regularised: bool = False) -> Batch:
+        pictures = [self._picture(view) for view in views]
+        if any("mask" in picture for picture in pictures):
+            for picture in pictures:
+                picture.setdefault("mask", torch.ones_like(picture["latents"][:1]))
+        texts = (
+            self._token_ids(views, regularised) if self._recipe.method.changes_text else self._states(views)
+        )
+        rows = [picture | text for picture, text in zip(pictures, texts, strict=True)]
+        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def _entry(self, key: str, name: str, shape: tuple[int, ...], dtype: type) -> Arrays:
+        arrays = self._latents.read(key)
+        if name not in arrays or any(
+            array.shape != shape or array.dtype != dtype for array in arrays.values()
+        ):
+            raise Stale(f"the cached entry {key} has the wrong shape or type; run with --force latents", "")
+        self.reads["latents"] += 1
+        return arrays
+
+    def _picture(self, view: View) -> Batch:
+        keys, geometry = self._workspace.latent_keys.of(view.example, view.flip), view.example.geometry
+        downscale, channels = self._workspace.model.downscale, self._workspace.model.latent_channels
+        full, small = (
+            (geometry.height, geometry.width, 3),
+            (geometry.height // downscale, geometry.width // downscale),
+        )
+        if self._recipe.cache.latents:
+            posterior = self._entry(keys["image"], "mean", (channels, *small), np.float32)
+        else:
+            posterior = self._image_coder.encode(self._entry(keys["image"], "image", full, np.uint8)["image"])
+        picture = self.noisy_inputs(view, posterior)
+        if "control" in keys:
+            picture["control"] = image_tensor(
+                self._entry(keys["control"], "control", full, np.uint8)["control"]
+            )
+        if "mask" in keys:
+            picture["mask"] = torch.from_numpy(
+                self._entry(keys["mask"], "mask", (1, *small), np.float32)["mask"]
+            )
+        return picture
+
+    def noisy_inputs(self, view: View, posterior: Arrays) -> Batch:
+        mean, deviation = torch.from_numpy(posterior["mean"]), torch.from_numpy(posterior["deviation"])
+        generator = torch.Generator().manual_seed(view.seed >> 1)
+        spread, noise = torch.randn((2, *mean.shape), generator=generator)
+        offsets = torch.randn(len(mean), generator=generator)
+        return {
+            "latents": self._family.scaled(mean + deviation * spread),
+            "noise": objectives.offset_noise(noise, offsets, self._recipe.train.noise_offset),
+            "level": torch.tensor(view.level),
+            "placement": torch.tensor(view.example.placement(view.flip), dtype=torch.float32),
+        }
+
+    def _encoded(self, text: str) -> Batch:
+        if self._texts:
+            arrays = self._texts.read(self._workspace.text_keys.of(text))
+            if len(arrays["states"]) != 77 * self._workspace.text_keys.chunks(text):
+                raise Stale("a cached caption has the wrong shape; run with --force text", "")
+            self.reads["text"] += 1
+        else:
+            arrays = self._text_coder.encode(text)
+        return {name: torch.from_numpy(array).float() for name, array in arrays.items()}
+
+    @functools.cached_property
+    def _empty_states(self) -> Tensor:
+        return self._encoded("")["states"]
+
+    def _states(self, views: Sequence[View]) -> list[Batch]:
+        texts = [self._encoded(view.text) for view in views]
+        longest = max(len(text["states"]) for text in texts)
+        for text in texts:
+            while len(text["states"]) < longest:
+                text["states"] = torch.cat([text["states"], self._empty_states])
+        return texts
+
+    def _token_ids(self, views: Sequence[View], regularised: bool) -> list[Batch]:
+        method, tokenizers = self._recipe.method, self._workspace.tokenizers
+        chunks = max(tokenizers.chunks(view.text) for view in views)
+
+        def arrange(seed: int, token: str, rows: list[int]) -> list[int]:
+            rng = random.Random(seed_of(seed, token))
+            rows = sorted(rows, key=lambda _: rng.random()) if method.vector_shuffle else rows
+            return [row for row in rows if rng.random() >= method.vector_dropout] or [
+                rows[int(rng.random() * len(rows))]
+            ]
+
+        encoded = (
+            tokenizers.encode(
+                view.text, functools.partial(arrange, view.seed) if regularised else None, chunks
+            )
+            for view in views
+        )
+        return [{"ids": torch.from_numpy(ids), "ends": torch.from_numpy(ends)} for ids, ends in encoded]

@@ -1,0 +1,67 @@
+"""Saving and restoring all that training needs to go on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..configs.errors import Stale
+from ..store.results import Result, Store
+from ..store.tables import table_bytes
+from .learner import Learner, diverged
+from .optimizers import flattened, unflattened
+from .trajectory import WEIGHTS, Trajectory
+
+Metrics = list[dict[str, Any]]
+
+
+def read_tensors(store: Store, checkpoint: Result, name: str = WEIGHTS) -> dict[str, Tensor]:
+    with store.local_file(checkpoint, name) as path:
+        return {key: tensor.clone() for key, tensor in load_file(path).items()}
+
+
+def _metrics_bytes(metrics: Sequence[Mapping[str, Any]]) -> bytes:
+    names = dict.fromkeys(name for row in metrics for name in row)
+    return table_bytes(pa.table({name: [row.get(name) for row in metrics] for name in names}))
+
+
+def resume(trajectory: Trajectory, learner: Learner, note: Callable[[str], None]) -> tuple[int, Metrics]:
+    """Restore the last whole checkpoint. Returns its step and the metrics so far."""
+    store = trajectory.store
+    for checkpoint in reversed(trajectory.checkpoints()):
+        try:
+            weights, tensors = (
+                read_tensors(store, checkpoint),
+                read_tensors(store, checkpoint, "state.safetensors"),
+            )
+            state = json.loads(store.read(checkpoint, "state.json"))
+            metrics = store.table(checkpoint, "metrics.arrow").to_pylist()
+        except Stale as error:
+            note(f"{error}, so training goes on from before it.")
+            store.discard(checkpoint)
+            continue
+        learner.restore(weights, unflattened(state, tensors))
+        return checkpoint.info["step"], metrics
+    learner.start()
+    return 0, []
+
+
+def save(trajectory: Trajectory, learner: Learner, step: int, metrics: Metrics, role: str) -> None:
+    """`role` is why it is saved."""
+    weights = {name: weight.detach().cpu().contiguous() for name, weight in learner.weights.items()}
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise diverged(step)
+    with trajectory.store.draft() as draft:
+        save_file(weights, draft.folder / WEIGHTS)
+        tensors: dict[str, Tensor] = {}
+        (draft.folder / "state.json").write_text(json.dumps(flattened(learner.state(), tensors)))
+        save_file(tensors, draft.folder / "state.safetensors")
+        (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(metrics))
+        draft.info.update(step=step, role=role)
+        trajectory.store.publish(trajectory.kind, trajectory.key(step), {}, draft)
+    trajectory.prune()

@@ -1,0 +1,30 @@
+"""ControlNet-LLLite files, as ComfyUI's node reads them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from ...configs.errors import UserError
+from ..methods import Method
+from .base import Format, Weights
+
+
+class LLLite(Format):
+    part = "lllite"
+    default_dtype = torch.float32
+    kind = "/control-net-lllite"
+
+    def write(self, weights: Weights, path: Path) -> None:
+        self._save(self._cast(weights), path)
+
+    def apply(self, pipeline: Any, path: Path) -> Method:
+        # diffusers has no loader for these, so the stock UNet gets fresh modules, filled from the file.
+        method, tensors = Method(self.family, {"unet": pipeline.unet}, [self.part]), load_file(path)
+        if {n: t.shape for n, t in tensors.items()} != {n: w.shape for n, w in method.weights.items()}:
+            raise UserError(f"{path} does not have this recipe's LLLite modules. Run the recipe again.")
+        method.load(tensors)
+        return method

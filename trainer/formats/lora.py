@@ -1,0 +1,79 @@
+"""LoRA files, in kohya's format and in diffusers' own."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .base import Format, Weights
+from .embedding import token_tensors
+
+
+def _layers(weights: Weights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
+    """Each layer's component, path, down and up."""
+    for name, down in weights.items():
+        if name.endswith(".lora_A.weight"):
+            component, _, path = name.removesuffix(".lora_A.weight").partition(".")
+            yield component, path, down, weights[name.replace(".lora_A.", ".lora_B.")]
+
+
+class Kohya(Format):
+    part = "lora"
+    kind = "/lora"
+
+    def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        tensors = {}
+        for component, path, down, up in _layers(weights):
+            stem = self.family.kohya_name(component, path)
+            tensors |= self._cast({f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up})
+            tensors[f"{stem}.alpha"] = torch.tensor(self.recipe.method.alpha)
+        if self.recipe.export.bundle_embeddings:
+            for token, vectors in token_tensors(self.family, weights):
+                for key, rows in vectors.items():
+                    tensors[f"bundle_emb.{token.stem}.{key.replace('emb_params', 'string_to_param.*')}"] = (
+                        rows.clone()
+                    )
+        return tensors
+
+    def write(self, weights: Weights, path: Path) -> None:
+        method = self.recipe.method
+        network = {"module": "networks.lora", "dim": str(method.rank), "alpha": str(method.alpha)}
+        self._save(
+            self.tensors(weights), path, **{f"ss_network_{key}": text for key, text in network.items()}
+        )
+
+    def apply(self, pipeline: Any, path: Path) -> None:
+        # diffusers rejects a file with embeddings in it; they have files of their own too.
+        pipeline.load_lora_weights(
+            {n: t for n, t in load_file(path).items() if not n.startswith("bundle_emb.")}
+        )
+
+
+class Diffusers(Format):
+    part = "lora"
+    kind = "/lora"
+
+    def write(self, weights: Weights, path: Path) -> None:
+        tensors, targets = {}, defaultdict(list)
+        for component, layer, down, up in _layers(weights):
+            stem = f"{component}.{layer}"
+            tensors |= self._cast({f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up})
+            targets[component].append(layer)
+        # In this format alpha travels in the header alone.
+        shared = {"r": self.recipe.method.rank, "lora_alpha": self.recipe.method.alpha}
+        config = {
+            f"{component}.{key}": value
+            for component, paths in targets.items()
+            for key, value in {**shared, "target_modules": paths}.items()
+        }
+        self._save(tensors, path, lora_adapter_metadata=json.dumps(config))
+
+    def apply(self, pipeline: Any, path: Path) -> None:
+        pipeline.load_lora_weights(str(path.parent), weight_name=path.name)

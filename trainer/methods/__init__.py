@@ -1,0 +1,53 @@
+"""Methods, each made of one or more parts. A new part is a class here and an entry in `configs/method.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..families.base import Batch, Family, Networks
+from .base import Part
+from .embeddings import Embeddings
+from .full import Full
+from .lllite import LLLite
+from .lora import Lora
+
+_PARTS: dict[str, type[Part]] = {"lora": Lora, "embeddings": Embeddings, "full": Full, "lllite": LLLite}
+
+
+class Method:
+    """The recipe's parts, attached to the networks. Until weights are loaded or trained, it is the base model."""
+
+    def __init__(self, family: Family, networks: Networks, parts: Iterable[str] | None = None) -> None:
+        self._parts = [
+            _PARTS[name](family, networks)
+            for name in (family.recipe.method.parts if parts is None else parts)
+        ]
+        self.groups = {role: group for part in self._parts for role, group in part.groups.items()}
+        self.weights: dict[str, nn.Parameter] = {
+            n: w for group in self.groups.values() for n, w in group.items()
+        }
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(weights[name])
+
+    def start_from_files(self) -> None:
+        for part in self._parts:
+            part.start_from_files()
+
+    def receive(self, batch: Batch) -> None:
+        for part in self._parts:
+            part.receive(batch)
+
+    def regularise(self, on: bool) -> bool:
+        """Turn dropout on or off. Returns whether the forward pass now draws random numbers."""
+        draws = [part.regularise(on) for part in self._parts]
+        return any(draws)
+
+    def after_update(self, rates: Mapping[str, float]) -> None:
+        for part in self._parts:
+            part.after_update(rates)

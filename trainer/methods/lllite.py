@@ -1,0 +1,69 @@
+"""ControlNet-LLLite: small modules that add a control image to the inputs of SDXL's attention layers."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ...store.keys import seed_of
+from ..families.base import Batch, Family, Networks
+from ..families.original_names import unet_path
+from ..timeline import DENOISER
+from .base import Part
+
+_PATCHED = re.compile(r"(down_blocks\.(\d+)|mid_block)\..*\.(attn1\.to_[qkv]|attn2\.to_q)")
+_KERNELS = {1: (4, 2), 2: (4, 4), 3: (4, 4, 2)}  # by depth: to an eighth, a sixteenth, a thirty-second
+
+
+class ControlModule(nn.Module):
+    """Its attribute names are those of the file format."""
+
+    def __init__(self, width: int, depth: int, control_dim: int, rank: int) -> None:
+        super().__init__()
+        kernels = _KERNELS[depth]
+        channels = itertools.pairwise([3, *[control_dim // 2] * (len(kernels) - 1), control_dim])
+        convs = [nn.Conv2d(a, b, kernel, kernel) for (a, b), kernel in zip(channels, kernels, strict=True)]
+        self.conditioning1 = nn.Sequential(*[layer for conv in convs for layer in (conv, nn.ReLU())][:-1])
+        self.down = nn.Sequential(nn.Linear(width, rank), nn.ReLU())
+        self.mid = nn.Sequential(nn.Linear(control_dim + rank, rank), nn.ReLU())
+        self.up = nn.Sequential(nn.Linear(rank, width))
+        for parameter in self.up.parameters():  # the bias too, or step 0 would not be the base model
+            nn.init.zeros_(parameter)
+
+    def forward(self, hidden: Tensor, control: Tensor) -> Tensor:
+        embedded = self.conditioning1(control).flatten(2).transpose(1, 2)
+        embedded = embedded.repeat(
+            len(hidden) // len(embedded), 1, 1
+        )  # one control serves both halves of guidance
+        return hidden + self.up(self.mid(torch.cat([embedded, self.down(hidden)], -1)))
+
+
+def _patched_layers(unet: nn.Module, config: dict) -> Iterator[tuple[str, nn.Linear, int]]:
+    for path, layer in unet.named_modules():
+        if (match := _PATCHED.fullmatch(path)) and isinstance(layer, nn.Linear):
+            depth = int(match[2]) + 1 if match[2] else len(config["block_out_channels"])
+            yield f"lllite_unet_{unet_path(path, config)}".replace(".", "_"), layer, depth
+
+
+class LLLite(Part):
+    def __init__(self, family: Family, networks: Networks) -> None:
+        super().__init__(family, networks)
+        self._control: Tensor | None = None
+        if "unet" not in networks:
+            return
+        torch.manual_seed(seed_of(family.recipe.seed, "lllite"))
+        group = self.groups[DENOISER] = {}
+        for name, layer, depth in _patched_layers(networks["unet"], family.model.components["unet"].config):
+            module = ControlModule(
+                layer.in_features, depth, self.settings.control_dim, self.settings.rank or 64
+            )
+            module.to(layer.weight.device)
+            layer.register_forward_pre_hook(lambda _, inputs, module=module: module(inputs[0], self._control))
+            group.update({f"{name}.{path}": weight for path, weight in module.named_parameters()})
+
+    def receive(self, batch: Batch) -> None:
+        self._control = batch["control"]

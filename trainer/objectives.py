@@ -1,0 +1,50 @@
+"""The maths of the training objective, as pure functions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def zero_terminal_snr(signal: Tensor) -> Tensor:
+    """Shift and stretch √ᾱ so that it ends at 0 and starts where it did (Lin et al. 2023, algorithm 1)."""
+    return (signal - signal[-1]) * signal[0] / (signal[0] - signal[-1])
+
+
+def noised(latents: Tensor, noise: Tensor, signal: Tensor) -> Tensor:
+    """x_t = a·z + b·ε, where a = √ᾱ and b = √(1 − ᾱ) (Ho et al. 2020, equation 4)."""
+    return signal * latents + (1 - signal**2).sqrt() * noise
+
+
+def velocity(latents: Tensor, noise: Tensor, signal: Tensor) -> Tensor:
+    """v = a·ε − b·z (Salimans and Ho 2022)."""
+    return signal * noise - (1 - signal**2).sqrt() * latents
+
+
+def min_snr_weight(signal: Tensor, gamma: float, predicts_v: bool) -> Tensor:
+    """min(SNR, γ) over SNR for ε, and over SNR + 1 for v (Hang et al. 2023)."""
+    snr = signal**2 / (1 - signal**2)
+    return snr.clamp(max=gamma) / (snr + 1 if predicts_v else snr)
+
+
+def offset_noise(noise: Tensor, offsets: Tensor, strength: float) -> Tensor:
+    """One more draw for each channel, which lets a model shift a picture's overall brightness."""
+    return noise + strength * offsets[..., None, None]
+
+
+def noise_level(uniform: float, limits: tuple[int, int], bias: float) -> float:
+    """A level in [0, 1) within `limits`, which count in thousandths. A bias of 2 draws √u."""
+    low, high = limits
+    return min(low + (high - low) * uniform ** (1 / bias), high - 1e-3) / 1000
+
+
+def squared_error(predicted: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The mean for each sample. A mask weighs its places and is not renormalised."""
+    error = (predicted.float() - target).square()
+    return (error if mask is None else error * mask).flatten(1).mean(1)
+
+
+def decayed_norms(vectors: Tensor, target: float, share: float) -> Tensor:
+    """Each vector with its norm moved `share` of the way to `target`."""
+    norms = vectors.norm(dim=-1, keepdim=True)
+    return torch.nn.functional.normalize(vectors, dim=-1) * (norms + min(share, 1) * (target - norms))

@@ -1,0 +1,80 @@
+"""The optimizers, and their state as plain tensors and JSON."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..configs.errors import UserError
+from ..configs.recipe import Recipe
+from .timeline import DENOISER, EMBEDDINGS, TEXT
+
+STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # for each trained weight
+_EXTRAS = {
+    "adamw8bit": ("bitsandbytes.optim", "AdamW8bit", "8bit"),
+    "prodigy": ("prodigyopt", "Prodigy", "prodigy"),
+}
+
+
+def optimizer_class(name: str) -> Any:
+    if name == "adamw":
+        return torch.optim.AdamW
+    if (
+        name == "adafactor"
+    ):  # torch's own scales its steps by the weights' size, and an adapter starts at zero
+        return importlib.import_module("transformers.optimization").Adafactor
+    module, attribute, extra = _EXTRAS[name]
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except ImportError:
+        raise UserError(f"train.optimizer: {name} needs: pip install 'safelight[{extra}]'") from None
+
+
+def learning_rates(recipe: Recipe) -> dict[str, float]:
+    rate, method = recipe.train.learning_rate or 0.0, recipe.method
+    return {
+        DENOISER: rate,
+        TEXT: method.text_encoder_learning_rate or rate,
+        EMBEDDINGS: method.embedding_learning_rate or rate,
+    }
+
+
+def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """Each role has its own, so that one which is frozen gets no step and no decay."""
+    name = recipe.train.optimizer
+    options = {
+        "adamw": {"fused": True},
+        "adafactor": {"relative_step": False, "scale_parameter": False},
+        "prodigy": {"use_bias_correction": True, "safeguard_warmup": True},
+    }.get(name, {})
+    rate, decay = learning_rates(recipe)[role], recipe.train.weight_decay
+    return optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)
+
+
+def flattened(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Nested state as JSON. Its tensors move into `tensors`, and their names take their place."""
+    if isinstance(value, Tensor):
+        tensors[name := f"state.{len(tensors)}"] = value.detach().to("cpu", copy=True).contiguous()
+        return {"tensor": name}
+    if isinstance(value, Mapping):
+        return {"mapping": [[key, flattened(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {type(value).__name__: [flattened(item, tensors) for item in value]}
+    return value
+
+
+def unflattened(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"mapping": pairs}:
+            return {key: unflattened(item, tensors) for key, item in pairs}
+        case {"list": items}:
+            return [unflattened(item, tensors) for item in items]
+        case {"tuple": items}:
+            return tuple(unflattened(item, tensors) for item in items)
+    return value

@@ -1,0 +1,53 @@
+"""A picture to be drawn, and the key that it is cached under."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..configs.recipe import Recipe
+from ..data.models.description import BaseModelInfo
+from ..data.models.tokens import tokenizer_digest
+from ..store.keys import key_of
+
+VERSION = 1
+
+
+class Picture(BaseModel, frozen=True):
+    prompt: str
+    negative: str | None
+    width: int
+    height: int
+    guidance: float
+    steps: int
+    seed: int
+    control: str | None = None
+    """The key of the control's pixels, in the same cache as the picture."""
+
+    def key(self, space: str, weights: Any) -> str:
+        return key_of([space, weights, self.model_dump()])
+
+
+def model_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> dict[str, Any]:
+    """All about the base model that shapes what it predicts."""
+    folders = [model.tokenizer_folder(name) for name in model.family.encoders]
+    return {
+        **digests,
+        "tokenizers": key_of(list(map(tokenizer_digest, folders))),
+        "prediction": model.scheduler["prediction_type"],
+        "noise schedule": key_of(model.scheduler),
+        "clip_skip": recipe.captions.clip_skip or 1,
+        "precision": recipe.train.precision,
+    }
+
+
+def drawing_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "model": model_inputs(recipe, model, digests),
+        "zeroes negative": model.zeroes_negative,
+        "max_tokens": recipe.captions.max_tokens,
+        "cache precision": recipe.cache.precision,
+    }

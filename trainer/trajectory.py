@@ -1,0 +1,58 @@
+"""Which checkpoints in the store lie on a recipe's way. Needs no torch."""
+
+from __future__ import annotations
+
+from ..configs.recipe import Recipe
+from ..store.keys import key_of
+from ..store.results import Result, Store
+from .timeline import phases
+
+WEIGHTS = "weights.safetensors"
+FINAL, PERIODIC, STOP = "final", "periodic", "stop"
+
+
+class Trajectory:
+    """The checkpoints under `kind`, which is keyed on everything but the lengths of a run's phases.
+
+    Each checkpoint is keyed on the phases up to its own step. So a longer run, or one with more cycles,
+    goes on from a shorter one exactly where the two would have done the same.
+    """
+
+    def __init__(self, store: Store, kind: str, recipe: Recipe, steps: int, since: str = "") -> None:
+        self.store, self.kind, self._recipe, self._since = store, kind, recipe, since
+        self.phases = phases(recipe, steps)
+        self.total = self.phases[-1].end
+
+    def key(self, step: int) -> str:
+        falls = self._recipe.train.schedule != "constant"
+        history = [
+            (phase.start, phase.length if falls else None, sorted(phase.roles), phase.regularised)
+            for phase in self.phases
+            if phase.start < step
+        ]
+        return f"{step:010d}-{key_of(history)[:16]}"
+
+    def checkpoints(self) -> list[Result]:
+        """In the order of their steps."""
+        return [
+            result
+            for result in self.store.results(self.kind)
+            if result.generation >= self._since
+            and result.info["step"] <= self.total
+            and result.key == self.key(result.info["step"])
+        ]
+
+    def kept(self) -> list[Result]:
+        """The latest few."""
+        *earlier, last = self.checkpoints()
+        earlier = [checkpoint for checkpoint in earlier if checkpoint.info["role"] != STOP]
+        return [*earlier, last][-self._recipe.train.keep_checkpoints :]
+
+    def prune(self) -> None:
+        """What a finished run kept stays, since its result points there; `gc` takes it in time."""
+        kept = self.kept()
+        for checkpoint in reversed(self.checkpoints()[:-1]):
+            if checkpoint.info["role"] == FINAL:
+                break
+            if checkpoint not in kept:
+                self.store.discard(checkpoint)
