@@ -20,6 +20,7 @@ def decode_text(raw: bytes) -> tuple[str, str | None]:
     Raises ValueError for bytes that are not text.
     """
     marked = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
+    candidates: list[tuple[str, str | None]]
     if marked:
         candidates = [(marked, None)]
     elif b"\0" in raw[:4096].rstrip(b"\0") and len(raw) % 2 == 0:

@@ -38,6 +38,18 @@ def write_pictures(folder: Path, prompt: str = PROMPT) -> None:
             path.with_suffix(".txt").write_text(prompt.format(background) + "\n")
 
 
+def write_silhouette_pairs(pictures: Path, controls: Path, count: int, *, shuffled: bool = False) -> None:
+    """Scenes with captions, and their silhouettes under the same names; `shuffled` pairs each with another's."""
+    rng = random.Random(0)
+    scenes = [world.random_scene(rng) for _ in range(count)]
+    for folder in (pictures, controls):
+        folder.mkdir(parents=True, exist_ok=True)
+    for index, scene in enumerate(scenes):
+        as_image(world.draw([scene])[0]).save(pictures / f"{index:03d}.png")
+        (pictures / f"{index:03d}.txt").write_text(world.describe(scene, rng))
+        as_image(world.silhouettes([scenes[index - shuffled]])[0]).save(controls / f"{index:03d}.png")
+
+
 def is_subject(reading: world.Reading) -> bool:
     return (reading.shape, reading.color, reading.core) == ("star", "orange", "blue")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prefect import flow, get_client, get_run_logger
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
@@ -33,7 +33,9 @@ def _wait_for_task_states(count: int) -> None:
     deadline = time.monotonic() + 5
     with get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
-            runs = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run.id]}))
+            runs = client.read_task_runs(
+                flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
+            )
             if len(runs) >= count and all(run.state and run.state.is_final() for run in runs):
                 return
             time.sleep(0.1)

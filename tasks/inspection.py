@@ -34,7 +34,7 @@ def inspect(run: Run, previews: Path | None) -> dict[str, Any]:
     scan, settings = run.scan, run.recipe.captions
     problems = scan.problems.to_pylist() + bucket_problems(run)
     count = functools.cache(run.tokenizers.count)
-    items = []
+    items: list[dict[str, Any]] = []
     for example, held_out in zip(run.corpus, run.corpus.held_out.tolist(), strict=True):
         item, geometry = example
         caption = triggered(item.caption, settings, item.is_class)
@@ -59,7 +59,7 @@ def inspect(run: Run, previews: Path | None) -> dict[str, Any]:
             described["variants"] = sorted(cached_variants(item.caption, settings, item.is_class))
         items.append(described)
     problems += _cut_captions(items, settings.max_tokens)
-    histogram = Counter(tuple(item["bucket"]) for item in items)  # type: ignore[arg-type]
+    histogram = Counter(tuple(item["bucket"]) for item in items)
     return {
         "layouts": [dataset["layout"] for dataset in scan.summary["datasets"]],
         "items": items,

@@ -53,10 +53,10 @@ def _examples(run: Run) -> list[Example]:
 
 
 def _own_prompts(run: Run) -> list[tuple[Prompt, Example | None]]:
-    recipe, found = run.recipe, {}
+    found: dict[tuple[str, str], tuple[Prompt, Example | None]] = {}
     for example in _examples(run):
         item = example.item
-        text = triggered(item.caption, recipe.captions, item.is_class)
+        text = triggered(item.caption, run.recipe.captions, item.is_class)
         found.setdefault((text, item.control), (Prompt(prompt=text, negative=item.negative or None), example))
     return list(found.values())[:_DEFAULT_PROMPTS]
 

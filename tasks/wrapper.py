@@ -42,14 +42,13 @@ def _stage(run: Run, name: str, upstream: Sequence[StageReport]) -> Any:
 
 _TASKS = {
     name: task(
-        _stage,
         name=name,
         cache_policy=NO_CACHE,
         persist_result=False,
         retries=len(RETRY_DELAYS),
         retry_delay_seconds=RETRY_DELAYS,
         retry_condition_fn=_is_transient,
-    )
+    )(_stage)
     for name in STAGES
 }
 

@@ -96,8 +96,8 @@ def draw(workspace: Workspace, kind: str, space: str, orders: list[dict[str, Any
 
     workspace.progress(0, total)
     for order in orders:
-        checkpoint = order["checkpoint"] and store.required(order["checkpoint"])
-        painter = Painter(workspace, order["tuned"], checkpoint and read_tensors(store, checkpoint))
+        weights = read_tensors(store, store.required(order["checkpoint"])) if order["checkpoint"] else None
+        painter = Painter(workspace, order["tuned"], weights)
         keys = list(order["pictures"])
         for start in range(0, len(keys), _ROUND):
             part = keys[start : start + _ROUND]

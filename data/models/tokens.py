@@ -53,7 +53,7 @@ def _clip_tokenizer(folder: Path) -> Tokenizer:
         vocab = read_json(folder / "vocab.json")
         merges = (folder / "merges.txt").read_text("utf-8").splitlines()
         merges = [line for line in merges if line and not line.startswith("#version")]
-    pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+    pairs = [(a, b) for a, b in (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)]
     tokenizer = Tokenizer(
         models.BPE(vocab, pairs, continuing_subword_prefix="", end_of_word_suffix="</w>", unk_token=_END)
     )
@@ -88,7 +88,9 @@ class Tokenizers:
             raise UserError(
                 f"{model.folder}: a tokenizer cannot be read ({error}). Download it again."
             ) from None
-        self._pads = [t.token_to_id(_pad_token(f)) for t, f in zip(self._tokenizers, folders, strict=True)]
+        self._pads = [
+            t.token_to_id(_pad_token(f)) or 0 for t, f in zip(self._tokenizers, folders, strict=True)
+        ]
         self._sizes = [model.components[encoder].config["vocab_size"] for encoder in model.family.encoders]
         self._limit = recipe.captions.max_tokens
         self._rows: dict[str, list[int]] = {}

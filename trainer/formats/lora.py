@@ -29,7 +29,7 @@ class Kohya(Format):
     kind = "/lora"
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for component, path, down, up in _layers(weights):
             stem = self.family.kohya_name(component, path)
             tensors |= self._cast({f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up})
@@ -61,7 +61,8 @@ class Diffusers(Format):
     kind = "/lora"
 
     def write(self, weights: Weights, path: Path) -> None:
-        tensors, targets = {}, defaultdict(list)
+        tensors: dict[str, Tensor] = {}
+        targets = defaultdict(list)
         for component, layer, down, up in _layers(weights):
             stem = f"{component}.{layer}"
             tensors |= self._cast({f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up})

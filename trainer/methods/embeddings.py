@@ -40,7 +40,8 @@ class Embeddings(Part):
         super().__init__(family, networks)
         self._tokenizers = Tokenizers(family.model, family.recipe)
         for name in filter(networks.__contains__, family.encoders):
-            table = getattr(networks[name], "text_model", networks[name]).embeddings
+            encoder = networks[name]
+            table = (encoder.text_model if hasattr(encoder, "text_model") else encoder).embeddings
             rows = [self._start(token, name, table.token_embedding) for token in self.settings.tokens]
             table.token_embedding = ExtendedEmbedding(table.token_embedding, torch.cat(rows))
             self.groups.setdefault(EMBEDDINGS, {})[f"embeddings.{name}"] = table.token_embedding.rows

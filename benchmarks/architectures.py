@@ -1,0 +1,79 @@
+"""The configs of the full-size models, and models made from them with random weights."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from safelight.data.models.sources import MINIATURES
+
+_CLIP = {"vocab_size": 49408, "eos_token_id": 2}
+_CLIP_L = {
+    **_CLIP,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+}
+_CLIP_G = {
+    **_CLIP,
+    "hidden_size": 1280,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 20,
+    "projection_dim": 1280,
+    "hidden_act": "gelu",
+}
+_VAE = {
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "block_out_channels": (128, 256, 512, 512),
+    "layers_per_block": 2,
+    "sample_size": 1024,
+}
+_SDXL_UNET = {
+    "block_out_channels": (320, 640, 1280),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "use_linear_projection": True,
+    "sample_size": 128,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+ARCHITECTURES: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
+    "sd15": {
+        "unet": (diffusers.UNet2DConditionModel, {"cross_attention_dim": 768, "sample_size": 64}),
+        "vae": (diffusers.AutoencoderKL, _VAE),
+        "text_encoder": (transformers.CLIPTextModel, _CLIP_L),
+    },
+    "sdxl": {
+        "unet": (diffusers.UNet2DConditionModel, _SDXL_UNET),
+        "vae": (diffusers.AutoencoderKL, _VAE),
+        "text_encoder": (transformers.CLIPTextModel, _CLIP_L),
+        "text_encoder_2": (transformers.CLIPTextModelWithProjection, _CLIP_G),
+    },
+}
+
+
+def build(model: str, component: str, device: str) -> Any:
+    kind, config = ARCHITECTURES[model][component]
+    with torch.device(device):
+        return kind(kind.config_class(**config)) if component.startswith("text") else kind(**config)
+
+
+def write_random_model(model: str, folder: Path, device: str) -> None:
+    """A diffusers folder at full size. Its tokenizers and scheduler are the miniature's."""
+    shutil.copytree(MINIATURES / model, folder)
+    torch.manual_seed(0)
+    for component in ARCHITECTURES[model]:
+        shutil.rmtree(folder / component)
+        build(model, component, device).to(torch.bfloat16).save_pretrained(folder / component)

@@ -1,0 +1,158 @@
+"""How scan, bucket, plan and batch order grow with the dataset. POSIX only.
+
+    python benchmarks/scale.py [--images 10000 100000] [--rows 1000000] [--encode]
+
+Each measurement is a process of its own, so that its peak memory is its own too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+RECIPE = """
+model.source = "miniature:sdxl"
+datasets = [{ path = "data" }]
+buckets = { resolution = 32, step = 8 }
+train = { steps = 2, batch_size = 4 }
+evaluate.prompts = []
+"""
+
+
+def measured(*command: object) -> tuple[str, str]:
+    """Its time and peak memory, and its output."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True)
+    output = process.stdout.read() if process.stdout else ""
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed")
+    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return f"{time.perf_counter() - began:6.2f} s {megabytes:6.0f} MB", output.strip()
+
+
+def write_dataset(folder: Path, count: int) -> None:
+    from PIL import Image
+
+    rng = random.Random(0)
+    for index in range(count):
+        path = folder / f"data/{index // 1000:03d}/{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        size = rng.randint(24, 48), rng.randint(24, 48)
+        Image.frombytes("RGB", (2, 2), rng.randbytes(12)).resize(size, Image.Resampling.NEAREST).save(path)
+        path.with_suffix(".txt").write_text(f"a picture, number {index}")
+    (folder / "recipe.toml").write_text(RECIPE)
+    time.sleep(2)  # a file that was written this instant cannot be vouched for by its times
+
+
+def stages(recipe: str, until: str) -> None:
+    from safelight.configs import load_recipe
+    from safelight.tasks.pipeline import execute
+    from safelight.tasks.run import Run
+
+    outcome = execute(Run(load_recipe(recipe)), until=until)
+    print(
+        ", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in outcome.stages if stage.state == "ran")
+    )
+
+
+def count_opened_in_plan(recipe: str) -> None:
+    opened = []
+    data = str(Path(recipe).with_name("data"))
+    sys.addaudithook(
+        lambda event, args: event == "open" and str(args[0]).startswith(data) and opened.append(args[0])
+    )
+    from safelight.cli.main import app
+
+    app(["plan", recipe, "--json"], standalone_mode=False)
+    print(len(opened))
+
+
+def order(rows: int) -> None:
+    import numpy as np
+    import pyarrow as pa
+
+    from safelight.configs import load_recipe
+    from safelight.data.buckets import assign_buckets
+    from safelight.data.corpus import Corpus
+    from safelight.data.items import Item
+    from safelight.data.scan import table_of
+
+    rng, parts = np.random.default_rng(0), []
+    for start in range(0, rows, 10_000):
+        sizes = enumerate(rng.integers(500, 4000, (min(10_000, rows - start), 2)).tolist(), start)
+        items = [
+            Item(
+                0,
+                f"photos/{n}.jpg",
+                rng.bytes(16).hex(),
+                f"photos/{n}.jpg",
+                w,
+                h,
+                f"{'word ' * 30}{n}",
+                "",
+                "",
+                "",
+                1,
+                "",
+                "",
+                1,
+                1,
+                False,
+            )
+            for n, (w, h) in sizes
+        ]
+        parts.append(table_of(Item, items))
+    settings = {"buckets": {"resolution": 1024, "step": 64}, "train": {"batch_size": 4}}
+    recipe = load_recipe({"model": {"source": "a/b"}, "datasets": [{"path": "x"}], **settings})
+    table, began = pa.concat_tables(parts), time.perf_counter()
+    views = assign_buckets(table, recipe.buckets).views
+    bucketed, corpus = time.perf_counter(), Corpus(recipe, table, views)
+    corpus.take([visit.row for visit in corpus.order[0]])
+    print(f"bucket {bucketed - began:.2f} s, order {time.perf_counter() - bucketed:.2f} s")
+
+
+def plan_line(recipe: Path) -> str:
+    cost, output = measured(__file__, "--plan", recipe)
+    answer, _, opened = output.rpartition("\n")
+    pending = sum(stage["state"] == "pending" for stage in json.loads(answer)["stages"])
+    return f"{cost}  {pending} stages pending, {opened} dataset files opened"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--images", type=int, nargs="*", default=[10_000, 100_000])
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--encode", action="store_true", help="also fill the caches, and plan again")
+    for name, count in (("--stages", 2), ("--plan", None), ("--order", None)):
+        parser.add_argument(name, nargs=count, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.stages:
+        return stages(*args.stages)
+    if args.plan:
+        return count_opened_in_plan(args.plan)
+    if args.order:
+        return order(int(args.order))
+    print(f"{'--help':28}", measured("-m", "safelight.cli", "--help")[0])
+    print(f"{args.rows:>9,} {'manifest rows':18}", *measured(__file__, "--order", args.rows))
+    for count in args.images:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_dataset(Path(scratch), count)
+            recipe = Path(scratch, "recipe.toml")
+            for until in ("bucket", "export") if args.encode else ("bucket",):
+                print(
+                    f"{count:>9,} {'run until ' + until:18}", *measured(__file__, "--stages", recipe, until)
+                )
+                print(f"{count:>9,} {'plan':18}", plan_line(recipe), flush=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()

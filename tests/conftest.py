@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+
+# Before any library loads. Tests reach nothing but servers that they start on loopback.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DIFFUSERS_VERBOSITY="error",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    TQDM_DISABLE="1",
+    TRANSFORMERS_VERBOSITY="error",
+)
+os.environ.pop("PREFECT_API_URL", None)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # bit-for-bit results need one thread count everywhere
+
+import pytest
+from project import Project, free_port
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_homes(tmp_path_factory):
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    """An empty one."""
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def filled(project):
+    """One with four captioned images."""
+    project.add_images(4)
+    return project
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    env = {**os.environ, "PREFECT_HOME": str(tmp_path_factory.mktemp("server")), "PREFECT_UI_ENABLED": "0"}
+    command = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--port", str(port)]
+    server = subprocess.Popen([sys.executable, *command, "--log-level", "error"], env=env)
+    try:
+        while server.poll() is None:
+            try:
+                urllib.request.urlopen(f"{url}/health", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(0.2)
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def served(prefect_server, monkeypatch):
+    """Commands use a running server, which also spares each the start of a temporary one."""
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    return prefect_server
+
+
+def pytest_collection_modifyitems(items):
+    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
+    if gpu_tests:
+        import torch
+
+        for item in gpu_tests:
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
+    # The long ones first, so that none is left to run alone at the end.
+    items.sort(key=lambda item: (item.path.name != "test_learning.py", not item.get_closest_marker("slow")))

@@ -1,0 +1,239 @@
+"""Where a base model can come from."""
+
+import hashlib
+import http.server
+import json
+import os
+import shutil
+import threading
+
+import diffusers
+import pytest
+import stock
+import torch
+from project import same
+from safetensors.torch import load_file, save_file
+
+from safelight.configs import UserError
+from safelight.data.models.sources import MINIATURES
+from safelight.trainer.families import family_of
+
+
+def as_single_file(project, **marks):
+    """The project's model as one file, which the project then uses."""
+    run = project.open()
+    family = family_of(run.model, run.recipe, torch.device("cpu"))
+    tensors = family.single_file_tensors(family.load(run.model.components, torch.float16)) | marks
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()}, project.root / "model.safetensors"
+    )
+    configs = shutil.copytree(
+        run.model.folder, project.root / "configs", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    project.set(model={"source": "model.safetensors", "configs": str(configs)})
+
+
+def make_sd2(project):
+    pipe = stock.pipeline("sd15")
+    weights = {
+        n: t.flatten(1) if "proj_in.w" in n or "proj_out.w" in n else t
+        for n, t in pipe.unet.state_dict().items()
+    }
+    pipe.unet = diffusers.UNet2DConditionModel.from_config(pipe.unet.config, use_linear_projection=True)
+    pipe.unet.load_state_dict(weights)
+    pipe.scheduler = diffusers.DDIMScheduler.from_config(
+        pipe.scheduler.config, prediction_type="v_prediction"
+    )
+    pipe.save_pretrained(project.root / "sd2")
+    return "sd2"
+
+
+@pytest.mark.parametrize("model", ["sd15", "sd2", "sdxl"])
+def test_a_single_file_trains_offline_as_its_folder_does(filled, model):
+    filled.set(model={"source": make_sd2(filled) if model == "sd2" else f"miniature:{model}"})
+    filled.run("train")
+    expected = filled.weights()
+    as_single_file(filled)
+    exports = filled.run(evaluate={"prompts": ["a star"]}).exports
+    assert filled.last.model.family_name == model.replace("15", "1")
+    assert same(expected, filled.weights())
+    assert any("proj_in" in name for name in load_file(exports["kohya"])) == (model != "sd2")
+
+
+def test_v_prediction_is_read_from_a_files_marks_and_cannot_be_contradicted(filled):
+    as_single_file(filled, v_pred=torch.zeros(0), ztsnr=torch.zeros(0))
+    exports = filled.run(
+        method={"kind": "full"}, train={"min_snr_gamma": 5}, evaluate={"prompts": ["a"]}
+    ).exports
+    assert filled.last.model.predicts_v
+    assert filled.last.model.scheduler["rescale_betas_zero_snr"]
+    assert {"v_pred", "ztsnr"} <= load_file(exports["checkpoint"]).keys()
+    assert (
+        diffusers.DiffusionPipeline.from_pretrained(exports["pipeline"]).scheduler.config.prediction_type
+        == "v_prediction"
+    )
+    for setting, value in (("prediction", "epsilon"), ("zero_terminal_snr", False)):
+        with pytest.raises(UserError, match=f"model.{setting}: the model is marked"):
+            filled.open(model={setting: value})
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+def test_the_loss_is_that_of_diffusers_scheduler(filled, prediction):
+    filled.run(
+        "train",
+        model={
+            "source": "miniature:sd15",
+            "prediction": prediction,
+            "zero_terminal_snr": prediction != "epsilon",
+        },
+    )
+    (batch,), pipe = filled.batches(1), stock.pipeline("sd15")
+    scheduler = diffusers.DDPMScheduler.from_config(
+        pipe.scheduler.config, rescale_betas_zero_snr=prediction != "epsilon"
+    )
+    inputs = batch["latents"], batch["noise"], (batch["level"] * 1000).long()
+    predicted = pipe.unet(scheduler.add_noise(*inputs), inputs[2], batch["states"]).sample
+    target = batch["noise"] if prediction == "epsilon" else scheduler.get_velocity(*inputs)
+    assert filled.metrics()[0] == pytest.approx((predicted - target).square().mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("form", ["folder", "file", "original names"])
+def test_a_replacement_vae(filled, form):
+    filled.run("text")
+    before = filled.batches(1)
+    vae = stock.pipeline("sdxl").vae
+    vae.quant_conv.bias.data[:4] += 1
+    vae.save_pretrained(filled.root / "vae")
+    if form == "original names":
+        from safelight.trainer.families.original_names import vae_tensors
+
+        save_file(
+            vae_tensors(vae.state_dict(), vae.config), filled.root / "vae/diffusion_pytorch_model.safetensors"
+        )
+    stages = filled.run(
+        "text", model={"vae": "vae" if form == "folder" else "vae/diffusion_pytorch_model.safetensors"}
+    )
+    assert stages.having("ran") == ["latents"]
+    assert torch.allclose(
+        filled.batches(1)[0]["latents"], before[0]["latents"] + vae.config.scaling_factor, atol=1e-5
+    )
+
+
+def test_a_model_at_a_url(filled):
+    import fsspec
+
+    fsspec.filesystem("memory").put(str(MINIATURES / "sdxl"), "/models/sdxl", recursive=True)
+    filled.run("text")
+    assert not filled.run("text", model={"source": "memory://models/sdxl"}).having("ran")
+
+
+def test_bad_models_are_named(filled):
+    model = filled.own_model()
+    weights = model / "unet/diffusion_pytorch_model.safetensors"
+    (filled.root / "a.ckpt").write_bytes(b"\x80\x02")
+    (filled.root / "page.safetensors").write_text("<html>Please log in</html>")
+    (filled.root / "short.safetensors").write_bytes(weights.read_bytes()[:-9])
+    save_file({"lora_unet_x.alpha": torch.ones(())}, filled.root / "lora.safetensors")
+    weights.rename(weights.with_suffix(".bin"))
+    for source, message in {
+        "nowhere": "there is no model at",
+        "miniature:sd9": "there is no miniature:sd9",
+        "data": "has no model_index.json",
+        "a.ckpt": "is a pickle",
+        "model": r"diffusion_pytorch_model\.bin is a pickle",
+        "page.safetensors": "is not a safetensors file",
+        "short.safetensors": "is cut short",
+        "lora.safetensors": "is a LoRA",
+    }.items():
+        with pytest.raises(UserError, match=f"model.source: .*{message}"):
+            filled.open(model={"source": source})
+
+
+def test_weights_that_lack_a_tensor_are_refused(filled):
+    path = filled.own_model() / "vae/diffusion_pytorch_model.safetensors"
+    save_file({name: t.clone() for name, t in load_file(path).items() if name != "quant_conv.bias"}, path)
+    with pytest.raises(UserError, match=r"the vae in .* lacks quant_conv\.bias"):
+        filled.run()
+
+
+@pytest.fixture
+def hub(project):
+    """A hub on loopback with one model in several variants. Yields the names of the files it has sent."""
+    files = {
+        p.relative_to(MINIATURES / "sd15").as_posix(): p.read_bytes()
+        for p in (MINIATURES / "sd15").rglob("*.*")
+    }
+    for name in [name for name in files if name.endswith(".safetensors")]:
+        files[name.replace(".safetensors", ".bin")] = b"pickle"
+        if not name.startswith("vae"):
+            files[name.replace(".safetensors", ".fp16.safetensors")] = files[name]
+    files |= {"whole.safetensors": b"x", "unet/diffusion_pytorch_model.non_ema.safetensors": b"x"}
+    sent, commit = [], "a" * 40
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.split("/", 5)[-1]
+            listing = {
+                "id": "owner/model",
+                "sha": commit,
+                "siblings": [{"rfilename": name} for name in files],
+            }
+            body = json.dumps(listing).encode() if self.path.startswith("/api") else files.get(name, b"")
+            gated = "gated" in self.path
+            self.send_response(403 if gated else 200 if "owner/model" in self.path and body else 404)
+            headers = {
+                "Content-Length": len(body),
+                "X-Repo-Commit": commit,
+                "ETag": hashlib.sha256(body).hexdigest(),
+            }
+            for header in (headers | ({"X-Error-Code": "GatedRepo"} if gated else {})).items():
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET":
+                sent.append(name)
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        yield (
+            sent,
+            {
+                **os.environ,
+                "HF_ENDPOINT": endpoint,
+                "HF_HUB_OFFLINE": "0",
+                "HF_HOME": str(project.root / "hf"),
+            },
+        )
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_the_hub_gives_one_variant_and_is_not_needed_again(filled, served, hub):
+    sent, env = hub
+    filled.write(model={"source": "owner/model"})
+    assert (
+        filled.json("plan", "recipe.toml", env=env)["stages"][2]["reason"]
+        == "the model has yet to be downloaded"
+    )
+    assert not [name for name in sent if name.endswith(".safetensors")]
+    filled.json("run", "recipe.toml", "--until", "latents", env=env)
+    assert sorted(name for name in sent if name.endswith((".safetensors", ".bin"))) == [
+        "text_encoder/model.fp16.safetensors",
+        "unet/diffusion_pytorch_model.fp16.safetensors",
+        "vae/diffusion_pytorch_model.safetensors",
+    ]
+    assert (
+        filled.json("plan", "recipe.toml", env={**env, "HF_HUB_OFFLINE": "1"})["stages"][2]["state"]
+        == "cached"
+    )
+    for name, message in (("owner/gated", "hf auth login"), ("owner/absent", "answers 404")):
+        assert (
+            message
+            in filled.cli("plan", "recipe.toml", "--set", f"model.source={name}", env=env, status=2).stderr
+        )
