@@ -27,7 +27,10 @@ def _message(error: BaseException) -> str:
     if not isinstance(error, Exception):
         return "Stopped. The same command goes on from here."
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename or 'A file or connection failed'}: {error.strerror}. Mend that, and run the same command again."
+        return (
+            f"{error.filename or 'A file or connection failed'}: {error.strerror}. Mend that, "
+            f"and run the same command again."
+        )
     return f"{error or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
 
 

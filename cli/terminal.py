@@ -82,7 +82,10 @@ def _training_lines(outcome: Outcome) -> Iterable[str]:
         return
     found = train.details
     held_out = f"; {found['held_out']:,} held out" if found["held_out"] else ""
-    yield f"\n{found['steps']:,} steps: {found['epochs']:g} epochs, {found['views_per_image']:g} views of each image{held_out}."
+    yield (
+        f"\n{found['steps']:,} steps: {found['epochs']:g} epochs, "
+        f"{found['views_per_image']:g} views of each image{held_out}."
+    )
     if train.state == "ran":
         for cache, check in found["compared"].items():
             yield (

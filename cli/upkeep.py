@@ -58,6 +58,7 @@ def collect(store: Store, keep: int, grace_hours: float, dry_run: bool, answer: 
             table(("Kind", "Size"), [(kind, size_text(size)) for kind, size in sizes.most_common()], ["Size"])
         )
     say(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, {size_text(answer['bytes'])}. Spared: "
+        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, "
+        f"{size_text(answer['bytes'])}. Spared: "
         f"live runs, each recipe's last {keep}, and files under {grace_hours:g} h old."
     )

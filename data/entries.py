@@ -74,7 +74,9 @@ class TextKeys:
         return 1 if len(text.lower().encode()) <= CHUNK else self._tokenizers.chunks(text)
 
     def of(self, text: str) -> str:
-        """With the chunks in the key and not the limit, a new limit encodes only the captions that it cuts."""
+        """With the chunks in the key and not the limit, a new limit encodes only the captions that it
+        cuts.
+        """
         return key_of([self.space, text, self.chunks(text)])
 
 

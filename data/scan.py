@@ -186,7 +186,8 @@ def judge(summary: dict[str, Any], sources: Sequence[Source], recipe: Recipe) ->
             )
         if not found["items"] or found["skipped"] > recipe.scan.max_skipped * total:
             raise UserError(
-                f"{source.setting}: {found['skipped']:,} of the {total:,} items in {source.dataset.path} cannot be "
+                f"{source.setting}: {found['skipped']:,} of the {total:,} items in "
+                f"{source.dataset.path} cannot be "
                 f"used. Mend or remove them{', or raise scan.max_skipped' if found['items'] else ''}; "
                 "`safelight inspect` lists them all.\n  " + some(found["why"], 20, "\n  ")
             )

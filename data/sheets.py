@@ -17,7 +17,9 @@ def sheet(
     heads: Sequence[str] = (),
     labels: Sequence[Sequence[str]] = (),
 ) -> np.ndarray:
-    """`heads` stand above the columns. `labels` stand under a row: one for all of it, or one for each cell."""
+    """`heads` stand above the columns. `labels` stand under a row: one for all of it, or one for each
+    cell.
+    """
     columns, top = max(map(len, rows)), _LINE if heads else 0
     pitch, drop = cell + _GAP, cell + _GAP + (_LINE if labels else 0)
     canvas = Image.new("RGB", (_GAP + columns * pitch, top + _GAP + len(rows) * drop), "#202124")

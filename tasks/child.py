@@ -93,7 +93,9 @@ class Child:
             self._process.stdin.flush()
 
     def call(self, function: str, job: Job, arguments: dict[str, Any], listener: Listener) -> Any:
-        """Run `trainer.MODULE.NAME(workspace, **arguments)`. An interrupt lets it save before it is passed on."""
+        """Run `trainer.MODULE.NAME(workspace, **arguments)`. An interrupt lets it save before it is
+        passed on.
+        """
         if self._process is None:
             self._start()
         self._send({"function": function, "job": job.model_dump(mode="json"), "arguments": arguments})

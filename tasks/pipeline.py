@@ -67,8 +67,10 @@ def _built(stage: Stage, draft: Draft) -> Work:
     except ChildFailed as error:
         if error.out_of_memory:
             raise SafelightError(
-                f"{stage.name} ran out of memory. Set train.gradient_checkpointing = true, lower train.batch_size "
-                "(train.accumulation makes up for it) or buckets.resolution, and close other programs that use the card."
+                f"{stage.name} ran out of memory. Set train.gradient_checkpointing = true, "
+                f"lower train.batch_size "
+                "(train.accumulation makes up for it) or buckets.resolution, and close other "
+                "programs that use the card."
             ) from error
         raise
 

@@ -53,7 +53,8 @@ def _check_inputs_survive(recipe: Recipe) -> None:
     ):
         if location and any(contains(out.location(name), location) for name in names):
             raise UserError(
-                f"export.to: the export would overwrite {location}, which is {setting}. Choose another folder."
+                f"export.to: the export would overwrite {location}, which is {setting}. "
+                f"Choose another folder."
             )
 
 

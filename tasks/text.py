@@ -28,7 +28,8 @@ def notes_on_cut_captions(run: Run) -> list[str]:
     if not lost:
         return []
     return [
-        f"{len(lost):,} of the captions pass captions.max_tokens = {limit}, and lose {sum(lost):,} tokens in all."
+        f"{len(lost):,} of the captions pass captions.max_tokens = {limit}, and lose "
+        f"{sum(lost):,} tokens in all."
     ]
 
 

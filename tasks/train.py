@@ -84,7 +84,9 @@ class TrainStage(Stage):
         }
 
     def _checkpoint_bytes(self) -> int:
-        """A rough figure: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of SDXL's."""
+        """A rough figure: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of
+        SDXL's.
+        """
         method, model = self.recipe.method, self.run.model
         share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
         return int(12 * share * parameter_count(model.components[model.family.denoiser]))
@@ -117,7 +119,8 @@ class TrainStage(Stage):
             notes.append("validation.share holds out none of these images. Raise it, or add images.")
         if outlook.details["epochs"] < 1:
             notes.append(
-                f"These steps show only {outlook.details['epochs']:.0%} of the data. Raise train.steps to use it all."
+                f"These steps show only {outlook.details['epochs']:.0%} of the data. Raise "
+                f"train.steps to use it all."
             )
         for note in notes:
             self.run.note(note)

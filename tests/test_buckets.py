@@ -97,8 +97,8 @@ def test_the_validation_split_stays_put_as_the_dataset_grows(project):
     assert 0 < len(before) < 15
     assert {name for name in held_out() if int(name[:2]) < 20} == before
     project.run("train", validation={"share": 0.3, "repeats": 1})
+    assert project.metrics("validation_loss")[-1] > 0
     corpus = project.workspace().corpus
     trained = {visit.row for index in range(corpus.order.batches) for visit in corpus.order[index]}
     assert len(trained) == 60 - len(held_out())
     assert not held_out() & {example.item.path for example in corpus.take(list(trained))}
-    assert project.metrics("validation_loss")[-1] > 0

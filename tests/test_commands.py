@@ -95,7 +95,10 @@ def test_a_server_sees_the_graph_and_cached_states(filled, served):
 
 def test_the_flow_from_python(filled, served):
     filled.write()
-    code = "from safelight.flows import finetune; print([s.state for s in finetune('recipe.toml', until='bucket').stages][:3])"
+    code = (
+        "from safelight.flows import finetune; print([s.state for s in "
+        "finetune('recipe.toml', until='bucket').stages][:3])"
+    )
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=filled.root, capture_output=True, text=True, check=True
     )

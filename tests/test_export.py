@@ -135,7 +135,9 @@ def test_a_second_lllite_gives_the_same_picture_from_the_file(drawing):
     drawing.add_controls()
     picture(7).save(drawing.root / "pose.png")
     prompts = [{"prompt": "a star", "control": "pose.png"}, "with one of the dataset's controls"]
-    exports = drawing.run(method={"kind": "lllite"}, evaluate={"prompts": prompts}).exports
+    exports = drawing.run(
+        method={"kind": "lllite"}, evaluate={"prompts": prompts}, train={"steps": 12}
+    ).exports
     base, tuned = samples(drawing)
     pipe = stock.pipeline("sdxl")
     stock.attach_lllite(

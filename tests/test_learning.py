@@ -43,6 +43,7 @@ def orange_stars(pipe):
     return sum(subject.read_image(image).color == "orange" for image in images)
 
 
+@pytest.mark.thorough
 def test_lora_on_sd15(stars):
     subject.write_pictures(stars.data)
     exports = stars.run(model={"source": "miniature:sd15"}, method={"rank": 8}).exports
@@ -72,6 +73,7 @@ def test_the_base_model_does_not_know_the_subject(model):
     assert score["subject"] == 0
 
 
+@pytest.mark.thorough
 def test_prior_preservation_keeps_the_class(stars):
     subject.write_pictures(stars.data)
     exports = stars.run(
@@ -83,18 +85,19 @@ def test_prior_preservation_keeps_the_class(stars):
     assert orange <= 6
 
 
-@pytest.mark.parametrize("model", ["sd15", "sdxl"])
 @pytest.mark.parametrize(
-    ("method", "rate"),
+    ("model", "kind"),
     [
-        ({"kind": "textual_inversion"}, 1e-2),
-        ({"kind": "pivotal", "rank": 8, "embedding_learning_rate": 1e-2}, 2e-3),
+        ("sdxl", "textual_inversion"),
+        pytest.param("sd15", "textual_inversion", marks=pytest.mark.thorough),
+        pytest.param("sdxl", "pivotal", marks=pytest.mark.thorough),
+        pytest.param("sd15", "pivotal", marks=pytest.mark.thorough),
     ],
-    ids=["textual_inversion", "pivotal"],
 )
-def test_new_tokens(stars, model, method, rate):
+def test_new_tokens(stars, model, kind):
+    method, rate = ({"rank": 8, "embedding_learning_rate": 1e-2}, 2e-3) if kind == "pivotal" else ({}, 1e-2)
     subject.write_pictures(stars.data, TOKEN_PROMPT)
-    stars.set(model={"source": f"miniature:{model}"}, method={**method, "tokens": [TOKEN]})
+    stars.set(model={"source": f"miniature:{model}"}, method={**method, "kind": kind, "tokens": [TOKEN]})
     exports, pipe = stars.run(train={"learning_rate": rate}).exports, stock.pipeline(model)
     stock.load_embedding(pipe, exports["embedding"], "<sks>")
     if "kohya" in exports:
@@ -102,13 +105,14 @@ def test_new_tokens(stars, model, method, rate):
     assert_learnt(stock.grade(pipe, TOKEN_PROMPT))
 
 
+@pytest.mark.thorough
 def test_full_fine_tuning(stars):
     subject.write_pictures(stars.data)
     exports = stars.run(method={"kind": "full"}, train={"learning_rate": 3e-4}).exports
     assert_learnt(
         stock.grade(
             diffusers.StableDiffusionXLPipeline.from_single_file(
-                exports["checkpoint"], config=exports["pipeline"]
+                exports["checkpoint"], config=exports["pipeline"], torch_dtype=torch.float32
             )
         )
     )

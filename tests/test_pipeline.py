@@ -71,4 +71,10 @@ def test_known_keys(project):
     )
     (project.data / "a.txt").write_text("a red star")
     stages = project.plan()
-    assert {name: stages[name].key for name in ("scan", "bucket", "latents", "text", "train")} == {}
+    assert {name: stages[name].key for name in ("scan", "bucket", "latents", "text", "train")} == {
+        "scan": "7f45dd2e4a9a3bf177e0eb2732d118b5",
+        "bucket": "2a5e53ac690b4f9c34a63bed8cd84a31",
+        "latents": "2b442d64ec3951d594f7565617e2fbdb",
+        "text": "f795f74c21ad4e4024782a208e02536f",
+        "train": "563593eab97cfaa7973e600d8f9f9788",
+    }

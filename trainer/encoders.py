@@ -38,7 +38,8 @@ class _Frozen:
             return arrays
         if self._dtype == torch.float32:
             raise UserError(
-                f"model: the {self._title} gives values that are not finite. Its weights are broken; replace them."
+                f"model: the {self._title} gives values that are not finite. Its weights are "
+                f"broken; replace them."
             )
         self._workspace.note(f"The {self._title} overflows in half precision, so it runs in float32.")
         self._networks.clear()

@@ -48,7 +48,8 @@ def _evidence(family: Family, networks: Networks, method: Method | None, texts: 
         fixed(1, family.model.latent_channels, side, side),
         torch.tensor([600], device=family.device),
     )
-    # Not the pooled state of a prompt with a new token: stock pipelines take it at that token, not at the end.
+    # Not the pooled state of a prompt with a new token: stock pipelines take it at that token, not at the
+    # end.
     found = {f"text {index}": text["states"][:, 1:] for index, text in enumerate(texts)}
     found["prediction"] = family.predict(networks, noisy, timestep, {**texts[0], "placement": placement})
     with torch.autocast(family.device.type, enabled=False):
@@ -102,8 +103,10 @@ def compare(name: str, trained: Evidence, reloaded: Evidence, tolerance: float) 
 
     if wrong := [key for key in sorted(trained.keys() | reloaded.keys()) if not agrees(key)]:
         raise SafelightError(
-            f"The {name} export, loaded into a stock pipeline, differs from the trained model in {some(wrong, 3)}. "
-            'Nothing was published. Try export.precision = "float32", or leave this format out of export.formats.'
+            f"The {name} export, loaded into a stock pipeline, differs from the trained model "
+            f"in {some(wrong, 3)}. "
+            'Nothing was published. Try export.precision = "float32", or leave this format '
+            "out of export.formats."
         )
     return float((reloaded["prediction"] - trained["prediction"]).norm() / trained["prediction"].norm())
 

@@ -184,6 +184,7 @@ def _mean_losses(lessons: Sequence[Lesson], sums: Sequence[float]) -> dict[str, 
 
 def diverged(step: int) -> SafelightError:
     return SafelightError(
-        f"The loss became NaN or infinite at step {step}. Nothing was exported, and earlier checkpoints are kept. "
+        f"The loss became NaN or infinite at step {step}. Nothing was exported, and earlier "
+        f"checkpoints are kept. "
         'Lower train.learning_rate, or set train.precision to "bfloat16" or "float32".'
     )

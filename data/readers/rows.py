@@ -48,7 +48,8 @@ def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str,
             columns[role] = found[0]
         elif role == "image" or getattr(source.dataset.columns, role):
             raise UserError(
-                f"{source.roots['data'].location(file)} has no {role} column ({candidates(source, role)[0]}), "
+                f"{source.roots['data'].location(file)} has no {role} column "
+                f"({candidates(source, role)[0]}), "
                 f"only {some(names, 12) or 'no rows'}. Name it in {source.setting}.columns.{role}."
             )
     return columns

@@ -122,7 +122,8 @@ class Source:
                     self._listings[root] = folder.walk(skip=is_junk)
                 except PermissionError as error:
                     raise UserError(
-                        f"{self.setting}: {error.filename or folder.url} cannot be read. Check its permissions."
+                        f"{self.setting}: {error.filename or folder.url} cannot be read. "
+                        f"Check its permissions."
                     ) from None
         return self._listings[root]
 

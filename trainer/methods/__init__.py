@@ -18,7 +18,9 @@ _PARTS: dict[str, type[Part]] = {"lora": Lora, "embeddings": Embeddings, "full":
 
 
 class Method:
-    """The recipe's parts, attached to the networks. Until weights are loaded or trained, it is the base model."""
+    """The recipe's parts, attached to the networks. Until weights are loaded or trained, it is the base
+    model.
+    """
 
     def __init__(self, family: Family, networks: Networks, parts: Iterable[str] | None = None) -> None:
         self._parts = [

@@ -29,7 +29,8 @@ class ExtendedEmbedding(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         size = self.old.num_embeddings
         known = self.old(ids.clamp(max=size - 1))
-        # A sum over one-hot rows: the backward pass of a lookup sorts ids, which a CUDA graph cannot always do.
+        # A sum over one-hot rows: the backward pass of a lookup sorts ids, which a CUDA graph cannot
+        # always do.
         chosen = ids[..., None] == torch.arange(size, size + len(self.rows), device=ids.device)
         new = (chosen[..., None] * self.rows).sum(-2)
         return torch.where(ids[..., None] < size, known, new.to(known.dtype))

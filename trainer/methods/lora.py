@@ -86,7 +86,8 @@ class Lora(Part):
                 )
         if tensors:
             raise UserError(
-                f"method.init: {path} has tensors that this recipe would drop, such as {some(sorted(tensors), 2)}. "
+                f"method.init: {path} has tensors that this recipe would drop, such as "
+                f"{some(sorted(tensors), 2)}. "
                 "Set method.conv, method.text_encoders or method.targets to cover them."
             )
 
