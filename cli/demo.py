@@ -57,13 +57,13 @@ def run_demo(folder: Path, overrides: Sequence[str], answer: dict[str, Any], *, 
     )
     recipe = load_recipe(path, overrides)
     outcome = run_recipe(recipe, answer, quiet=quiet)
-    if "grid" not in outcome.files or not recipe.evaluate.prompts:
+    if not outcome.evaluation or not recipe.evaluate.prompts:
         return
     samples, seeds = Path(outcome.files["grid"]).parent, recipe.evaluate.seeds
     answer["grid"] = str(shutil.copyfile(samples / "grid.png", folder.absolute() / "before-and-after.png"))
     answer["scores"] = scores = {}
     say()
-    for label, model in (("before", "base"), ("after", "tuned")):
+    for label, model in (("before", "base"), ("after", f"step-{outcome.evaluation.checkpoint}")):
         pictures = [
             (prompt.prompt, Image.open(samples / model / f"{row}-{seed}.png").copy())
             for row, prompt in enumerate(recipe.evaluate.prompts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -53,6 +54,7 @@ def run(
     force: Annotated[
         list[str] | None, typer.Option(metavar="STAGE", help="Run it even if it is cached.")
     ] = None,
+    anyway: Annotated[bool, typer.Option("--export-anyway", help="Publish even if a gate fails.")] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -65,7 +67,7 @@ def run(
     from .running import run_recipe
 
     with answering(as_json) as answer:
-        loaded = load_recipe(recipe, overrides or ())
+        loaded = load_recipe(recipe, [*(overrides or ()), *["export.despite_gates=true"] * anyway])
         run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or ())
 
 
@@ -126,6 +128,43 @@ def sample(
 
 
 @app.command()
+def report(
+    recipe: RecipeArgument,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Copy it here instead of opening it.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Open the report of the recipe's last run."""
+    from ..configs import load_recipe
+    from .answers import answering
+    from .published import show_report
+
+    with answering(as_json) as answer:
+        show_report(
+            load_recipe(recipe, overrides or ()), out, sys.stdout.isatty() and not (out or as_json), answer
+        )
+
+
+@app.command()
+def promote(
+    recipe: RecipeArgument,
+    to: Annotated[int | None, typer.Option(metavar="VERSION", help="Publish this version.")] = None,
+    back: Annotated[bool, typer.Option("--back", help="Publish the version before the current one.")] = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the published versions, or go back to one."""
+    from ..configs import load_recipe
+    from . import published
+    from .answers import answering
+
+    with answering(as_json) as answer:
+        published.promote(load_recipe(recipe, overrides or ()), to, back, answer)
+
+
+@app.command()
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where its files go.")] = Path("safelight-demo"),
     overrides: Overrides = None,
@@ -181,6 +220,7 @@ def main() -> None:
             stream.reconfigure(
                 errors="backslashreplace"
             )  # a console that lacks a character is no reason to fail
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a termination ends a command as Ctrl-C does
     try:
         app(prog_name="safelight")
     except SystemExit as ending:

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from ..tasks.reports import Observer, Outcome, StageReport
+from ..tasks.reports import Judgement, Observer, Outcome, StageReport
 
 out = Console(highlight=False, markup=False, emoji=False)
 err = Console(highlight=False, markup=False, emoji=False, stderr=True)
@@ -70,10 +70,29 @@ def show_outcome(outcome: Outcome) -> None:
     out.print(table(heads, rows, right=heads[2:3]))
     for line in _training_lines(outcome):
         say(line)
+    if judgement := outcome.evaluation:
+        _show_judgement(judgement)
     if places := {**outcome.exports, **outcome.files}:
         say()
         for name, location in places.items():
             out.print(plain(f"{name:<11}", "bold") + plain(location), soft_wrap=True)
+
+
+def _show_judgement(judgement: Judgement) -> None:
+    names = list(judgement.scores["base"])
+    rows = [
+        (
+            label.replace("-", " ") + " *" * label.endswith(f"-{judgement.checkpoint}"),
+            *(f"{found[n]:.4g}" for n in names),
+        )
+        for label, found in judgement.scores.items()
+    ]
+    heads = [name.replace("_", "\n") for name in names]
+    say()
+    out.print(table(("Model", *heads), rows, right=heads))
+    say(f"* is the checkpoint to keep: {judgement.rule}.", "dim")
+    if judgement.verdict == "learned":  # anything else has had its warning, or gets its error
+        say(judgement.message, "green")
 
 
 def _training_lines(outcome: Outcome) -> Iterable[str]:

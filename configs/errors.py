@@ -17,6 +17,12 @@ class UserError(SafelightError):
     exit_status = 2
 
 
+class GateFailed(SafelightError):
+    """The run finished, and its result is not good enough to publish."""
+
+    exit_status = 3
+
+
 class Stopped(SafelightError):
     """The work was asked to stop, and has saved what it had."""
 

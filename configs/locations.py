@@ -84,6 +84,10 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
     for index, dataset in enumerate(settings["datasets"]):
         mask = () if dataset.get("mask") == "alpha" else ("mask",)
         anchor(dataset, f"datasets.{index}.", "path", "images", "control", *mask)
+    for name, source in settings.get("evaluate", {}).items():
+        if name.endswith("_model") and not _names_a_model(source, base):
+            anchor(settings["evaluate"], "evaluate.", name)
+    anchor(settings.get("train", {}), "train.", "tensorboard")
     anchor(settings.get("prior", {}), "prior.", "path")
     anchor(settings.get("method", {}), "method.", "init")
     for token in settings.get("method", {}).get("tokens", ()):

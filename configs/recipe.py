@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from .data import Buckets, Cache, Captions, Dataset, Scan, Validation
 from .method import KINDS, Method
-from .section import Count, Location, Precision, Rate, Section
+from .quality import Check, Evaluate, Gate
+from .section import Count, Guidance, Location, Precision, Rate, SamplerSteps, Section, Seed
 
-Pixels = Annotated[int, Field(ge=32, le=8192, multiple_of=8)]
-Seed = Annotated[int, Field(ge=0, lt=2**62)]
-SamplerSteps = Annotated[int, Field(ge=1, le=1000)]
-Guidance = Annotated[float, Field(ge=0)]
 Timestep = Annotated[int, Field(ge=0, le=1000)]
 
 
@@ -101,10 +98,16 @@ class Train(Section):
     """`auto` replays CUDA graphs on CUDA and runs eagerly elsewhere."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where every stage runs its models."""
-    save_every: Count = 250
-    """Steps between checkpoints."""
-    keep_checkpoints: Count = 4
-    """How many of the latest checkpoints stay in the store."""
+    save_every: Count | None = None
+    """Steps between checkpoints. Default: a fifth of the run, but from 20 to 1000."""
+    keep_checkpoints: Count = 5
+    """How many of the latest checkpoints are kept and scored. The one with the lowest held-out loss is
+    too.
+    """
+    sample_every: Count | None = None
+    """Steps between previews of `evaluate.prompts`. Default: none until the end."""
+    tensorboard: Location | None = None
+    """A folder for TensorBoard logs. Needs the `tensorboard` extra."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -117,42 +120,6 @@ class Train(Section):
         return self
 
 
-class Prompt(Section):
-    """A prompt with settings of its own. A plain string is a prompt without any."""
-
-    prompt: str
-    """The text."""
-    negative: str | None = None
-    """Default: `evaluate.negative`."""
-    size: tuple[Pixels, Pixels] | None = None
-    """`[width, height]`. Default: the training resolution."""
-    guidance: Guidance | None = None
-    """Default: `evaluate.guidance`."""
-    steps: SamplerSteps | None = None
-    """Default: `evaluate.steps`."""
-    control: Location | None = None
-    """LLLite: the conditioning image. Default: one from the dataset."""
-
-
-def _as_prompt(value: Any) -> Any:
-    return {"prompt": value} if isinstance(value, str) else value
-
-
-class Evaluate(Section):
-    """Pictures of the base model beside the tuned one."""
-
-    prompts: tuple[Annotated[Prompt, BeforeValidator(_as_prompt)], ...] | None = None
-    """Default: up to four of the dataset's captions. `[]` draws nothing."""
-    negative: str | None = None
-    """The negative prompt."""
-    seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1)
-    """Each prompt is drawn once at each seed."""
-    steps: SamplerSteps | None = None
-    """Euler sampling steps. Default: 25, or 12 for a miniature."""
-    guidance: Guidance | None = None
-    """Guidance scale. Default: 7.5 for SD1/2, 5 for SDXL, 2 for a miniature."""
-
-
 class Export(Section):
     """The files that a run ends with."""
 
@@ -162,6 +129,10 @@ class Export(Section):
     """Default: every format that the method has."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: float16, but float32 for embeddings and LLLite."""
+    checkpoint: Literal["recommended", "last"] | Count = "recommended"
+    """Which checkpoint is exported: `recommended`, `last`, or a step."""
+    despite_gates: bool = False
+    """Publish even if a gate fails."""
     bundle_embeddings: bool = False
     """Pivotal: also put the embeddings inside the kohya file. A1111 reads that; diffusers rejects it."""
 
@@ -185,7 +156,9 @@ class Recipe(Section):
     method: Method = Method()
     prior: Prior | None = None
     train: Train = Train()
+    check: Check = Check()
     evaluate: Evaluate = Evaluate()
+    gates: tuple[Gate, ...] = ()
     export: Export = Export()
 
     @property
@@ -214,6 +187,8 @@ class Recipe(Section):
             controls = [dataset.control or dataset.columns.control for dataset in self.datasets]
             if any(controls) or any(prompt.control for prompt in self.evaluate.prompts or ()):
                 raise ValueError(f'{kind} would ignore control; remove it, or set method.kind = "lllite"')
+        if not self.method.needs_control and any(gate.score == "control_gain" for gate in self.gates):
+            raise ValueError(f"gates: {kind} has no control_gain; remove that gate")
         text_cycles = self.train.train_text_encoder_cycles
         if text_cycles is not None:
             if text_cycles and not self.method.changes_text:

@@ -11,6 +11,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0)]
 Side = Annotated[int, Field(ge=8, le=16384)]
 Location = Annotated[str, Field(min_length=1)]
+Pixels = Annotated[int, Field(ge=32, le=8192, multiple_of=8)]
+Seed = Annotated[int, Field(ge=0, lt=2**62)]
+SamplerSteps = Annotated[int, Field(ge=1, le=1000)]
+Guidance = Annotated[float, Field(ge=0)]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 

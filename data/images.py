@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import io
@@ -214,3 +215,10 @@ def fitted(pixels: np.ndarray, size: tuple[int, int], interpolation: str = "lanc
     """Resized to cover `size`, and cropped to it."""
     image = Image.fromarray(pixels)
     return cropped(image, cover(image.size, *size), interpolation)
+
+
+def thumbnail_url(pixels: np.ndarray, side: int = 320) -> str:
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((side, side), Image.Resampling.LANCZOS)
+    image.save(buffer, "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -18,7 +18,7 @@ _LIVE_SECONDS = 10 * _HEARTBEAT_SECONDS
 
 def records(store: Store, under: str = "runs") -> Iterator[tuple[str, dict[str, Any]]]:
     """Each readable record with its file's name, the newest of each recipe first."""
-    for name in sorted(store.folder.walk(under), reverse=True):
+    for name in sorted((name for name in store.folder.walk(under) if name.endswith(".json")), reverse=True):
         try:
             record = json.loads(store.folder.read(name))
             whole = record.pop("checksum") == key_of(record)
@@ -56,6 +56,17 @@ class Journal:
     def finish(self, stage: str) -> None:
         self._record["stages"][stage]["done"] = True
         self._write()
+
+    def attach(self, suffix: str, data: bytes) -> str:
+        """Write a file that stays for as long as this run's record. Returns its location."""
+        name = str(self._file).removesuffix(".json") + suffix
+        self._store.folder.write(name, data)
+        return self._store.folder.location(name)
+
+    def last_attachment(self, suffix: str) -> str | None:
+        return max(
+            (name for name in self._store.folder.walk(self._folder) if name.endswith(suffix)), default=None
+        )
 
     def _write(self) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from .journal import is_live, records
 from .packs import ItemCache
+from .promotions import promoted_exports
 from .results import Store, is_manifest
 
 
@@ -71,6 +72,9 @@ def _wanted(store: Store, keep: int) -> tuple[set[str], set[str]]:
                 folders.update(entry["claims"])
             if result := store.latest(stage, entry["key"]):
                 files.update([result.manifest, *result.needs])
+    for key in promoted_exports(store, keep):
+        if result := store.latest("export", key):
+            files.update([result.manifest, *result.needs])
     return files, folders
 
 

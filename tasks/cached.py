@@ -1,37 +1,26 @@
-"""What the stages that fill a cache item by item have in common."""
+"""Filling a cache item by item, and the stages that do nothing else."""
 
 from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import pyarrow as pa
 
-from ..store.packs import ItemCache, Survey, packs_of
+from ..store.packs import ItemCache, ItemReader, Survey, packs_of
 from ..store.results import Draft
 from ..store.tables import table_bytes
+from .run import Run
 from .stage import Stage, Work
 
 
-class CacheStage(Stage):
-    @property
-    @abstractmethod
-    def cache(self) -> ItemCache: ...
+class Need:
+    """Items that a run wants from a cache: for each, the keys of its entries and about their bytes."""
 
-    @abstractmethod
-    def wanted(self) -> Iterable[Mapping[str, int]]:
-        """For each item, the keys of its entries and about how many bytes each takes."""
-
-    @abstractmethod
-    def fill(self, missing: list[str]) -> None: ...
-
-    @functools.cached_property
-    def _items(self) -> list[Mapping[str, int]]:
-        return list({tuple(entries): entries for entries in self.wanted()}.values())
-
-    def claims(self) -> list[str]:
-        return [self.cache.prefix]
+    def __init__(self, run: Run, cache: ItemCache, items: Iterable[Mapping[str, int]]) -> None:
+        self._run, self._cache, self._since = run, cache, run.since(run.stage)
+        self._items = list({tuple(entries): entries for entries in items}.values())
 
     def _work(self, survey: Survey) -> tuple[Work, list[str]]:
         present = survey.keys()
@@ -45,25 +34,51 @@ class CacheStage(Stage):
         )
 
     def outlook(self) -> Work:
-        return self._work(self.cache.survey(self.since))[0]
+        return self._work(self._cache.survey(self._since))[0]
 
-    def filled(self) -> tuple[Work, pa.Table]:
-        """Make what is missing. Returns the index of everything wanted."""
-        survey = self.cache.mended(self.since)
+    def met(self, fill: Callable[[list[str]], None], draft: Draft) -> tuple[Work, pa.Table]:
+        """Have `fill` make the missing entries. Returns the index of all of them, which `draft` then uses."""
+        survey = self._cache.mended(self._since)
         for damage in survey.damage:
-            self.run.note(f"{damage}; what it lost is made again.")
+            self._run.note(f"{damage}; what it lost is made again.")
         work, missing = self._work(survey)
         if missing:
-            self.fill(missing)
-            survey = self.cache.survey(self.since)
+            fill(missing)
+            survey = self._cache.survey(self._since)
         keys = {key for entries in self._items for key in entries}
         index = survey.select(keys)
         if len(index) != len(keys):
-            raise self.store.stale(self.cache.prefix)
+            raise self._run.store.stale(self._cache.prefix)
+        draft.uses.update(packs_of(index))
         return work, index
 
+    def reader(self, fill: Callable[[list[str]], None], draft: Draft) -> tuple[Work, ItemReader]:
+        work, index = self.met(fill, draft)
+        return work, ItemReader(self._run.store, index)
+
+
+class CacheStage(Stage):
+    @property
+    @abstractmethod
+    def cache(self) -> ItemCache: ...
+
+    @abstractmethod
+    def wanted(self) -> Iterable[Mapping[str, int]]: ...
+
+    @abstractmethod
+    def fill(self, missing: list[str]) -> None: ...
+
+    @functools.cached_property
+    def need(self) -> Need:
+        return Need(self.run, self.cache, self.wanted())
+
+    def claims(self) -> list[str]:
+        return [self.cache.prefix]
+
+    def outlook(self) -> Work:
+        return self.need.outlook()
+
     def build(self, draft: Draft) -> Work:
-        work, index = self.filled()
+        work, index = self.need.met(self.fill, draft)
         (draft.folder / "index.arrow").write_bytes(table_bytes(index))
-        draft.uses.update(packs_of(index))
         return work

@@ -1,95 +1,119 @@
-"""The evaluate stage: the base model beside the tuned one, at fixed seeds."""
+"""The evaluate stage: pictures and scores of the base model and each kept checkpoint."""
 
 from __future__ import annotations
 
 import functools
+import json
 from typing import Any
 
-from ..data.images import png_bytes
-from ..data.sheets import sheet
+from ..data.images import png_bytes, thumbnail_url
+from ..data.models.scorers import Scorer, find_scorer
 from ..store.keys import key_of
-from ..store.packs import ItemCache, ItemReader, packs_of
 from ..store.results import Draft, Result
-from ..trainer.pictures import Picture, drawing_inputs
-from .cached import CacheStage
-from .prompts import Row, rows_of
-from .stage import Work
-from .train import final_checkpoint, method_inputs
+from ..trainer.evidence import measured_examples, recommended
+from . import scores
+from .gallery import BASE, Gallery, label_of
+from .gates import judge
+from .stage import Stage, Work
 
 VERSION = 1
-_CELL = 384
 
 
-class EvaluateStage(CacheStage):
+class EvaluateStage(Stage):
     name = "evaluate"
     after = ("train",)
 
-    def reason_to_skip(self) -> str | None:
-        return "evaluate.prompts is empty" if self.recipe.evaluate.prompts == () else None
+    @functools.cached_property
+    def _checkpoints(self) -> list[dict[str, Any]]:
+        return self.run.result("train").info["checkpoints"]
 
     @functools.cached_property
-    def _space(self) -> str:
-        return key_of(drawing_inputs(self.recipe, self.run.model, self.run.digests))
+    def _gallery(self) -> Gallery:
+        return Gallery(self.run, self._checkpoints)
 
     @functools.cached_property
-    def _rows(self) -> list[Row]:
-        return rows_of(self.run)
-
-    @functools.cached_property
-    def _models(self) -> dict[str, tuple[str | None, Any]]:
-        """By label: the checkpoint's manifest, and what its pictures are keyed on."""
-        method, checkpoint = method_inputs(self.run), final_checkpoint(self.run)
-        # To the base model, a new token means the words that it starts from.
+    def _scorers(self) -> dict[str, Scorer]:
+        """Looked for on every run, and in the key: a score that is missing is made once its model can be
+        had.
+        """
+        settings, wanted = self.recipe.evaluate, bool(self._gallery.rows)
         return {
-            "base": (None, method.get("tokens")),
-            "tuned": (checkpoint["manifest"], [checkpoint["weights"], method]),
+            role: find_scorer(
+                location if wanted else "",
+                f"evaluate.{role}_model",
+                self.store.digests,
+                fetch=not self.run.planning,
+            )
+            for role, location in (("subject", settings.subject_model), ("prompt", settings.prompt_model))
         }
 
-    def _key(self, label: str, picture: Picture) -> str:
-        return picture.key(self._space, self._models[label][1])
-
-    @property
-    def cache(self) -> ItemCache:
-        return ItemCache(self.store, "samples", self._space)
+    def _measured_on(self) -> dict[str, Any]:
+        sizes = {**self.recipe.validation.keyed(), "items": self.recipe.check.items}
+        return {"training": self.run.result("train").info["trajectory"], **sizes}
 
     def inputs(self) -> dict[str, Any]:
-        weights = key_of([identity for _, identity in self._models.values()])
-        prompts = key_of([picture.model_dump() for row in self._rows for picture in row.pictures])
-        return {"version": VERSION, "model": self._space, "checkpoint": weights, "prompts": prompts}
+        gallery = self._gallery
+        return {
+            "version": VERSION,
+            "model": gallery.space,
+            "checkpoints": key_of(gallery.identities),
+            "prompts": key_of(
+                [[row.is_class, [p.model_dump() for p in row.pictures]] for row in gallery.rows]
+            ),
+            **{f"{role}_model": scorer.digest for role, scorer in self._scorers.items()},
+            "losses": self._measured_on(),
+        }
 
-    def wanted(self) -> list[dict[str, int]]:
-        pictures = [picture for row in self._rows for picture in row.pictures]
-        return [{self._key(label, p): 6 * p.width * p.height} for label in self._models for p in pictures]
+    def claims(self) -> list[str]:
+        features = [f"packs/features/{scorer.digest}" for scorer in self._scorers.values() if scorer.digest]
+        return [self._gallery.cache.prefix, f"packs/losses/{key_of(self._measured_on())}", *features]
 
-    def fill(self, missing: list[str]) -> None:
-        with self.cache.writer() as writer:
-            for row in self._rows:
-                if row.control is not None:
-                    writer.add(str(row.pictures[0].control), {"image": row.control})
-        orders = []
-        for label, (checkpoint, _) in self._models.items():
-            pictures = {self._key(label, p): p.model_dump() for row in self._rows for p in row.pictures}
-            if pictures := {key: picture for key, picture in pictures.items() if key in missing}:
-                orders.append({"tuned": True, "checkpoint": checkpoint, "pictures": pictures})
-        self.run.in_child("sampling.draw", kind="samples", space=self._space, orders=orders)
+    def outlook(self) -> Work:
+        return self._gallery.need().outlook()
 
     def build(self, draft: Draft) -> Work:
-        work, index = self.filled()
-        reader, grid = ItemReader(self.store, index), []
-        for number, row in enumerate(self._rows):
-            grid.append([] if row.control is None else [row.control])
-            for label in self._models:
-                (draft.folder / label).mkdir(exist_ok=True)
-                for picture in row.pictures:
-                    grid[-1].append(pixels := reader.read(self._key(label, picture))["image"])
-                    (draft.folder / label / f"{number}-{picture.seed}.png").write_bytes(png_bytes(pixels))
-        heads = ["control"] if self.recipe.method.needs_control else []
-        heads += [f"{label}, seed {seed}" for label in self._models for seed in self.recipe.evaluate.seeds]
-        cell = min(_CELL, max(max(pixels.shape) for row in grid for pixels in row))
-        labels = [[row.pictures[0].prompt] for row in self._rows]
-        (draft.folder / "grid.png").write_bytes(png_bytes(sheet(grid, cell, heads=heads, labels=labels)))
-        draft.uses.update(packs_of(index))
+        run, gallery = self.run, self._gallery
+        losses = scores.measure_losses(run, gallery, key_of(self._measured_on()), draft)
+        work, found = gallery.draw(draft), scores.loss_scores(run, losses)
+        for role, scoring in (("subject", scores.likeness_scores), ("prompt", scores.prompt_scores)):
+            if self._scorers[role].digest:
+                for label, more in scoring(run, gallery, self._scorers[role], draft).items():
+                    found[label] |= more
+        held_out = measured_examples(run.corpus, self.recipe)[1]
+        index, rule = recommended([losses[label_of(c["step"])]["loss"] for c in self._checkpoints], held_out)
+        step = self._checkpoints[index]["step"]
+        draft.info.update(recommended=step, rule=rule, held_out=held_out)
+        (draft.folder / "scores.json").write_text(json.dumps({"losses": losses, "scores": found}))
+        (draft.folder / "gallery.json").write_text(json.dumps(self._write_pictures(draft)))
+        if gallery.rows:
+            (draft.folder / "grid.png").write_bytes(gallery.grid(label_of(step)))
         return work
 
+    def _write_pictures(self, draft: Draft) -> list[dict[str, Any]]:
+        """Returns them once more, as thumbnails for the report."""
+        rows = []
+        for number, row in enumerate(self._gallery.rows):
+            thumbnails: dict[str, list[str]] = (
+                {} if row.control is None else {"control": [thumbnail_url(row.control)]}
+            )
+            for label in self._gallery.manifests:
+                (draft.folder / label).mkdir(exist_ok=True)
+                for picture in row.pictures:
+                    pixels = self._gallery.pixels(label, picture)
+                    (draft.folder / label / f"{number}-{picture.seed}.png").write_bytes(png_bytes(pixels))
+                    thumbnails.setdefault(label, []).append(thumbnail_url(pixels))
+            rows.append(
+                {"prompt": row.pictures[0].prompt, "is_class": row.is_class, "thumbnails": thumbnails}
+            )
+        return rows
+
     def review(self, result: Result) -> None:
-        self.run.outcome.files["grid"] = self.store.location(result, "grid.png")
+        measured = json.loads(self.store.read(result, "scores.json"))
+        absent = [name for name in scores.SCORES if name not in measured["scores"][BASE]]
+        missing = {name: scores.why_missing(name, self._scorers, bool(self._gallery.rows)) for name in absent}
+        for scorer in self._scorers.values():
+            if scorer.missing and not scorer.missing.endswith("is off."):
+                self.run.note(f"{scorer.missing} Its scores are missing.")
+        if "grid.png" in result.files:
+            self.run.outcome.files["grid"] = self.store.location(result, "grid.png")
+        judge(self.run, result, measured, missing)

@@ -2,80 +2,118 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
-from ..configs.errors import some
+from ..configs.errors import UserError, some
+from ..configs.recipe import Recipe
 from ..store.folder import Folder
 from ..store.keys import key_of
-from ..store.results import Draft, Result
-from ..trainer.pictures import model_inputs
+from ..store.promotions import Promotions
+from ..store.results import Draft, Result, Store
+from .gallery import label_of
+from .gates import chosen_checkpoint, refuse_failed
+from .provenance import file_metadata, model_card
 from .stage import Stage, Work
-from .train import final_checkpoint, method_inputs
 
 VERSION = 1
+
+
+def _wrong_files(store: Store, result: Result, out: Folder) -> dict[str, str]:
+    found = {name: store.digests.of_file(out, name) for name in result.files}
+    return {
+        name: "differs" if found[name] else "is missing"
+        for name in found
+        if found[name] != result.files[name]
+    }
+
+
+def _copy_out(store: Store, result: Result, out: Folder) -> None:
+    for name in _wrong_files(store, result, out):
+        with store.local_file(result, name) as path:
+            out.put(name, path)
+        if stat := out.stat(name):
+            store.digests.remember(out.location(name), stat.stamp, result.files[name])
+
+
+def publish_version(recipe: Recipe, number: int) -> None:
+    """Make an earlier or later version the published one."""
+    store = Store(recipe.store)
+    promotions = Promotions(store, recipe.name)
+    if not 1 <= number <= len(promotions.versions):
+        raise UserError(
+            f"There is no version {number} of {recipe.name}. `safelight promote RECIPE` lists them."
+        )
+    result = store.latest("export", promotions.versions[number - 1]["export"])
+    if result is None or store.damage(result):
+        raise UserError(
+            f"Version {number} is no longer whole in the store. Choose another, or run its recipe again."
+        )
+    promotions.go_to(number)
+    _copy_out(store, result, Folder(recipe.export.to))
 
 
 class ExportStage(Stage):
     name = "export"
     after = ("train", "evaluate")
 
-    def _metadata(self) -> dict[str, str]:
-        recipe, (width, height) = self.recipe, self.recipe.buckets.size
-        metadata = {
-            "ss_output_name": recipe.name,
-            "ss_steps": str(final_checkpoint(self.run)["step"]),
-            "modelspec.sai_model_spec": "1.0.1",
-            "modelspec.implementation": "diffusers",
-            "modelspec.title": recipe.name,
-            "modelspec.resolution": f"{width}x{height}",
-            "modelspec.trigger_phrase": recipe.captions.trigger,
-            "ss_clip_skip": recipe.captions.clip_skip and str(recipe.captions.clip_skip),
-        }
-        return {name: text for name, text in metadata.items() if text}
+    def reason_to_skip(self) -> str | None:
+        promotions = Promotions(self.store, self.recipe.name)
+        if "evaluate" in self.run.results and (
+            version := promotions.withdrawn(key_of([self.name, self._inputs()]))
+        ):
+            number = version["version"]
+            return f"version {number} was withdrawn; `safelight promote --to {number}` restores it"
+        return None
 
     def inputs(self) -> dict[str, Any]:
+        self.run.result("evaluate")
+        refuse_failed(self.run)
+        return self._inputs()
+
+    def _inputs(self) -> dict[str, Any]:
         return {
             "version": VERSION,
-            "checkpoint": final_checkpoint(self.run)["weights"],
-            "model": key_of(model_inputs(self.recipe, self.run.model, self.run.digests)),
-            "method": key_of(method_inputs(self.run)),
-            "metadata": key_of(self._metadata()),
-            **self.recipe.export.keyed("to"),
+            "name": self.recipe.name,
+            "checkpoint": chosen_checkpoint(self.run)["weights"],
+            "training": self.run.result("train").key,  # the files tell how they were made
+            **self.recipe.export.keyed("to", "checkpoint", "despite_gates"),
         }
 
     def outlook(self) -> Work:
         return Work(len(self.recipe.export.formats), 0, ", ".join(self.recipe.export.formats))
 
     def build(self, draft: Draft) -> Work:
-        checkpoint = final_checkpoint(self.run)["manifest"]
-        answer = self.run.in_child(
-            "exporting.export", checkpoint=checkpoint, folder=str(draft.folder), metadata=self._metadata()
-        )
+        checkpoint = chosen_checkpoint(self.run)
+        arguments = {"checkpoint": checkpoint["manifest"], "metadata": file_metadata(self.run, checkpoint)}
+        answer = self.run.in_child("exporting.export", folder=str(draft.folder), **arguments)
         draft.info["paths"] = answer["paths"]
+        (draft.folder / f"{self.recipe.name}.md").write_text(
+            model_card(self.run, checkpoint, answer["paths"]), "utf-8"
+        )
         return Work(
             len(answer["paths"]), 0, "each file reloaded and compared", {"differences": answer["differences"]}
         )
 
-    def _wrong_files(self, result: Result) -> dict[str, str]:
-        out = Folder(self.recipe.export.to)
-        found = {name: self.store.digests.of_file(out, name) for name in result.files}
-        return {
-            name: "differs" if found[name] else "is missing"
-            for name in found
-            if found[name] != result.files[name]
-        }
-
     def undelivered(self, result: Result) -> str | None:
-        return some([f"{name} {how}" for name, how in self._wrong_files(result).items()], 2) or None
+        wrong = _wrong_files(self.store, result, Folder(self.recipe.export.to))
+        current = Promotions(self.store, self.recipe.name).current
+        if not current or current["export"] != result.key:
+            return "it is not the published version"
+        return some([f"{name} {how}" for name, how in wrong.items()], 2) or None
 
     def deliver(self, result: Result) -> None:
-        out = Folder(self.recipe.export.to)
-        for name in self._wrong_files(result):
-            with self.store.local_file(result, name) as path:
-                out.put(name, path)
+        _copy_out(self.store, result, Folder(self.recipe.export.to))
+        checkpoint = chosen_checkpoint(self.run)
+        scores = json.loads(self.store.read(self.run.result("evaluate"), "scores.json"))["scores"]
+        facts = {"step": checkpoint["step"], "weights": checkpoint["weights"], "folder": result.folder}
+        Promotions(self.store, self.recipe.name).promote(
+            result.key, **facts, scores=scores[label_of(checkpoint["step"])]
+        )
 
     def review(self, result: Result) -> None:
         out = Folder(self.recipe.export.to)
         self.run.outcome.exports.update(
             {name: out.location(path) for name, path in result.info["paths"].items()}
         )
+        self.run.outcome.files["model card"] = out.location(f"{self.recipe.name}.md")

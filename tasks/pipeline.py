@@ -6,12 +6,14 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from ..configs.errors import SafelightError, Stale, UserError
+from ..configs.errors import GateFailed, SafelightError, Stale, UserError
 from ..store.results import Draft
 from .catalogue import STAGES, stage_names
 from .child import ChildFailed
+from .gates import refuse_failed
 from .planning import foresee
 from .prompts import check_controls
+from .report import write_report
 from .reports import Outcome, StageReport
 from .run import Run
 from .stage import Stage, Work
@@ -139,7 +141,12 @@ def execute(
                 if only:
                     _require(run, chosen[:-1], only)
                 _run_once(run, chosen, call)
+                refuse_failed(run)  # also when the run ends before export
+                write_report(run)
                 break
+            except GateFailed:
+                write_report(run)
+                raise
             except Stale as error:
                 if not remaining:
                     raise SafelightError(

@@ -26,6 +26,8 @@ def _foresee_stage(run: Run, name: str, waiting: str | None) -> StageReport:
     work: Work = decision.cached_work() if decision.result else stage.outlook()
     if decision.result:
         run.results[name] = decision.result
+        if name == "evaluate" or (name == "export" and not decision.reason):
+            stage.review(decision.result)
         if name == "priors":
             run.forget_data()
     return decision.report(name, "pending" if decision.reason else "cached", work)
@@ -45,8 +47,6 @@ def foresee(run: Run, names: Sequence[str]) -> list[StageReport]:
 def plan(run: Run) -> Outcome:
     check_controls(run.recipe)
     run.outcome.stages = foresee(run, stage_names(run))
-    if run.outcome.stages[-1].state == "cached":
-        STAGES["export"](run).review(run.results["export"])
     if run.store.exists:
         run.store.digests.save()
     run.outcome.status = "planned"

@@ -19,7 +19,12 @@ def check_locations(recipe: Recipe) -> None:
         url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != "alpha"
     ]
     folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
-    for setting, url in (("store", recipe.store), ("export.to", recipe.export.to)):
+    written = {
+        "store": recipe.store,
+        "export.to": recipe.export.to,
+        "train.tensorboard": recipe.train.tensorboard,
+    }
+    for setting, url in ((setting, url) for setting, url in written.items() if url):
         for folder in folders:
             if contains(folder, url):
                 raise UserError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..data.images import png_bytes
 from ..store.keys import key_of, seed_of
-from ..store.packs import ItemCache, ItemReader, packs_of
+from ..store.packs import ItemCache
 from ..store.results import Draft
 from ..trainer.pictures import Picture, drawing_inputs
 from .cached import CacheStage
@@ -60,10 +60,8 @@ class PriorsStage(CacheStage):
         self.run.in_child("sampling.draw", kind=self.name, space=key_of(self._drawing), orders=[order])
 
     def build(self, draft: Draft) -> Work:
-        work, index = self.filled()
-        reader = ItemReader(self.store, index)
+        work, reader = self.need.reader(self.fill, draft)
         for number, key in enumerate(self._pictures):
             (draft.folder / f"class-{number:05d}.png").write_bytes(png_bytes(reader.read(key)["image"]))
-        draft.uses.update(packs_of(index))
         self.run.forget_data()  # the datasets now have one more among them
         return work

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..configs.errors import UserError
-from ..configs.recipe import Prompt, Recipe
+from ..configs.quality import Prompt
+from ..configs.recipe import Recipe
 from ..data import images
 from ..data.captions import triggered
 from ..data.corpus import Example
@@ -27,6 +28,7 @@ class Row:
 
     pictures: list[Picture]
     control: np.ndarray | None
+    is_class: bool
 
 
 def read_control(location: str, size: tuple[int, int], recipe: Recipe, setting: str) -> np.ndarray:
@@ -64,7 +66,11 @@ def _own_prompts(run: Run) -> list[tuple[Prompt, Example | None]]:
 def rows_of(run: Run) -> list[Row]:
     recipe, settings, rows = run.recipe, run.recipe.evaluate, []
     asked: list[tuple[Prompt, Example | None]] = [(prompt, None) for prompt in settings.prompts or ()]
-    for index, (prompt, example) in enumerate(_own_prompts(run) if settings.prompts is None else asked):
+    asked = _own_prompts(run) if settings.prompts is None else asked
+    subjects = len(asked)
+    if class_prompt := settings.class_prompt or (asked and recipe.prior and recipe.prior.prompt):
+        asked.append((Prompt(prompt=class_prompt), None))
+    for index, (prompt, example) in enumerate(asked):
         size, control = prompt.size or recipe.buckets.size, None
         if prompt.control:
             control = read_control(prompt.control, size, recipe, "evaluate.prompts.control")
@@ -84,5 +90,11 @@ def rows_of(run: Run) -> list[Row]:
             seed=0,
             control=None if control is None else key_of([size, digest(control.tobytes())]),
         )
-        rows.append(Row([picture.model_copy(update={"seed": seed}) for seed in settings.seeds], control))
+        rows.append(
+            Row(
+                [picture.model_copy(update={"seed": seed}) for seed in settings.seeds],
+                control,
+                index >= subjects,
+            )
+        )
     return rows

@@ -21,6 +21,32 @@ class StageReport:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class GateReport:
+    name: str
+    state: str
+    """`passed`, `inconclusive` or `failed`."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """Whether the run learned, and which checkpoint to keep."""
+
+    verdict: str
+    """`learned`, `inconclusive` or `none`."""
+    message: str
+    checkpoint: int
+    """The step that is judged and exported."""
+    rule: str
+    recommended: int
+    gates: list[GateReport]
+    scores: dict[str, dict[str, float]]
+    """By model (`base`, `step-N`), then by score."""
+    missing: dict[str, str]
+    """Why each absent score is."""
+
+
 @dataclass
 class Outcome:
     """What a run did, and where its files are."""
@@ -32,6 +58,7 @@ class Outcome:
     files: dict[str, str] = field(default_factory=dict)
     """Other things to look at, such as the grid of samples."""
     notes: list[str] = field(default_factory=list)
+    evaluation: Judgement | None = None
 
 
 class Observer:

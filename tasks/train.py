@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from typing import Any
 
 from ..data import entries, images
 from ..data.models.weights import parameter_count
-from ..store.folder import Folder
 from ..store.keys import digest, key_of
 from ..store.results import Draft
 from ..trainer.pictures import model_inputs
-from ..trainer.trajectory import WEIGHTS, Trajectory
+from ..trainer.trajectory import Trajectory
 from .bucket import bucket_inputs
 from .child import ChildFailed
-from .run import Run
+from .gallery import Gallery, label_of
+from .inputs import described, method_inputs
 from .stage import Stage, Work
 from .text import notes_on_cut_captions
 
 VERSION = 1
 # These decide where phases end. `Trajectory` keys each checkpoint on as much of that as lies behind it.
 _LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
-_HOW_NOT_WHAT = ("executor", "device", "gradient_checkpointing", "save_every", "keep_checkpoints")
-
-
-def method_inputs(run: Run) -> dict[str, Any]:
-    """The method's settings, with each file's digest in place of its location."""
-    method = run.recipe.method.keyed("embedding_steps")
-    for table, name in ((method, "init"), *((token, "file") for token in method.get("tokens", ()))):
-        if name in table:
-            table[name] = run.store.digests.of_file(*Folder.of_file(table[name]))
-    return method
+_HOW_NOT_WHAT = ("executor", "device", "gradient_checkpointing", "sample_every", "tensorboard")
+_SAVING = ("save_every", "keep_checkpoints")
 
 
 class TrainStage(Stage):
@@ -51,14 +45,16 @@ class TrainStage(Stage):
             "prior weight": recipe.prior and recipe.prior.weight,
             "model": model_inputs(recipe, run.model, digests),
             "method": method_inputs(run),
-            "train": recipe.train.keyed(*_LENGTHS, *_HOW_NOT_WHAT),
+            "train": recipe.train.keyed(*_LENGTHS, *_HOW_NOT_WHAT, *_SAVING),
             "seed": recipe.seed,
         }
 
     def inputs(self) -> dict[str, Any]:
-        lengths = {name: value for name, value in self.recipe.train.keyed().items() if name in _LENGTHS}
+        lengths = {
+            name: value for name, value in self.recipe.train.keyed().items() if name in _LENGTHS + _SAVING
+        }
         lengths["embedding_steps"] = self.recipe.method.embedding_steps
-        return {**self._trajectory_inputs(), "lengths": lengths}
+        return {**self._trajectory_inputs(), "lengths": lengths, "check": self.recipe.check.keyed("gate")}
 
     @property
     def _kind(self) -> str:
@@ -106,7 +102,7 @@ class TrainStage(Stage):
             )
             remark += f"; starts over, as {why}"
         saved = min(
-            self.recipe.train.keep_checkpoints, -(-(trajectory.total - done) // self.recipe.train.save_every)
+            self.recipe.train.keep_checkpoints, -(-(trajectory.total - done) // trajectory.save_every)
         )
         return Work(
             trajectory.total - done, done, remark, {**figures, "bytes": saved * self._checkpoint_bytes()}
@@ -124,25 +120,49 @@ class TrainStage(Stage):
             )
         for note in notes:
             self.run.note(note)
-        answer = self._train()
+        started, answer = int(time.time()), self._train_with_previews()
         kept = [checkpoint for checkpoint in self._trajectory().kept() if not self.store.damage(checkpoint)]
         if not kept or kept[-1].info["step"] != answer["steps"]:
             raise self.store.stale(f"results/{self._kind}")
         for checkpoint in kept:
             draft.uses.update(checkpoint.needs)
             draft.uses[checkpoint.manifest] = digest(self.store.folder.read(checkpoint.manifest))
-        draft.info["notes"] = notes
-        draft.info["checkpoints"] = [
-            {"step": c.info["step"], "manifest": c.manifest, "weights": c.files[WEIGHTS]} for c in kept
-        ]
+        if answer["ended_because"]:
+            notes.append(f"Training ended at step {answer['steps']:,}, because {answer['ended_because']}.")
+        draft.info.update(notes=notes, started=started, trajectory=self._kind)
+        draft.info["checkpoints"] = [described(checkpoint) for checkpoint in kept]
         details = {**self.figures(), **answer}
         return Work(answer["steps"] - answer["resumed_at"], answer["resumed_at"], outlook.remark, details)
 
-    def _train(self) -> dict[str, Any]:
+    def _train_with_previews(self) -> dict[str, Any]:
+        """Training pauses for each, so that the two never share the card. Resuming is exact."""
+        trajectory, every = self._trajectory(), self.recipe.train.sample_every
+        done = max((checkpoint.info["step"] for checkpoint in trajectory.checkpoints()), default=0)
+        parts = []
+        for pause in (*(range(done - done % every + every, trajectory.total, every) if every else ()), None):
+            parts.append(self._train(pause))
+            if pause is None or parts[-1]["ended_because"]:
+                break
+            gallery = Gallery(self.run, [described(trajectory.checkpoints()[-1])])
+            if gallery.rows:
+                with self.store.draft() as draft:
+                    gallery.draw(draft)
+                location = self.run.journal.attach(f".{label_of(pause)}.png", gallery.grid(label_of(pause)))
+                self.run.note(f"Pictures at step {pause:,}: {location}")
+        reads = sum((Counter(part["reads"]) for part in parts), Counter())
+        seconds = sum(part["seconds_in_steps"] for part in parts)
+        return {
+            **parts[-1],
+            "resumed_at": parts[0]["resumed_at"],
+            "reads": dict(reads),
+            "seconds_in_steps": seconds,
+        }
+
+    def _train(self, pause: int | None) -> dict[str, Any]:
         """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
         run = self.run
         try:
-            return run.in_child("loop.train", kind=self._kind)
+            return run.in_child("loop.train", kind=self._kind, pause=pause)
         except ChildFailed as error:
             if not run.has_used_graphs or run.recipe.train.executor == "eager":
                 raise
@@ -150,8 +170,4 @@ class TrainStage(Stage):
             run.note(f"Training with CUDA graphs failed ({cause}). It goes on eagerly in a new process.")
         train = run.recipe.train.model_copy(update={"executor": "eager"})
         run.recipe = run.recipe.model_copy(update={"train": train})
-        return run.in_child("loop.train", kind=self._kind)
-
-
-def final_checkpoint(run: Run) -> dict[str, Any]:
-    return run.result("train").info["checkpoints"][-1]
+        return run.in_child("loop.train", kind=self._kind, pause=pause)

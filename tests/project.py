@@ -95,7 +95,9 @@ class Project:
             "datasets": [{"path": "data"}],
             "buckets": {"resolution": 64, "step": 32},
             "train": {"steps": 2, "learning_rate": 1e-3, "device": "cpu"},
-            "evaluate": {"prompts": [], "steps": 2, "seeds": [0]},
+            "evaluate": {"prompts": [], "steps": 2, "seeds": [0], "subject_model": "", "prompt_model": ""},
+            "validation": {"repeats": 1},
+            "check": {"items": 2, "gate": False},
         }
 
     def add_image(self, name, seed, caption=None, size=(64, 64)):

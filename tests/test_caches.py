@@ -247,7 +247,7 @@ def test_a_plan_of_an_unchanged_dataset_opens_no_file_of_it(filled, monkeypatch)
     filled.run("text")
     monkeypatch.setattr(Source, "read", None)
     stages = filled.plan(train={"steps": 6, "batch_size": 2})
-    assert stages.having("pending") == ["train", "export"]
+    assert stages.having("pending") == ["train", "evaluate", "export"]
     assert (stages["train"].details["steps"], stages["train"].details["views_per_image"]) == (6, 3)
 
 

@@ -46,10 +46,14 @@ def saved_steps(project):
     return [int(path.parent.name[:10]) for path in project.store.glob("results/checkpoint-*/*/*.json")]
 
 
+def heed_interrupts():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell has its background jobs ignore them
+
+
 def start(project):
     command = project.command("run", "recipe.toml", "--until", "train", "--json")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    return subprocess.Popen(command, cwd=project.root, **options)
+    return subprocess.Popen(command, cwd=project.root, preexec_fn=heed_interrupts, **options)
 
 
 def imported(stderr):
@@ -147,7 +151,7 @@ def test_ctrl_c_a_termination_and_a_killed_trainer_all_end_at_the_unbroken_weigh
         wait_for(lambda reached=reached: max(saved_steps(filled), default=0) > reached)
         os.killpg(process.pid, number)
         stdout, stderr = process.communicate()
-        assert process.returncode != 0
+        assert process.returncode == 1
         assert json.loads(stdout)["status"] == "stopped"
         assert f"Stopped at step {max(saved_steps(filled))} of 90, and saved" in stderr
         assert "Traceback" not in stderr

@@ -22,7 +22,10 @@ TOKENS = [{"token": "<a>", "init": "star", "vectors": 2}]
 
 def samples(project):
     folder = Path(project.last.outcome.files["grid"]).parent
-    return [np.array(Image.open(folder / model / "0-0.png"), int) for model in ("base", "tuned")]
+    return [
+        np.array(Image.open(folder / model / "0-0.png"), int)
+        for model in ("base", f"step-{project.last.outcome.evaluation.checkpoint}")
+    ]
 
 
 def drawn(pipe, prompt="a star"):

@@ -28,7 +28,12 @@ TOKEN_PROMPT = "a photo of a <sks> on a {} background"
 
 @pytest.fixture
 def stars(project):
-    project.set(buckets={"resolution": 128}, train=TRAIN)
+    project.set(
+        buckets={"resolution": 128},
+        train=TRAIN,
+        check={"items": None, "gate": True},
+        validation={"repeats": 2},
+    )
     return project
 
 

@@ -51,7 +51,9 @@ def resume(trajectory: Trajectory, learner: Learner, note: Callable[[str], None]
     return 0, []
 
 
-def save(trajectory: Trajectory, learner: Learner, step: int, metrics: Metrics, role: str) -> None:
+def save(
+    trajectory: Trajectory, learner: Learner, step: int, metrics: Metrics, role: str, milestone: bool = False
+) -> None:
     """`role` is why it is saved."""
     weights = {name: weight.detach().cpu().contiguous() for name, weight in learner.weights.items()}
     if not all(weight.isfinite().all() for weight in weights.values()):
@@ -62,6 +64,6 @@ def save(trajectory: Trajectory, learner: Learner, step: int, metrics: Metrics, 
         (draft.folder / "state.json").write_text(json.dumps(flattened(learner.state(), tensors)))
         save_file(tensors, draft.folder / "state.safetensors")
         (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(metrics))
-        draft.info.update(step=step, role=role)
+        draft.info.update(step=step, role=role, milestone=milestone)
         trajectory.store.publish(trajectory.kind, trajectory.key(step), {}, draft)
     trajectory.prune()

@@ -1,27 +1,81 @@
-"""The loss on held-out images, at noise and timesteps that never change."""
+"""The learning check during training: it measures, says what it sees, and can end the run."""
 
 from __future__ import annotations
 
-import torch
+import math
+import statistics
+from typing import Any
 
-from ..store.keys import seed_of
-from .batches import Loader
+from .checkpoints import Metrics
+from .evidence import NOT_MOVING, Difference, verdict
 from .job import Workspace
-from .learner import Learner
+from .learner import diverged
+from .probe import Probe
+
+_GRACE = 0.2  # of the steps, before a lack of gain is told
 
 
 class Monitor:
-    def __init__(self, workspace: Workspace, loader: Loader, learner: Learner) -> None:
-        self._loader, self._learner = loader, learner
-        repeats, corpus = workspace.recipe.validation.repeats, workspace.corpus
-        self._views = [
-            loader.plain_view(
-                example, (index + 0.5) / repeats, seed_of("validation", example.item.image, index)
-            )
-            for example in corpus.take(corpus.validation_rows.tolist())
-            for index in range(repeats)
-        ]
+    """Make it before any weights are loaded, as it measures the base model. Its history is in the metrics."""
 
-    def measure(self) -> dict[str, float]:
-        losses = [self._learner.measure(self._loader.batch([view])) for view in self._views]
-        return {"validation_loss": float(torch.cat(losses).mean())} if losses else {}
+    def __init__(self, workspace: Workspace, probe: Probe, total: int) -> None:
+        self._workspace, self._probe, self._total = workspace, probe, total
+        self._settings = workspace.recipe.check
+        self._base = probe.measure()
+        self._told: set[str] = set()
+
+    def _checks(self, metrics: Metrics) -> Metrics:
+        count = len(self._base["loss"])
+        return [row for row in metrics if len(row.get("item_losses") or ()) == count]
+
+    def _tell(self, topic: str, step: int, message: str) -> None:
+        if topic not in self._told and step < self._total:  # the end is for `evaluate` to judge
+            self._told.add(topic)
+            self._workspace.note(f"At step {step:,}: {message}")
+
+    def check(self, metrics: Metrics) -> bool:
+        """Add a check to the last row. Returns whether it is a milestone: the lowest held-out loss so far."""
+        row, earlier, losses = metrics[-1], self._checks(metrics), self._probe.measure()
+        if not all(map(math.isfinite, losses["loss"])):
+            raise diverged(row["step"])
+        found = verdict(self._base, losses, row["step"], self._probe.held_out)
+        row.update(self._figures(losses), verdict=found.state)
+        previous = earlier[-1]["item_losses"] if earlier else self._base["loss"]
+        best = max(earlier, key=lambda check: check["gain"], default=None)
+        if Difference.of_ratios(previous, losses["loss"]).is_nothing:
+            self._tell("moving", row["step"], NOT_MOVING)
+        elif found.state != "learned" and row["step"] >= _GRACE * self._total:
+            self._tell("gain", row["step"], found.message)
+        elif found.state == "learned" and "gain" in self._told:
+            self._tell("recovered", row["step"], found.message)
+        if self._probe.held_out and best:
+            rise = Difference.of_ratios(losses["loss"], best["item_losses"])
+            if rise.low > 0:
+                message = (
+                    f"The validation loss has turned upward, by {rise.percent()} since step {best['step']:,}."
+                )
+                self._tell("overfit", row["step"], f"{message} The model is starting to memorise its images.")
+        return self._probe.held_out and (best is None or row["gain"] > best["gain"])
+
+    def _figures(self, losses: dict[str, list[float]]) -> dict[str, Any]:
+        gain = Difference.of_ratios(self._base["loss"], losses["loss"])
+        figures = {
+            "validation_loss": statistics.geometric_mean([loss + 1e-30 for loss in losses["loss"]]),
+            "item_losses": losses["loss"],
+            "gain": gain.mean,
+            "gain_error": gain.error,
+        }
+        if "wrong" in losses:
+            figures["control_gain"] = math.expm1(Difference.of_ratios(losses["wrong"], losses["right"]).mean)
+        return figures
+
+    def reason_to_end(self, metrics: Metrics) -> str | None:
+        if not metrics or not metrics[-1].get("item_losses") or not (checks := self._checks(metrics)):
+            return None
+        step, gained = checks[-1]["step"], any(check["verdict"] == "learned" for check in checks)
+        if self._settings.on_no_gain == "stop" and not gained and step >= _GRACE * self._total:
+            return 'there is no gain, and check.on_no_gain is "stop"'
+        since_best = len(checks) - 1 - max(range(len(checks)), key=lambda index: checks[index]["gain"])
+        if self._settings.patience and since_best >= self._settings.patience:
+            return f"the loss has not fallen in {since_best} checks (check.patience)"
+        return None

@@ -8,6 +8,7 @@ from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..data.models.description import BaseModelInfo
 from ..data.models.weights import parameter_count
+from .board import writer_class
 from .job import Workspace
 from .optimizers import STATE_BYTES, optimizer_class
 from .runtime import GIB, Runtime
@@ -50,6 +51,8 @@ def check(workspace: Workspace) -> None:
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
     optimizer_class(recipe.train.optimizer)
+    if recipe.train.tensorboard:
+        writer_class()
     refuse_what_cannot_fit(recipe, workspace.model, runtime.memory)
     if runtime.device.type == "cpu" and recipe.train.device == "auto" and workspace.model.resolution >= 512:
         workspace.note("torch finds no GPU, so this runs on the CPU, where a full-size model takes days.")

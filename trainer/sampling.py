@@ -17,7 +17,7 @@ from .checkpoints import read_tensors
 from .encoders import ImageCoder, image_tensor
 from .families import family_of
 from .families.base import Batch, Networks
-from .formats import FORMATS
+from .formats import FORMATS, as_exported
 from .job import Workspace
 from .methods import Method
 from .pictures import Picture
@@ -96,7 +96,9 @@ def draw(workspace: Workspace, kind: str, space: str, orders: list[dict[str, Any
 
     workspace.progress(0, total)
     for order in orders:
-        weights = read_tensors(store, store.required(order["checkpoint"])) if order["checkpoint"] else None
+        weights = None
+        if order["checkpoint"]:
+            weights = as_exported(read_tensors(store, store.required(order["checkpoint"])), workspace.recipe)
         painter = Painter(workspace, order["tuned"], weights)
         keys = list(order["pictures"])
         for start in range(0, len(keys), _ROUND):

@@ -22,6 +22,7 @@ class Trajectory:
         self.store, self.kind, self._recipe, self._since = store, kind, recipe, since
         self.phases = phases(recipe, steps)
         self.total = self.phases[-1].end
+        self.save_every = recipe.train.save_every or min(1000, max(20, -(-self.total // 5)))
 
     def key(self, step: int) -> str:
         falls = self._recipe.train.schedule != "constant"
@@ -43,10 +44,12 @@ class Trajectory:
         ]
 
     def kept(self) -> list[Result]:
-        """The latest few."""
+        """The latest few, and the latest milestone."""
         *earlier, last = self.checkpoints()
         earlier = [checkpoint for checkpoint in earlier if checkpoint.info["role"] != STOP]
-        return [*earlier, last][-self._recipe.train.keep_checkpoints :]
+        milestone = [checkpoint for checkpoint in (*earlier, last) if checkpoint.info["milestone"]][-1:]
+        latest = [*earlier, last][-self._recipe.train.keep_checkpoints :]
+        return [checkpoint for checkpoint in milestone if checkpoint not in latest] + latest
 
     def prune(self) -> None:
         """What a finished run kept stays, since its result points there; `gc` takes it in time."""

@@ -20,6 +20,8 @@ class Family:
     configs: str
     """The hub repository that a single file's configs and tokenizers come from."""
     guidance: float
+    pipeline: str = "StableDiffusionPipeline"
+    """Its class in diffusers."""
     methods: tuple[str, ...] = ("lora", "textual_inversion", "pivotal", "full")
     denoiser: str = "unet"
     has_clip_skip: bool = False
@@ -54,6 +56,7 @@ FAMILIES = {
         },
         "stabilityai/stable-diffusion-xl-base-1.0",
         guidance=5.0,
+        pipeline="StableDiffusionXLPipeline",
         methods=(*Family.methods, "lllite"),
     ),
 }

@@ -33,10 +33,10 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None, setting: str) -> None:
         import huggingface_hub as hub
-        from huggingface_hub import errors
+        from huggingface_hub import errors, utils
 
-        hub.utils.disable_progress_bars()
-        hub.logging.set_verbosity_error()
+        utils.disable_progress_bars()
+        utils.logging.set_verbosity_error()
         self._name, self._setting, self._revision = name, setting, revision
         self._online = True
         try:

@@ -33,7 +33,6 @@ def _run_clip(encoder: Any, ids: Tensor) -> Any:
 
 
 class StableDiffusion1(Family):
-    pipeline_class = "StableDiffusionPipeline"
     _text_prefixes: tuple[str, ...] = ("lora_te",)
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
@@ -97,13 +96,13 @@ class StableDiffusion1(Family):
 
     def pipeline(self, networks: Networks) -> Any:
         parts = {name: networks.get(name) for name in self.model.components}
-        return getattr(diffusers, self.pipeline_class)(
+        return getattr(diffusers, self.model.family.pipeline)(
             **parts, **self._accessories(), **self._pipeline_options()
         )
 
     def pipeline_from_single_file(self, path: str, dtype: torch.dtype) -> Any:
         absent = {name: value for name, value in self._pipeline_options().items() if value is None}
-        return getattr(diffusers, self.pipeline_class).from_single_file(
+        return getattr(diffusers, self.model.family.pipeline).from_single_file(
             path,
             config=self.model.folder,
             torch_dtype=dtype,
@@ -193,7 +192,6 @@ class StableDiffusion2(StableDiffusion1):
 
 
 class StableDiffusionXL(StableDiffusion1):
-    pipeline_class = "StableDiffusionXLPipeline"
     _text_prefixes = ("lora_te1", "lora_te2")
 
     def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from .base import Format
+from torch import Tensor
+
+from ...configs.recipe import Recipe
+from .base import Format, Weights
 from .embedding import Embedding
 from .lllite import LLLite
 from .lora import Diffusers, Kohya
@@ -16,3 +19,13 @@ FORMATS: dict[str, type[Format]] = {
     "pipeline": Pipeline,
     "checkpoint": Checkpoint,
 }
+
+
+def as_exported(weights: Weights, recipe: Recipe) -> dict[str, Tensor]:
+    """Rounded as their files will be, so that what is scored is what users load."""
+    forms = {FORMATS[name].part: FORMATS[name] for name in recipe.export.formats}
+    main = next((form for part, form in forms.items() if part != "embeddings"), Embedding)
+    return {
+        name: weight.to((Embedding if name.startswith("embeddings.") else main).dtype_for(recipe))
+        for name, weight in weights.items()
+    }

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...configs.errors import UserError
+from ...configs.recipe import Recipe
 from ..families.base import Family
 from ..methods import Method
 
@@ -27,10 +28,13 @@ class Format(ABC):
 
     def __init__(self, family: Family, metadata: Mapping[str, str]) -> None:
         self.family, self.recipe = family, family.recipe
-        precision = self.recipe.export.precision
-        self.dtype: torch.dtype = getattr(torch, precision) if precision else self.default_dtype
+        self.dtype = self.dtype_for(self.recipe)
         self.metadata = {**metadata, **family.metadata()}
         self.metadata["modelspec.architecture"] += self.kind
+
+    @classmethod
+    def dtype_for(cls, recipe: Recipe) -> torch.dtype:
+        return getattr(torch, recipe.export.precision) if recipe.export.precision else cls.default_dtype
 
     @abstractmethod
     def write(self, weights: Weights, path: Path) -> None: ...

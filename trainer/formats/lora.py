@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from .base import Format, Weights
@@ -45,8 +46,14 @@ class Kohya(Format):
     def write(self, weights: Weights, path: Path) -> None:
         method = self.recipe.method
         network = {"module": "networks.lora", "dim": str(method.rank), "alpha": str(method.alpha)}
+        tensors = self.tensors(weights)
+        data = save(tensors)
+        model_hash = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
         self._save(
-            self.tensors(weights), path, **{f"ss_network_{key}": text for key, text in network.items()}
+            tensors,
+            path,
+            sshs_model_hash=model_hash,
+            **{f"ss_network_{k}": text for k, text in network.items()},
         )
 
     def apply(self, pipeline: Any, path: Path) -> None:

@@ -1,0 +1,111 @@
+"""Choosing a checkpoint, and judging whether it may be published. Done afresh on every run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..configs.errors import GateFailed, UserError
+from ..configs.quality import Gate
+from ..store.promotions import Promotions
+from ..store.results import Result
+from ..trainer.evidence import Difference, verdict
+from .gallery import BASE, label_of
+from .reports import GateReport, Judgement
+from .run import Run, Undecided
+from .scores import Values, overall
+
+_LEARNING = {"learned": "passed", "inconclusive": "inconclusive", "none": "failed"}
+
+
+def chosen_checkpoint(run: Run) -> dict[str, Any]:
+    checkpoints = {checkpoint["step"]: checkpoint for checkpoint in run.result("train").info["checkpoints"]}
+    wish = run.recipe.export.checkpoint
+    if wish == "recommended":
+        return checkpoints[run.result("evaluate").info["recommended"]]
+    if wish != "last" and wish not in checkpoints:
+        kept = ", ".join(map(str, checkpoints))
+        raise UserError(f"export.checkpoint: no checkpoint of step {wish} is kept. Choose from {kept}.")
+    return checkpoints[max(checkpoints) if wish == "last" else wish]
+
+
+def _within(gate: Gate, low: float, high: float) -> bool:
+    """Whether some value from `low` to `high` meets the gate."""
+    return (gate.min is None or high >= gate.min) and (gate.max is None or low <= gate.max)
+
+
+def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weights: str) -> tuple[str, str]:
+    value = overall(gate.score, values)
+    limits = " and ".join(
+        f"{word} {n:g}" for word, n in (("at least", gate.min), ("at most", gate.max)) if n is not None
+    )
+    if gate.against == "absolute":
+        return "passed" if _within(
+            gate, value, value
+        ) else "failed", f"{gate.score} is {value:.4g}, and must be {limits}."
+    if not promoted or promoted["weights"] == weights:
+        return (
+            "passed",
+            "This is the published model." if promoted else "Nothing is published yet to compare with.",
+        )
+    if not (old := promoted["scores"].get(gate.score)):
+        return "inconclusive", f"The published model has no {gate.score}."
+    if shared := values.keys() & old.keys():
+        change = Difference.of([values[name] - old[name] for name in sorted(shared)])
+    else:  # other prompts or other images: nothing to pair
+        change = Difference(value - overall(gate.score, old), 0, 1)
+    told = (
+        f"{gate.score} changed by {change.mean:+.3g} ± {change.error:.2g} from version "
+        f"{promoted['version']}, and the change must be {limits}."
+    )
+    if _within(gate, change.mean, change.mean):
+        return "passed", told
+    return "inconclusive" if change.count > 1 and _within(gate, change.low, change.high) else "failed", told
+
+
+def judge(run: Run, evaluation: Result, measured: Mapping[str, Any], missing: dict[str, str]) -> None:
+    """Leaves its findings in the run's outcome. `refuse_failed` acts on them."""
+    checkpoint, info = chosen_checkpoint(run), evaluation.info
+    label, promoted = label_of(checkpoint["step"]), Promotions(run.store, run.recipe.name).current
+    steps = run.result("train").info["checkpoints"][-1]["step"]
+    learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
+    gates = (
+        [GateReport("learning", _LEARNING[learning.state], learning.message)] if run.recipe.check.gate else []
+    )
+    for gate in run.recipe.gates:
+        if values := measured["scores"][label].get(gate.score):
+            gates.append(GateReport(gate.score, *_judged(gate, values, promoted, checkpoint["weights"])))
+        else:
+            gates.append(GateReport(gate.score, "failed", f"{gate.score} is missing: {missing[gate.score]}"))
+    scores = {
+        model: {n: overall(n, v) for n, v in found.items()} for model, found in measured["scores"].items()
+    }
+    rule = info["rule"] if run.recipe.export.checkpoint == "recommended" else "as export.checkpoint says"
+    run.outcome.evaluation = Judgement(
+        learning.state,
+        learning.message,
+        checkpoint["step"],
+        rule,
+        info["recommended"],
+        gates,
+        scores,
+        missing,
+    )
+    for report in gates:
+        if report.state == "inconclusive" or (report.state == "failed" and run.recipe.export.despite_gates):
+            run.note(
+                f"{'Warning' if report.state == 'inconclusive' else 'Exporting anyway'}: {report.message}"
+            )
+
+
+def refuse_failed(run: Run) -> None:
+    judgement = run.outcome.evaluation
+    failed = [gate for gate in judgement.gates if gate.state == "failed"] if judgement else []
+    if failed and not run.recipe.export.despite_gates:
+        if run.planning:
+            raise Undecided(f"the {failed[0].name} gate fails, so nothing would be published")
+        raise GateFailed(
+            " ".join(f"The {gate.name} gate failed. {gate.message}" for gate in failed)
+            + "\nThe published files are as they were, and the checkpoints are kept. "
+            "To publish all the same, add --export-anyway."
+        )
