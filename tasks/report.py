@@ -47,7 +47,7 @@ def _charts(run: Run, judgement: Judgement) -> list[dict[str, Any]]:
     return [
         charts.chart(
             title,
-            [(0, base[name])] * (name in base) + points,
+            [(0, base[name]), *points] if name in base else points,
             len(metrics),
             judgement.checkpoint,
             base.get(name),
