@@ -74,12 +74,11 @@ def run(
 @app.command()
 def plan(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what would run, and why."""
-    from ..configs import load_recipe
     from .answers import answering
-    from .running import plan_recipe
+    from .running import opened_recipe, plan_recipe
 
     with answering(as_json) as answer:
-        plan_recipe(load_recipe(recipe, overrides or ()), answer, quiet=as_json)
+        plan_recipe(opened_recipe(recipe, overrides), answer, quiet=as_json)
 
 
 @app.command()
@@ -92,12 +91,12 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what the model will be shown."""
-    from ..configs import load_recipe
     from .answers import answering
     from .inspecting import inspect_recipe
+    from .running import opened_recipe
 
     with answering(as_json) as answer:
-        inspect_recipe(load_recipe(recipe, overrides or ()), previews, answer, quiet=as_json)
+        inspect_recipe(opened_recipe(recipe, overrides), previews, answer, quiet=as_json)
 
 
 @app.command()
@@ -114,15 +113,15 @@ def sample(
     as_json: AsJson = False,
 ) -> None:
     """Draw one picture with the recipe's exported files."""
-    from ..configs import load_recipe
     from ..tasks.sample import draw_sample
     from .answers import answering
+    from .running import opened_recipe
     from .terminal import Display, say
 
     with answering(as_json) as answer:
         with Display() as display:
             display.working("sample")
-            draw_sample(load_recipe(recipe, overrides or ()), display, prompt, negative, control, seed, out)
+            draw_sample(opened_recipe(recipe, overrides), display, prompt, negative, control, seed, out)
         answer.update(status="done", picture=str(out.absolute()))
         say(f"Wrote {out}")
 
@@ -137,13 +136,13 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Open the report of the recipe's last run."""
-    from ..configs import load_recipe
     from .answers import answering
     from .published import show_report
+    from .running import opened_recipe
 
     with answering(as_json) as answer:
         show_report(
-            load_recipe(recipe, overrides or ()), out, sys.stdout.isatty() and not (out or as_json), answer
+            opened_recipe(recipe, overrides), out, sys.stdout.isatty() and not (out or as_json), answer
         )
 
 
@@ -156,12 +155,47 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """List the published versions, or go back to one."""
-    from ..configs import load_recipe
     from . import published
+    from .answers import answering
+    from .running import opened_recipe
+
+    with answering(as_json) as answer:
+        published.promote(opened_recipe(recipe, overrides), to, back, answer)
+
+
+@app.command()
+def serve(
+    recipe: RecipeArgument,
+    cron: Annotated[str | None, typer.Option(help='When to run, as in "0 3 * * *".')] = None,
+    timezone: Annotated[str | None, typer.Option(help="Of the schedule. Default: UTC.")] = None,
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, help="Of the local server, if none is configured.")
+    ] = 4200,
+    overrides: Overrides = None,
+) -> None:
+    """Serve the recipe as Prefect deployments, on a schedule."""
+    from . import serving
+    from .answers import answering
+
+    with answering(as_json=False):
+        serving.serve(recipe, overrides or (), cron, timezone, port)
+
+
+@app.command()
+def sweep(
+    recipe: RecipeArgument,
+    overrides: Annotated[
+        list[str], typer.Option("--set", metavar="SETTING=A,B", help="Values to try, as in method.rank=8,16.")
+    ],
+    rank_by: Annotated[str, typer.Option(metavar="SCORE", help="The score to rank by.")] = "validation_loss",
+    as_json: AsJson = False,
+) -> None:
+    """Run every combination of some settings, and rank the results."""
+    from . import sweeping
     from .answers import answering
 
     with answering(as_json) as answer:
-        published.promote(load_recipe(recipe, overrides or ()), to, back, answer)
+        sweeping.sweep(recipe, overrides, rank_by, answer)
 
 
 @app.command()

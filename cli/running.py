@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..configs import Recipe
+from ..configs import Recipe, load_recipe
 from ..tasks.pipeline import check_selection
 from ..tasks.planning import plan
 from ..tasks.reports import Outcome, observer
@@ -16,10 +17,29 @@ from ..tasks.run import Run
 from .terminal import Display, show_outcome
 
 
-def _keep_prefect_off_the_terminal() -> None:
+@contextlib.contextmanager
+def flow_session() -> Iterator[Any]:
+    """Yields the flow, with a server to run it on and with Prefect's logs kept off the terminal."""
     # Not by its logging level, which would empty the UI's logs too.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     logging.lastResort = logging.NullHandler()
+    from ..flows._server import prefect_api
+
+    with prefect_api():
+        from ..flows import finetune
+
+        yield finetune
+
+
+def opened_recipe(location: str, overrides: Sequence[str] | None) -> Recipe:
+    """For the commands that run no flow. Only a recipe that names a block makes them load Prefect."""
+    recipe = load_recipe(location, overrides or ())
+    if recipe.credentials:
+        with flow_session():
+            from ..flows._credentials import apply_credentials
+
+            apply_credentials(recipe.credentials)
+    return recipe
 
 
 def run_recipe(
@@ -31,18 +51,14 @@ def run_recipe(
     only: str | None = None,
     force: Sequence[str] = (),
 ) -> Outcome:
-    check_selection(Run(recipe), until, only, force)  # a typo should not wait for a server to start
-    _keep_prefect_off_the_terminal()
-    from ..flows._server import prefect_api
-
+    if not recipe.credentials:
+        check_selection(Run(recipe), until, only, force)  # a typo should not wait for a server to start
     display = Display()
     observer.set(display)
     try:
         with display:
             display.working("starting")
-            with prefect_api():
-                from ..flows import finetune
-
+            with flow_session() as finetune:
                 return finetune(recipe, until, only, list(force))
     finally:
         if display.outcome:

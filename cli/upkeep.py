@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..configs import SafelightError, UserError, load_recipe
+from ..configs import SafelightError, UserError
 from ..configs.locations import absolute
 from ..store import upkeep
 from ..store.folder import Folder
 from ..store.results import Store
+from .running import opened_recipe
 from .terminal import out, say, size_text, table
 
 
 def open_store(location: str, overrides: Sequence[str]) -> Store:
     url = absolute(location)
     folder, name = Folder.of_file(url)
-    store = Store(load_recipe(location, overrides).store if folder.stat(name) else url)
+    store = Store(opened_recipe(location, overrides).store if folder.stat(name) else url)
     if not store.exists:
         raise UserError(f"There is no store at {store.folder.url}. Give a recipe that has run, or its store.")
     return store

@@ -131,6 +131,8 @@ class Cache(Section):
     """If false, the text encoders run at every step."""
     precision: Precision = "auto"
     """Of the VAE and frozen text encoders. `auto` is bfloat16 on cards that have it, else float32."""
+    local_gb: Annotated[float, Field(ge=0)] = 20
+    """How much of a remote store training keeps on the local disk."""
 
 
 class Validation(Section):

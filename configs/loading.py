@@ -167,5 +167,8 @@ def _plainly(detail: Mapping[str, Any]) -> str:
     if detail["type"] == "model_type":
         return "should be a table of settings."
     value = detail["input"]
-    shown = f", not {value!r}" if isinstance(value, int | float | str) and "@" not in str(value) else ""
+    is_shown = (
+        isinstance(value, int | float | str) and "@" not in str(value) and "credentials" not in detail["loc"]
+    )
+    shown = f", not {value!r}" if is_shown else ""
     return f"{detail['msg'].removeprefix('Input ')}{shown[:80]}."

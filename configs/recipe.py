@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from .cluster import Cluster
 from .data import Buckets, Cache, Captions, Dataset, Scan, Validation
 from .method import KINDS, Method
 from .quality import Check, Evaluate, Gate
@@ -64,6 +65,8 @@ class Train(Section):
     """Training repeats this many times, each restarting the schedule."""
     train_text_encoder_cycles: Annotated[int, Field(ge=0)] | None = None
     """Text encoders and embeddings train, and dropout is on, in this many cycles only. Default: all."""
+    start_from: Literal["base", "promoted"] = "base"
+    """With `promoted`, a run whose inputs have changed goes on from the published model's weights."""
     batch_size: Count = 1
     """Images in one forward pass."""
     accumulation: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -146,6 +149,8 @@ class Recipe(Section):
     """Fixes the adapter's start, the batch order, the noise and the class images."""
     store: Location = ".safelight"
     """Where caches, checkpoints and results are kept. Recipes can share one."""
+    credentials: Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")] | None = None
+    """A Prefect block such as `aws-credentials/nightly`. Default: those in the environment."""
     model: Model
     datasets: Annotated[tuple[Dataset, ...], Field(min_length=1)]
     scan: Scan = Scan()
@@ -160,6 +165,12 @@ class Recipe(Section):
     evaluate: Evaluate = Evaluate()
     gates: tuple[Gate, ...] = ()
     export: Export = Export()
+    cluster: Cluster = Cluster()
+
+    @property
+    def whole_batch(self) -> int:
+        """Over all the processes that train."""
+        return self.train.batch_size * self.cluster.size
 
     @property
     def caches_text(self) -> bool:
@@ -189,6 +200,8 @@ class Recipe(Section):
                 raise ValueError(f'{kind} would ignore control; remove it, or set method.kind = "lllite"')
         if not self.method.needs_control and any(gate.score == "control_gain" for gate in self.gates):
             raise ValueError(f"gates: {kind} has no control_gain; remove that gate")
+        if self.cluster.nodes > 1 and self.train.sample_every:
+            raise ValueError("train.sample_every pauses training, which several nodes cannot; remove it")
         text_cycles = self.train.train_text_encoder_cycles
         if text_cycles is not None:
             if text_cycles and not self.method.changes_text:

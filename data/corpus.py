@@ -114,7 +114,7 @@ class Corpus:
 
     def _order(self, rows: np.ndarray, stream: str) -> BatchOrder:
         buckets = self.column("width").astype(np.int64) << 20 | self.column("height")
-        size, seed = self._recipe.train.batch_size, seed_of(self._recipe.seed, stream)
+        size, seed = self._recipe.whole_batch, seed_of(self._recipe.seed, stream)
         return BatchOrder(rows, self._ids[rows], buckets[rows], self.column("repeats")[rows], size, seed)
 
     @functools.cached_property

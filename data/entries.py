@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..configs.errors import Stale
+from ..configs.locations import is_url
 from ..configs.recipe import Recipe
 from ..store.keys import digest, key_of
 from . import images
@@ -85,6 +86,10 @@ class Pixels:
 
     def __init__(self, recipe: Recipe, sources: Sequence[Source], downscale: int) -> None:
         self._buckets, self._sources, self._downscale = recipe.buckets, sources, downscale
+
+    @property
+    def are_local(self) -> bool:
+        return not any(is_url(source.dataset.images or source.dataset.path) for source in self._sources)
 
     def _bytes(self, example: Example, blob_text: str, expected: str) -> bytes:
         source, blob = self._sources[example.item.dataset], Blob.decode(blob_text)

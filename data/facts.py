@@ -17,7 +17,7 @@ from . import images
 from .readers.source import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Blob, Source
 
 _BATCH = 32
-_THREADS = 8
+_THREADS = 16
 
 
 class Facts(NamedTuple):

@@ -1,34 +1,32 @@
-"""The flow."""
+"""The flows."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import Literal
 
-from prefect import flow, get_client, get_run_logger
+from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
 from ..configs import Recipe, load_recipe
+from ..tasks.joining import join
 from ..tasks.pipeline import execute
 from ..tasks.reports import Observer, Outcome, StageReport, observer
 from ..tasks.run import Run
-from ..tasks.wrapper import as_task
+from ..tasks.wrapper import as_task, shards_as_tasks
+from ._artifacts import UiObserver, create_artifacts
+from ._credentials import apply_credentials
 from ._server import is_temporary
 
-
-class _LogObserver(Observer):
-    """Tells Prefect's log, for a flow that is not run from Safelight's command line."""
-
-    def note(self, stage: str, message: str) -> None:
-        get_run_logger().warning("%s: %s", stage, message)
-
-    def finished(self, report: StageReport) -> None:
-        get_run_logger().info("%s %s: %s", report.name, report.state, report.reason)
+StageName = Literal["priors", "scan", "bucket", "latents", "text", "train", "evaluate", "export"]
 
 
-def _wait_for_task_states(count: int) -> None:
+def _wait_for_task_states(names: set[str]) -> None:
     """Task states reach the server as events, and a temporary server would end before the last arrive."""
     deadline = time.monotonic() + 5
     with get_client(sync_client=True) as client:
@@ -36,37 +34,73 @@ def _wait_for_task_states(count: int) -> None:
             runs = client.read_task_runs(
                 flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
             )
-            if len(runs) >= count and all(run.state and run.state.is_final() for run in runs):
+            if names <= {run.name for run in runs} and all(
+                run.state and run.state.is_final() for run in runs
+            ):
                 return
             time.sleep(0.1)
 
 
-@flow(name="finetune", validate_parameters=False, persist_result=False)
-def finetune(
-    recipe: Recipe | str | Path,
-    until: str | None = None,
-    only: str | None = None,
-    force: list[str] | None = None,
-) -> Outcome:
-    """Fine-tune a model as a recipe says, and export it. Stages whose inputs are unchanged do not run.
+def _run_name() -> str:
+    recipe, now = flow_run.parameters["recipe"], datetime.now().astimezone()
+    name = recipe.name if isinstance(recipe, Recipe) else PurePosixPath(str(recipe).partition("?")[0]).stem
+    chosen = flow_run.parameters.get("stage") or flow_run.parameters.get("only")
+    return re.sub(r"[^\w. -]+", "-", " ".join(filter(None, [name[:60], chosen, f"{now:%Y-%m-%d %H.%M}"])))
 
-    Args:
-        recipe: The recipe, or the path or URL of its TOML file.
-        until: Stop after this stage.
-        only: Run this stage alone. Those before it must be in the store.
-        force: Run these stages afresh, even if they are cached.
-    """
-    run, started = Run(load_recipe(recipe), observer.get() or _LogObserver()), []
+
+def _run(recipe: Recipe, until: str | None, only: str | None, force: Sequence[str]) -> Outcome:
+    if recipe.credentials:
+        apply_credentials(recipe.credentials)
+    run, started = Run(recipe, UiObserver(observer.get() or Observer())), []
+    if recipe.cluster.node:
+        return join(run)
+    run.fan_out = shards_as_tasks
 
     def call(run: Run, name: str, upstream: Sequence[StageReport]) -> StageReport:
         started.append(name)
         return as_task(run, name, upstream)
 
     try:
-        return execute(
-            run, until=until, only=only, force=[force] if isinstance(force, str) else force or (), call=call
-        )
+        return execute(run, until=until, only=only, force=force, call=call)
     finally:
+        create_artifacts(run)
         if is_temporary(get_current_settings().api.url):
             with contextlib.suppress(Exception):  # the record of a run matters less than its outcome
-                _wait_for_task_states(len(started))
+                _wait_for_task_states(set(started))
+
+
+@flow(name="finetune", flow_run_name=_run_name, validate_parameters=False, persist_result=False)
+def finetune(
+    recipe: str | Recipe | Path,
+    until: StageName | None = None,
+    only: StageName | None = None,
+    force: list[StageName] | None = None,
+    set: list[str] | None = None,
+) -> Outcome:
+    """Fine-tune a model as a recipe says, and export it. Stages whose inputs are unchanged do not run.
+
+    Args:
+        recipe: The path or URL of a recipe's TOML file, or the recipe itself.
+        until: Stop after this stage.
+        only: Run this stage alone. Those before it must be in the store.
+        force: Run these stages afresh, even if they are cached.
+        set: Overrides of the recipe, such as train.steps=500.
+    """
+    return _run(
+        load_recipe(recipe, set or ()), until, only, [force] if isinstance(force, str) else force or ()
+    )
+
+
+@flow(name="stage", flow_run_name=_run_name, validate_parameters=False, persist_result=False)
+def stage(
+    recipe: str | Recipe | Path, stage: StageName, force: bool = False, set: list[str] | None = None
+) -> Outcome:
+    """Run one stage of a recipe. Those before it must be in the store.
+
+    Args:
+        recipe: The path or URL of a recipe's TOML file, or the recipe itself.
+        stage: The stage.
+        force: Run it afresh, even if it is cached.
+        set: Overrides of the recipe, such as train.steps=500.
+    """
+    return _run(load_recipe(recipe, set or ()), None, stage, [stage] if force else [])

@@ -27,7 +27,6 @@ _PRIVATE = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
-_TEMPORARY = {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL"}
 _START_SECONDS = 180
 _own_urls: set[str] = set()
 
@@ -37,8 +36,11 @@ def is_temporary(url: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def prefect_api() -> Iterator[None]:
-    """Within this, Prefect has a server to talk to: the configured one, or else a temporary one."""
+def prefect_api(ui_port: int = 0) -> Iterator[str | None]:
+    """Within this, Prefect has a server to talk to: the configured one, or else one whose URL is yielded.
+
+    With `ui_port` that is a whole server, with its scheduler and its UI.
+    """
     for name, value in _PRIVATE.items():
         os.environ.setdefault(name, value)
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -46,12 +48,12 @@ def prefect_api() -> Iterator[None]:
     settings = get_current_settings()
     if settings.api.url:
         _check_reachable(settings.api.url)
-        yield
+        yield None
         return
-    with _temporary_server(Path(settings.home)) as url, temporary_settings({PREFECT_API_URL: url}):
+    with _own_server(Path(settings.home), ui_port) as url, temporary_settings({PREFECT_API_URL: url}):
         _own_urls.add(url)
         try:
-            yield
+            yield url
         finally:
             _flush()
 
@@ -77,15 +79,23 @@ def _flush() -> None:
 
 
 @contextlib.contextmanager
-def _temporary_server(home: Path) -> Iterator[str]:
+def _own_server(home: Path, ui_port: int) -> Iterator[str]:
     from filelock import FileLock
 
+    if ui_port:
+        try:
+            socket.create_server(("127.0.0.1", ui_port)).close()
+        except OSError:
+            raise UserError(
+                f"--port: {ui_port} is in use. Choose another, or set PREFECT_API_URL if that "
+                f"is a Prefect server."
+            ) from None
+    ui = {"PREFECT_UI_ENABLED": str(bool(ui_port)), "PREFECT_SERVER_UI_API_URL": "/api"}
+    env = {**os.environ, **ui, "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL"}
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile() as log, contextlib.ExitStack() as cleanup:
         with FileLock(home / "safelight-start.lock"):  # two starts must not migrate the database at once
-            process = start_python(
-                __name__, env={**os.environ, **_TEMPORARY}, stdout=subprocess.PIPE, stderr=log
-            )
+            process = start_python(__name__, str(ui_port), env=env, stdout=subprocess.PIPE, stderr=log)
             cleanup.callback(end_process, process)
             # Meanwhile, what the flow needs: each takes a second or more.
             __import__("prefect.flow_engine")
@@ -105,14 +115,14 @@ def _port(process: subprocess.Popen[bytes], log: IO[bytes]) -> int:
     except ValueError:
         cause = tail(log).strip().rpartition("\n")[2]
         raise SafelightError(
-            f"Prefect's temporary server did not start ({cause}). "
+            f"Prefect's server did not start ({cause}). "
             "Set PREFECT_HOME to a new folder, or PREFECT_API_URL to a running server."
         ) from None
     finally:
         patience.cancel()
 
 
-def _serve() -> None:
+def _serve(ui_port: int) -> None:
     """Prints its port once it is ready, and ends when standard input closes."""
     ready = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -126,9 +136,9 @@ def _serve() -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server(("127.0.0.1", ui_port))
     server = uvicorn.Server(
-        uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
+        uvicorn.Config(create_app(ephemeral=not ui_port, final=True), log_level="error", lifespan="on")
     )
 
     def announce() -> None:
@@ -141,4 +151,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(int(sys.argv[1]))

@@ -17,6 +17,8 @@ from ..configs.errors import UserError
 from ..configs.locations import is_url, parent
 
 _CHUNK = 8 * 2**20
+# Otherwise s3fs asks for each object's size before it reads it, and reads far ahead in archives.
+_OPTIONS = {"s3": {"max_concurrency": 1, "default_block_size": 8 * 2**20}}
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
@@ -45,6 +47,20 @@ def _remote_stat(info: dict[str, Any]) -> Stat:
     return Stat(info["size"], modified, f"{info['size']}:{tag}" if tag else "")
 
 
+def _check_credentials(system: Any, url: str) -> None:
+    """s3fs finds out only at its first request, and then says neither where nor what to do."""
+    if url.startswith("s3") and not system.anon and not getattr(system, "has_credentials", False):
+        from fsspec.asyn import sync
+
+        system.connect()
+        if not (system.key or sync(system.loop, system.session.get_credentials)):
+            raise UserError(
+                f"{url}: there are no S3 credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                "or name a Prefect block in the recipe's credentials."
+            )
+        system.has_credentials = True
+
+
 class Folder:
     """Names are relative to the folder and use `/`. They are never taken as patterns."""
 
@@ -56,11 +72,14 @@ class Folder:
             import fsspec
 
             try:
-                self._system, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+                self._system, self._root = fsspec.url_to_fs(
+                    url, use_listings_cache=False, **_OPTIONS.get(url.partition(":")[0], {})
+                )
             except (ImportError, ValueError) as error:
                 extra = _EXTRAS.get(url.partition(":")[0])
                 fix = f"Install it with: pip install 'safelight[{extra}]'" if extra else str(error)
                 raise UserError(f"{url}: there is no driver for this kind of URL. {fix}") from None
+            _check_credentials(self._system, url)
 
     @classmethod
     def of_file(cls, location: str) -> tuple[Folder, str]:
@@ -163,17 +182,45 @@ class Folder:
         finally:
             aside.unlink(missing_ok=True)
 
+    def _make_room(self, name: str) -> None:
+        if (
+            self.url.partition(":")[0] not in _EXTRAS
+        ):  # object stores have no folders, and would make a bucket
+            self._system.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+
     def write(self, name: str, data: bytes) -> None:
         """Readers see the old file or the new one, never a part."""
         if self.is_local:
             with self._replacing(name) as file:
                 file.write(data)
         else:
+            self._make_room(name)
             self._system.pipe_file(self._path(name), data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a file that does not exist yet. Of several who try at once, one gets True."""
+        path = self._path(name)
+        try:
+            if self.is_local:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            else:
+                self._make_room(name)
+            with open(path, "xb") if self.is_local else self._system.open(path, "xb") as file:
+                file.write(data)
+        except (NotImplementedError, ValueError):  # a backend without exclusive writes
+            self.write(name, data)
+            return self.read(name) == data
+        except OSError as error:
+            # s3fs turns some servers' refusals into a plain OSError.
+            if isinstance(error, FileExistsError) or self.stat(name):
+                return False
+            raise
+        return True
 
     def put(self, name: str, source: Path, *, move: bool = False) -> None:
         """Like `write`, from a local file."""
         if not self.is_local:
+            self._make_room(name)
             self._system.put_file(str(source), self._path(name))
         elif move:
             os.makedirs(os.path.dirname(self._path(name)), exist_ok=True)

@@ -83,7 +83,7 @@ class Journal:
 
         def beat() -> None:
             while not over.wait(_HEARTBEAT_SECONDS):
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):  # an outage, of whatever kind the backend raises
                     self._write()
 
         threading.Thread(target=beat, daemon=True).start()
@@ -92,5 +92,5 @@ class Journal:
         finally:
             over.set()
             self._record["ended"] = True
-            with contextlib.suppress(OSError):  # must not hide the error that ended the run
+            with contextlib.suppress(Exception):  # must not hide the error that ended the run
                 self._write()

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import safetensors.numpy
 
 from .keys import digest, digest_chunks
+from .nearby import Nearby
 from .results import Store, new_generation
 from .tables import table_bytes, table_from
 
@@ -178,27 +179,34 @@ class PackWriter:
         store.folder.write(f"{stem}.{digest(index)}.arrow", index)
 
 
-def _read(store: Store, row: Mapping[str, Any]) -> Arrays | None:
+def _read(store: Store, row: Mapping[str, Any], nearby: Nearby | None = None) -> Arrays | None:
+    if nearby and (arrays := _unpacked(row, nearby.get(row["checksum"]) or b"")):
+        return arrays
     try:
-        return _unpacked(row, store.folder.read(row["pack"], row["start"], row["size"]))
+        data = store.folder.read(row["pack"], row["start"], row["size"])
     except FileNotFoundError:
         return None
+    if (arrays := _unpacked(row, data)) and nearby:
+        nearby.put(row["checksum"], data)
+    return arrays
 
 
 class ItemReader:
     """Reads the items of an index that `Survey.select` made, and checks each."""
 
-    def __init__(self, store: Store, index: pa.Table) -> None:
-        self._store = store
+    def __init__(self, store: Store, index: pa.Table, nearby: Nearby | None = None) -> None:
+        self._store, self._nearby = store, nearby
         self._index = index.combine_chunks()
-        self._keys = np.array(index["key"].to_pylist(), dtype="S32")
+        self._keys = np.fromiter(
+            (key for batch in index["key"].chunks for key in batch.to_pylist()), "S32", len(index)
+        )
 
     def read(self, key: str) -> Arrays:
         position = int(np.searchsorted(self._keys, key.encode()))
         if position == len(self._keys) or self._keys[position] != key.encode():
             raise KeyError(key)
         row = self._index.slice(position, 1).to_pylist()[0]
-        arrays = _read(self._store, row)
+        arrays = _read(self._store, row, self._nearby)
         if arrays is None or not all_finite(arrays):
             raise self._store.stale(row["pack"])
         return arrays

@@ -23,13 +23,13 @@ def _read(store: Store, file: str) -> dict[str, Any] | None:
         ) from None
 
 
-def promoted_exports(store: Store, keep: int) -> Iterator[str]:
-    """The keys of every recipe's published export, and of the `keep` before it that one can go back to."""
+def recent_versions(store: Store, keep: int) -> Iterator[dict[str, Any]]:
+    """Every recipe's published version, and the `keep` before it that one can go back to."""
     for file in store.folder.walk("promoted", skip=lambda name: name.startswith(".")):
         pointer = _read(store, file) or {"versions": []}
         for version in pointer["versions"]:
-            if version["version"] >= min(pointer["current"], len(pointer["versions"])) - keep:
-                yield version["export"]
+            if version["version"] >= pointer["current"] - keep:
+                yield version
 
 
 class Promotions:

@@ -83,7 +83,9 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return False
         except PermissionError:
-            raise UserError(f"store: {marker} cannot be read. Check its permissions.") from None
+            raise UserError(
+                f"store: {marker} cannot be read. Check the credentials and permissions."
+            ) from None
         except (ValueError, KeyError, TypeError):
             raise UserError(f'store: {marker} is damaged. It should hold {{"format": {FORMAT}}}.') from None
         if version > FORMAT:
@@ -101,7 +103,8 @@ class Store:
             self.folder.write(_MARKER, json.dumps({"format": FORMAT}).encode())
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise UserError(
-                f"store: {self.folder.url} cannot be written ({error.strerror}). Choose another folder."
+                f"store: {self.folder.url} cannot be written ({error.strerror or error}). "
+                f"Choose another place."
             ) from None
         self.exists = True
 

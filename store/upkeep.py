@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from .journal import is_live, records
 from .packs import ItemCache
-from .promotions import promoted_exports
+from .promotions import recent_versions
 from .results import Store, is_manifest
 
 
@@ -72,8 +72,10 @@ def _wanted(store: Store, keep: int) -> tuple[set[str], set[str]]:
                 folders.update(entry["claims"])
             if result := store.latest(stage, entry["key"]):
                 files.update([result.manifest, *result.needs])
-    for key in promoted_exports(store, keep):
-        if result := store.latest("export", key):
+    for version in recent_versions(store, keep):
+        for result in filter(
+            None, (store.latest("export", version["export"]), store.manifest(version["checkpoint"]))
+        ):
             files.update([result.manifest, *result.needs])
     return files, folders
 
@@ -81,11 +83,11 @@ def _wanted(store: Store, keep: int) -> tuple[set[str], set[str]]:
 def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     """The size of each file that neither a live run nor the last `keep` of each recipe need."""
     listing = {}
-    for under in ("results", "packs", "runs", "scratch"):
+    for under in ("results", "packs", "runs", "scratch", "leases"):
         listing.update(store.folder.walk(under))
     files, folders = _wanted(store, keep)
     if any(is_live(record) for _, record in records(store)):
-        folders.add("scratch")
+        folders.update(["scratch", "leases"])
     recent = time.time() - grace_seconds
     units = {_unit(name) for name in files}
     units.update(_unit(name) for name, stat in listing.items() if stat.modified > recent)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image, ImageDraw, ImageFont
 
 WIDTH, HEIGHT = 440, 170
 _POINTS = 120
@@ -57,3 +58,18 @@ def chart(
         "base": None if base is None else y(base),
         "marked": x(marked),
     }
+
+
+def picture(title: str, points: Sequence[tuple[float, float]]) -> np.ndarray:
+    """The same curve as pixels, for a place that shows no SVG."""
+    drawn, (left, top) = chart(title, points, max(1, round(points[-1][0])), 0), (60, 30)
+    image = Image.new("RGB", (WIDTH + 80, HEIGHT + 55), "white")
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(12)
+    pen.text((left, 6), title, "black", font)
+    for y, text in drawn["y_ticks"]:
+        pen.line([(left, top + y), (left + WIDTH, top + y)], "#d9dde2")
+        pen.text((left - 6, top + y), text, "#606770", font, anchor="rm")
+    for x, text in drawn["x_ticks"]:
+        pen.text((left + x, top + HEIGHT + 6), text, "#606770", font, anchor="mt")
+    pen.line([(left + x, top + y) for x, y in drawn["points"]], "#0b62d6", 2)
+    return np.asarray(image)

@@ -23,6 +23,7 @@ _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 Listener = Callable[[dict[str, Any]], None]
 
 
@@ -64,12 +65,18 @@ def tail(log: IO[bytes]) -> str:
 
 
 class Child:
-    def __init__(self) -> None:
+    def __init__(self, env: dict[str, str] | None = None) -> None:
+        self._env = env or {}
         self._process: subprocess.Popen[bytes] | None = None
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        env = {**_QUIET, **os.environ}
+        # Whatever launched this process, the child is a rank only if it is told so here.
+        env = {
+            **_QUIET,
+            **{name: value for name, value in os.environ.items() if name not in _RANKS},
+            **self._env,
+        }
         process = self._process = start_python(
             "safelight.trainer.worker", env=env, stdout=subprocess.PIPE, stderr=self._log
         )
@@ -128,14 +135,15 @@ class Child:
             except queue.Empty:
                 continue
             if message is None:
-                assert self._process
-                status = self._process.wait()
+                status = self._process.wait() if self._process else 0
                 cause = (
                     "was killed, perhaps for lack of memory"
                     if status == -9
                     else f"ended with status {status}"
                 )
-                raise ChildFailed(f"the process that runs the models {cause}", tail(self._log))
+                raise ChildFailed(
+                    f"the process that runs the models {cause}", tail(self._log) if self._process else ""
+                )
             if "done" in message:
                 return message["done"]
             if "refusal" in message:
@@ -143,6 +151,10 @@ class Child:
             if "failure" in message:
                 raise ChildFailed(message["failure"], tail(self._log), out_of_memory=message["out_of_memory"])
             listener(message)
+
+    def kill(self) -> None:
+        if process := self._process:
+            process.kill()
 
     def close(self) -> None:
         process, self._process = self._process, None

@@ -80,6 +80,9 @@ class ExportStage(Stage):
             **self.recipe.export.keyed("to", "checkpoint", "despite_gates"),
         }
 
+    def lease_name(self, key: str) -> str:
+        return f"export-{key_of(self.recipe.name)}"  # two versions must not be copied out at once
+
     def outlook(self) -> Work:
         return Work(len(self.recipe.export.formats), 0, ", ".join(self.recipe.export.formats))
 
@@ -106,7 +109,13 @@ class ExportStage(Stage):
         _copy_out(self.store, result, Folder(self.recipe.export.to))
         checkpoint = chosen_checkpoint(self.run)
         scores = json.loads(self.store.read(self.run.result("evaluate"), "scores.json"))["scores"]
-        facts = {"step": checkpoint["step"], "weights": checkpoint["weights"], "folder": result.folder}
+        facts = {
+            "step": checkpoint["step"],
+            "weights": checkpoint["weights"],
+            "folder": result.folder,
+            "checkpoint": checkpoint["manifest"],
+        }
+        facts |= self.run.result("train").info["origin"]
         Promotions(self.store, self.recipe.name).promote(
             result.key, **facts, scores=scores[label_of(checkpoint["step"])]
         )

@@ -41,4 +41,14 @@ class LatentsStage(CacheStage):
                 yield {key: int(area * per_pixel[role]) for role, key in self._keys.of(example, flip).items()}
 
     def fill(self, missing: list[str]) -> None:
-        self.run.in_child("caching.cache_latents", missing=missing)
+        wanted = set(missing)
+
+        def entries() -> Iterator[tuple[str, Any]]:
+            for example in self.run.corpus:
+                for flip in self._keys.flips:
+                    for role, key in self._keys.of(example, flip).items():
+                        if key in wanted:
+                            wanted.remove(key)  # a duplicate image is encoded once
+                            yield key, (role, *example, flip)
+
+        self.run.encode(self._keys.space, entries(), len(missing))

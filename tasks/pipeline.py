@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from ..configs.errors import GateFailed, SafelightError, Stale, UserError
-from ..store.results import Draft
+from ..store.leases import Lease
+from ..store.results import Draft, Result
 from .catalogue import STAGES, stage_names
 from .child import ChildFailed
 from .gates import refuse_failed
@@ -16,7 +17,7 @@ from .prompts import check_controls
 from .report import write_report
 from .reports import Outcome, StageReport
 from .run import Run
-from .stage import Stage, Work
+from .stage import Decision, Stage, Work
 
 _FRESH_STARTS = 3
 
@@ -47,20 +48,30 @@ def run_stage(run: Run, name: str, upstream: Sequence[StageReport] = ()) -> Stag
     run.observer.working(name)
     decision = stage.decide()
     run.journal.begin(name, decision.key, decision.inputs, stage.claims())
-    if result := decision.result:
-        work = decision.cached_work()
+    if decision.reason:
+        lease = Lease(run.store.folder, stage.lease_name(decision.key))
+        with lease.held(lambda: run.note("Another run is working on this; waiting for it.")):
+            decision = stage.decide()  # another run may just have done it
+            result, work = _make(stage, decision, lease)
+            stage.deliver(result)
     else:
-        with run.store.draft() as draft:
-            work = _built(stage, draft)
-            draft.info.update(items=work.computed + work.reused, details=work.details)
-            result = run.store.publish(name, decision.key, decision.inputs, draft)
+        assert decision.result
+        result, work = decision.result, decision.cached_work()
     run.results[name] = result
     run.journal.finish(name)
-    if decision.reason:
-        stage.deliver(result)
     stage.review(result)
     run.store.digests.save()
     return decision.report(name, "ran" if decision.reason else "cached", work, time.perf_counter() - began)
+
+
+def _make(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work]:
+    if decision.result:
+        return decision.result, decision.cached_work()
+    with stage.store.draft() as draft:
+        work = _built(stage, draft)
+        draft.info.update(items=work.computed + work.reused, details=work.details)
+        lease.confirm()
+        return stage.store.publish(stage.name, decision.key, decision.inputs, draft), work
 
 
 def _built(stage: Stage, draft: Draft) -> Work:

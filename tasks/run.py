@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -20,9 +21,11 @@ from ..data.scan import Scan, Scanner, sources_of
 from ..store.journal import Journal
 from ..store.results import Result, Store, new_generation
 from ..trainer.job import Job
-from .child import Child
+from .child import Child, Listener
 from .preflight import check_locations
+from .ranks import call_together
 from .reports import Observer, Outcome
+from .shards import Shard, sharded
 
 
 class Undecided(Exception):
@@ -42,6 +45,8 @@ class Run:
         self.outcome = Outcome()
         self.results: dict[str, Result] = {}
         self.child = Child()
+        self.fan_out: Callable[[Run, Iterable[Shard], int], None] = Run.shards_in_turn
+        """The flow puts Prefect tasks here."""
         self.generation = new_generation()
         """Whatever is older was there before this run."""
         self.forced: set[str] = set()
@@ -158,10 +163,43 @@ class Run:
         elif "graphs" in message:
             self.has_used_graphs = True
 
-    def in_child(self, function: str, **arguments: Any) -> Any:
+    def _ready_job(self) -> Job:
         job = self.job()
         self.store.digests.save()
         if self.will_train and not self._checked:
             self.child.call("readiness.check", job, {}, self._hear)
             self._checked = True
-        return self.child.call(function, job, arguments, self._hear)
+        return job
+
+    def in_child(self, function: str, **arguments: Any) -> Any:
+        return self.child.call(function, self._ready_job(), arguments, self._hear)
+
+    def in_ranks(self, function: str, **arguments: Any) -> Any:
+        """In as many processes as train together."""
+        if self.recipe.cluster.size == 1:
+            return self.in_child(function, **arguments)
+        job = self._ready_job()
+        self.child.close()
+        return call_together(function, job, arguments, self._hear)
+
+    def encode(self, space: str, entries: Iterable[tuple[str, Any]], total: int) -> None:
+        """Add entries to the current stage's cache."""
+        job = self._ready_job().model_copy(update={"results": {}})
+        self.fan_out(self, sharded(self.stage, space, entries, job, self.generation), total)
+
+    def shards_in_turn(
+        self, shards: Iterable[Shard], total: int, encode: Callable[[Shard, Listener], None] | None = None
+    ) -> None:
+        done = 0
+
+        def hear(message: dict[str, Any]) -> None:
+            self._hear(
+                {"progress": [done + message["progress"][0], total]} if "progress" in message else message
+            )
+
+        for shard in shards:
+            if encode:
+                encode(shard, hear)
+            else:
+                shard.encode(self.child, hear)
+            done += len(shard.entries)

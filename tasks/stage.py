@@ -65,6 +65,10 @@ class Stage(ABC):
         """The folders in the store where the stage keeps work before it has a result."""
         return []
 
+    def lease_name(self, key: str) -> str:
+        """Runs that name the same lease take turns."""
+        return f"{self.name}-{key}"
+
     @abstractmethod
     def outlook(self) -> Work:
         """What `build` would do, found without torch and without writing."""

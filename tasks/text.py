@@ -63,7 +63,9 @@ class TextStage(CacheStage):
             yield {self._keys.of(text): 77 * self._keys.chunks(text) * width * 4}
 
     def fill(self, missing: list[str]) -> None:
-        self.run.in_child("caching.cache_text", missing=missing)
+        wanted = set(missing)
+        keyed = ((self._keys.of(text), text) for text in texts_to_cache(self.run.items, self.recipe))
+        self.run.encode(self._keys.space, (entry for entry in keyed if entry[0] in wanted), len(missing))
 
     def build(self, draft: Draft) -> Work:
         draft.info["notes"] = notes_on_cut_captions(self.run)

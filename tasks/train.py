@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from ..data import entries, images
 from ..data.models.weights import parameter_count
 from ..store.keys import digest, key_of
+from ..store.promotions import Promotions
 from ..store.results import Draft
 from ..trainer.pictures import model_inputs
 from ..trainer.trajectory import Trajectory
@@ -30,7 +32,7 @@ class TrainStage(Stage):
     name = "train"
     after = ("latents", "text")
 
-    def _trajectory_inputs(self) -> dict[str, Any]:
+    def _own_inputs(self) -> dict[str, Any]:
         recipe, run = self.recipe, self.run
         digests, captions = run.digests, recipe.captions.keyed("clip_skip")
         if recipe.captions.varies and not recipe.caches_text:
@@ -45,16 +47,41 @@ class TrainStage(Stage):
             "prior weight": recipe.prior and recipe.prior.weight,
             "model": model_inputs(recipe, run.model, digests),
             "method": method_inputs(run),
-            "train": recipe.train.keyed(*_LENGTHS, *_HOW_NOT_WHAT, *_SAVING),
+            "train": {
+                **recipe.train.keyed(*_LENGTHS, *_HOW_NOT_WHAT, *_SAVING),
+                "batch_size": recipe.whole_batch,
+            },
             "seed": recipe.seed,
         }
 
-    def inputs(self) -> dict[str, Any]:
+    def _lengths(self) -> dict[str, Any]:
         lengths = {
             name: value for name, value in self.recipe.train.keyed().items() if name in _LENGTHS + _SAVING
         }
         lengths["embedding_steps"] = self.recipe.method.embedding_steps
-        return {**self._trajectory_inputs(), "lengths": lengths, "check": self.recipe.check.keyed("gate")}
+        return {"lengths": lengths, "check": self.recipe.check.keyed("gate")}
+
+    @functools.cached_property
+    def _origin(self) -> dict[str, Any]:
+        """The checkpoint to start from. A promoted model that this same job made is not built on again,
+        or every night would train, changed or not.
+        """
+        job = key_of([self._own_inputs(), self._lengths()])
+        current = Promotions(self.store, self.recipe.name).current
+        if self.recipe.train.start_from == "base" or not current:
+            return {"job": job, "start": None}
+        latest = {"weights": current["weights"], "manifest": current["checkpoint"]}
+        return {"job": job, "start": current["start"] if current["job"] == job else latest}
+
+    def _trajectory_inputs(self) -> dict[str, Any]:
+        start = self._origin["start"]
+        return {**self._own_inputs(), **({"starting weights": start["weights"]} if start else {})}
+
+    def inputs(self) -> dict[str, Any]:
+        return {**self._trajectory_inputs(), **self._lengths()}
+
+    def lease_name(self, key: str) -> str:
+        return self._kind  # runs of different lengths share checkpoints
 
     @property
     def _kind(self) -> str:
@@ -129,7 +156,7 @@ class TrainStage(Stage):
             draft.uses[checkpoint.manifest] = digest(self.store.folder.read(checkpoint.manifest))
         if answer["ended_because"]:
             notes.append(f"Training ended at step {answer['steps']:,}, because {answer['ended_because']}.")
-        draft.info.update(notes=notes, started=started, trajectory=self._kind)
+        draft.info.update(notes=notes, started=started, trajectory=self._kind, origin=self._origin)
         draft.info["checkpoints"] = [described(checkpoint) for checkpoint in kept]
         details = {**self.figures(), **answer}
         return Work(answer["steps"] - answer["resumed_at"], answer["resumed_at"], outlook.remark, details)
@@ -140,7 +167,7 @@ class TrainStage(Stage):
         done = max((checkpoint.info["step"] for checkpoint in trajectory.checkpoints()), default=0)
         parts = []
         for pause in (*(range(done - done % every + every, trajectory.total, every) if every else ()), None):
-            parts.append(self._train(pause))
+            parts.append(self.train_to(pause))
             if pause is None or parts[-1]["ended_because"]:
                 break
             gallery = Gallery(self.run, [described(trajectory.checkpoints()[-1])])
@@ -158,11 +185,11 @@ class TrainStage(Stage):
             "seconds_in_steps": seconds,
         }
 
-    def _train(self, pause: int | None) -> dict[str, Any]:
+    def train_to(self, pause: int | None) -> dict[str, Any]:
         """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
-        run = self.run
+        run, start = self.run, self._origin["start"]
         try:
-            return run.in_child("loop.train", kind=self._kind, pause=pause)
+            return run.in_ranks("loop.train", kind=self._kind, pause=pause, start=start and start["manifest"])
         except ChildFailed as error:
             if not run.has_used_graphs or run.recipe.train.executor == "eager":
                 raise
@@ -170,4 +197,4 @@ class TrainStage(Stage):
             run.note(f"Training with CUDA graphs failed ({cause}). It goes on eagerly in a new process.")
         train = run.recipe.train.model_copy(update={"executor": "eager"})
         run.recipe = run.recipe.model_copy(update={"train": train})
-        return run.in_child("loop.train", kind=self._kind, pause=pause)
+        return run.in_ranks("loop.train", kind=self._kind, pause=pause, start=start and start["manifest"])

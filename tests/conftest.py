@@ -1,8 +1,4 @@
 import os
-import subprocess
-import sys
-import time
-import urllib.request
 
 # Before any library loads. Tests reach nothing but servers that they start on loopback.
 os.environ.update(
@@ -20,7 +16,8 @@ os.environ.pop("PREFECT_API_URL", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # bit-for-bit results need one thread count everywhere
 
 import pytest
-from project import Project, free_port
+import servers
+from project import Project
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,22 +41,8 @@ def filled(project):
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
-    port = free_port()
-    url = f"http://127.0.0.1:{port}/api"
-    env = {**os.environ, "PREFECT_HOME": str(tmp_path_factory.mktemp("server")), "PREFECT_UI_ENABLED": "0"}
-    command = ["-m", "uvicorn", "--factory", "prefect.server.api.server:create_app", "--port", str(port)]
-    server = subprocess.Popen([sys.executable, *command, "--log-level", "error"], env=env)
-    try:
-        while server.poll() is None:
-            try:
-                urllib.request.urlopen(f"{url}/health", timeout=5).close()
-                break
-            except OSError:
-                time.sleep(0.2)
-        yield url
-    finally:
-        server.kill()
-        server.wait()
+    with servers.prefect_server(tmp_path_factory.mktemp("server")) as server:
+        yield server.url
 
 
 @pytest.fixture

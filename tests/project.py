@@ -4,10 +4,10 @@ import copy
 import importlib
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import threading
+import urllib.request
 
 import numpy as np
 from PIL import Image
@@ -22,9 +22,12 @@ from safelight.tasks.run import Run
 from safelight.trainer.job import Job, Workspace
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def ask(url, path, body=None):
+    """Of a Prefect server's API."""
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(f"{url}/{path}", data, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as response:
+        return json.loads(response.read() or "null")
 
 
 def picture(seed, size=(64, 64)):

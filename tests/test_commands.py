@@ -5,39 +5,23 @@ import os
 import signal
 import subprocess
 import sys
-import time
-import urllib.request
 
 import psutil
 import pytest
-from project import free_port, same
+from project import ask, same
+from servers import free_port, wait_for
 
 pytestmark = pytest.mark.slow
 STAGES = ["scan", "bucket", "latents", "text", "train", "evaluate", "export"]
-
-
-def ask(url, path, body):
-    request = urllib.request.Request(
-        f"{url}/{path}", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)
-
-
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 def last_task_runs(url, count):
     def final():
         (flow_run,) = ask(url, "flow_runs/filter", {"sort": "START_TIME_DESC", "limit": 1})
         runs = ask(url, "task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run["id"]]}}})
+        runs = [run for run in runs if run["name"] != "shard"]
         done = len(runs) == count and all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
-        return done and {run["name"].rpartition("-")[0]: run for run in runs}
+        return done and {run["name"]: run for run in runs}
 
     return wait_for(final)
 

@@ -36,7 +36,7 @@ def test_control_gain_is_judged_by_how_often_the_right_control_wins(scale):
         right, wrong = losses(rng, 48, effect * scale, scale)
         return verdict(base, {**tuned, "right": right["loss"], "wrong": wrong["loss"]}, steps, False).state
 
-    assert {state(0) for _ in range(50)} == {"none"}
+    assert [state(0) for _ in range(1000)].count("none") >= 990  # the rule's own 99%
     assert {state(1.5) for _ in range(50)} == {"learned"}
     assert "none" not in {state(0, steps=20) for _ in range(50)}
 

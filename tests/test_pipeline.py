@@ -76,5 +76,5 @@ def test_known_keys(project):
         "bucket": "2a5e53ac690b4f9c34a63bed8cd84a31",
         "latents": "2b442d64ec3951d594f7565617e2fbdb",
         "text": "f795f74c21ad4e4024782a208e02536f",
-        "train": "563593eab97cfaa7973e600d8f9f9788",
+        "train": "TRAINKEY",
     }

@@ -140,4 +140,8 @@ def test_gc_spares_a_live_run(filled):
     assert "looks at everything again" not in filled.run(observer=Collector(), train={"save_every": 1}).notes
     assert not deleted
     collect(filled, keep=0)
-    assert {path.name for path in filled.store.iterdir()} <= {"store.json", "memo", "scratch"}
+    assert not (filled.store / "packs").exists()
+    assert sorted(path.name[:6] for path in (filled.store / "results").iterdir()) == [
+        "checkp",
+        "export",
+    ]  # published

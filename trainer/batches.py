@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,8 +40,13 @@ class Loader:
         self._workspace, self._family, self._recipe = workspace, family, workspace.recipe
         self._latents = workspace.reader("latents")
         self._texts = workspace.reader("text") if self._recipe.caches_text else None
+        self._counting = threading.Lock()
         self.reads: Counter[str] = Counter()
         """How many entries have come from each cache."""
+
+    def _count(self, cache: str) -> None:
+        with self._counting:
+            self.reads[cache] += 1
 
     @property
     def runs_models(self) -> bool:
@@ -91,13 +97,18 @@ class Loader:
         masked = any(view.example.item.mask for view in views)
         return len(views), *views[0].example.geometry[4:], chunks, masked
 
-    def batch(self, views: Sequence[View], *, regularised: bool = False) -> Batch:
+    def batch(self, views: Sequence[View], *, regularised: bool = False, share: slice = slice(None)) -> Batch:
+        """Of `share` of the views, padded as the whole of them would be."""
+        _, _, _, chunks, masked = self.shape_of(views)
+        views = views[share]
         pictures = [self._picture(view) for view in views]
-        if any("mask" in picture for picture in pictures):
+        if masked:
             for picture in pictures:
                 picture.setdefault("mask", torch.ones_like(picture["latents"][:1]))
         texts = (
-            self._token_ids(views, regularised) if self._recipe.method.changes_text else self._states(views)
+            self._token_ids(views, chunks, regularised)
+            if self._recipe.method.changes_text
+            else self._states(views, chunks)
         )
         rows = [picture | text for picture, text in zip(pictures, texts, strict=True)]
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
@@ -108,7 +119,7 @@ class Loader:
             array.shape != shape or array.dtype != dtype for array in arrays.values()
         ):
             raise Stale(f"the cached entry {key} has the wrong shape or type; run with --force latents", "")
-        self.reads["latents"] += 1
+        self._count("latents")
         return arrays
 
     def _picture(self, view: View) -> Batch:
@@ -148,9 +159,11 @@ class Loader:
     def _encoded(self, text: str) -> Batch:
         if self._texts:
             arrays = self._texts.read(self._workspace.text_keys.of(text))
-            if len(arrays["states"]) != 77 * self._workspace.text_keys.chunks(text):
+            if len(arrays["states"]) != self._workspace.tokenizers.length * self._workspace.text_keys.chunks(
+                text
+            ):
                 raise Stale("a cached caption has the wrong shape; run with --force text", "")
-            self.reads["text"] += 1
+            self._count("text")
         else:
             arrays = self._text_coder.encode(text)
         return {name: torch.from_numpy(array).float() for name, array in arrays.items()}
@@ -159,17 +172,15 @@ class Loader:
     def _empty_states(self) -> Tensor:
         return self._encoded("")["states"]
 
-    def _states(self, views: Sequence[View]) -> list[Batch]:
+    def _states(self, views: Sequence[View], chunks: int) -> list[Batch]:
         texts = [self._encoded(view.text) for view in views]
-        longest = max(len(text["states"]) for text in texts)
         for text in texts:
-            while len(text["states"]) < longest:
+            while len(text["states"]) < chunks * self._workspace.tokenizers.length:
                 text["states"] = torch.cat([text["states"], self._empty_states])
         return texts
 
-    def _token_ids(self, views: Sequence[View], regularised: bool) -> list[Batch]:
+    def _token_ids(self, views: Sequence[View], chunks: int, regularised: bool) -> list[Batch]:
         method, tokenizers = self._recipe.method, self._workspace.tokenizers
-        chunks = max(tokenizers.chunks(view.text) for view in views)
 
         def arrange(seed: int, token: str, rows: list[int]) -> list[int]:
             rng = random.Random(seed_of(seed, token))

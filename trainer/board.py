@@ -19,9 +19,9 @@ def writer_class() -> Any:
 
 
 @contextlib.contextmanager
-def board(recipe: Recipe, kind: str, first: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def board(recipe: Recipe, kind: str, first: int, wanted: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields what logs a row of metrics. Rows that a resumed run repeats replace the old ones."""
-    if not recipe.train.tensorboard:
+    if not (wanted and recipe.train.tensorboard):
         yield lambda _: None
         return
     folder = f"{recipe.train.tensorboard}/{recipe.name}-{kind[-8:]}"

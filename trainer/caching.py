@@ -1,50 +1,47 @@
-"""Filling the latent and text caches."""
+"""Filling one shard of the latent or the text cache."""
 
 from __future__ import annotations
 
-import functools
 import os
+from typing import Any
 
 import numpy as np
 
-from ..data.corpus import Example, texts_to_cache
+from ..data.corpus import Example
+from ..data.images import Geometry
+from ..data.items import Item
 from ..store.packs import ItemCache
 from .ahead import ahead
 from .encoders import ImageCoder, TextCoder
 from .job import Workspace
 
+_REMOTE_READERS = 16
 
-def cache_latents(workspace: Workspace, missing: list[str]) -> None:
-    keys, wanted = workspace.latent_keys, set(missing)
 
-    def jobs(example: Example) -> list[tuple[str, Example, str, bool]]:
-        found = [
-            (key, example, role, flip) for flip in keys.flips for role, key in keys.of(example, flip).items()
-        ]
-        found = [job for job in found if job[0] in wanted]
-        wanted.difference_update(job[0] for job in found)  # a duplicate image is encoded once
-        return found
+def cache_latents(workspace: Workspace, space: str, entries: dict[str, list[Any]]) -> None:
+    """Each entry has its role, its item and geometry, and whether it is flipped."""
+    pixels, coder = workspace.pixels, None
 
-    def read(job: tuple[str, Example, str, bool]) -> tuple[str, str, np.ndarray]:
-        key, example, role, flip = job
-        return key, role, pixels.of(example, role, flip)
+    def read(key: str) -> tuple[str, str, np.ndarray]:
+        role, item, geometry, flip = entries[key]
+        return key, role, pixels.of(Example(Item(*item), Geometry(*geometry)), role, flip)
 
-    pixels, coder = workspace.pixels, functools.cache(lambda: ImageCoder(workspace))
-    pending = (job for example in workspace.corpus for job in jobs(example))
-    with ItemCache(workspace.store, "latents", keys.space).writer() as writer:
-        for done, (key, role, array) in enumerate(ahead(read, pending, min(8, os.cpu_count() or 1)), 1):
-            encoded = role == "image" and workspace.recipe.cache.latents
-            writer.add(key, coder().encode(array) if encoded else {role: array})
-            workspace.progress(done, len(missing))
+    threads = min(8, os.cpu_count() or 1) if pixels.are_local else _REMOTE_READERS
+    with ItemCache(workspace.store, "latents", space).writer() as writer:
+        for done, (key, role, array) in enumerate(ahead(read, entries, threads), 1):
+            if role == "image" and workspace.recipe.cache.latents:
+                coder = coder or workspace.kept(ImageCoder)
+                writer.add(key, coder.encode(array))
+            else:
+                writer.add(key, {role: array})
+            workspace.progress(done, len(entries))
             workspace.end_if_stopped()
 
 
-def cache_text(workspace: Workspace, missing: list[str]) -> None:
-    keys, wanted, coder = workspace.text_keys, set(missing), TextCoder(workspace)
-    items = workspace.store.table(workspace.job.results["scan"], "items.arrow")
-    texts = [text for text in texts_to_cache(items, workspace.recipe) if keys.of(text) in wanted]
-    with ItemCache(workspace.store, "text", keys.space).writer() as writer:
-        for done, text in enumerate(texts, 1):
-            writer.add(keys.of(text), coder.encode(text))
-            workspace.progress(done, len(texts))
+def cache_text(workspace: Workspace, space: str, entries: dict[str, str]) -> None:
+    coder = workspace.kept(TextCoder)
+    with ItemCache(workspace.store, "text", space).writer() as writer:
+        for done, (key, text) in enumerate(entries.items(), 1):
+            writer.add(key, coder.encode(text))
+            workspace.progress(done, len(entries))
             workspace.end_if_stopped()

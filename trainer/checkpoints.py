@@ -10,7 +10,7 @@ import pyarrow as pa
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..configs.errors import Stale
+from ..configs.errors import Stale, UserError
 from ..store.results import Result, Store
 from ..store.tables import table_bytes
 from .learner import Learner, diverged
@@ -30,8 +30,12 @@ def _metrics_bytes(metrics: Sequence[Mapping[str, Any]]) -> bytes:
     return table_bytes(pa.table({name: [row.get(name) for row in metrics] for name in names}))
 
 
-def resume(trajectory: Trajectory, learner: Learner, note: Callable[[str], None]) -> tuple[int, Metrics]:
-    """Restore the last whole checkpoint. Returns its step and the metrics so far."""
+def resume(
+    trajectory: Trajectory, learner: Learner, start: str | None, note: Callable[[str], None]
+) -> tuple[int, Metrics]:
+    """Restore the last whole checkpoint, or else begin at `start`. Returns the step and the metrics so
+    far.
+    """
     store = trajectory.store
     for checkpoint in reversed(trajectory.checkpoints()):
         try:
@@ -47,7 +51,12 @@ def resume(trajectory: Trajectory, learner: Learner, note: Callable[[str], None]
             continue
         learner.restore(weights, unflattened(state, tensors))
         return checkpoint.info["step"], metrics
-    learner.start()
+    try:
+        learner.start(read_tensors(store, store.required(start)) if start else None)
+    except Stale:
+        raise UserError(
+            'train.start_from: the promoted checkpoint is no longer whole in the store. Use "base" once.'
+        ) from None
     return 0, []
 
 

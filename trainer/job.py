@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -16,8 +16,11 @@ from ..data.entries import LatentKeys, Pixels, TextKeys
 from ..data.models.description import BaseModelInfo
 from ..data.models.tokens import Tokenizers
 from ..data.scan import sources_of
+from ..store.nearby import Nearby, cache_home
 from ..store.packs import ItemReader
 from ..store.results import Result, Store
+
+Kept = TypeVar("Kept")
 
 
 class Job(BaseModel, frozen=True):
@@ -46,6 +49,8 @@ class Workspace:
         self.store = Store(job.recipe.store)
         self.send = send
         self.stop = stop or threading.Event()
+        self._readers: dict[str, ItemReader] = {}
+        self._kept: dict[object, Any] = {}
 
     def note(self, message: str) -> None:
         self.send({"note": message})
@@ -81,4 +86,18 @@ class Workspace:
         return Pixels(self.recipe, sources_of(self.recipe, self.job.class_images), self.model.downscale)
 
     def reader(self, stage: str) -> ItemReader:
-        return ItemReader(self.store, self.store.table(self.job.results[stage], "index.arrow"))
+        if stage not in self._readers:
+            index = self.store.table(self.job.results[stage], "index.arrow")
+            self._readers[stage] = ItemReader(self.store, index, self._nearby)
+        return self._readers[stage]
+
+    @functools.cached_property
+    def _nearby(self) -> Nearby | None:
+        limit = int(self.recipe.cache.local_gb * 1e9)
+        return Nearby(cache_home() / "items", limit) if limit and not self.store.folder.is_local else None
+
+    def kept(self, kind: Callable[[Workspace], Kept]) -> Kept:
+        """One that lasts as long as this workspace, which the shards of a stage share."""
+        if kind not in self._kept:
+            self._kept[kind] = kind(self)
+        return self._kept[kind]

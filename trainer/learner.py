@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..configs.errors import SafelightError
+from ..configs.errors import SafelightError, UserError
 from ..store.keys import seed_of
 from .executors.eager import EagerExecutor
 from .executors.graph import CudaRecorder, GraphExecutor
@@ -20,6 +19,7 @@ from .families.base import Batch, Family
 from .job import Workspace
 from .methods import Method
 from .optimizers import learning_rates, make_optimizer
+from .ranks import Ranks
 from .readiness import wants_checkpointing
 from .runtime import Runtime, free_memory
 from .timeline import Phase
@@ -38,7 +38,7 @@ class Learner:
     def __init__(self, workspace: Workspace, family: Family, runtime: Runtime) -> None:
         self._workspace, self._family, self._runtime = workspace, family, runtime
         self._recipe = recipe = workspace.recipe
-        self._accelerator = Accelerator(cpu=runtime.device.type == "cpu")
+        self._ranks = Ranks(runtime.device)
         names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
         # Weights that will themselves be trained must not pass through half precision.
         self._networks = family.load(names, torch.float32 if recipe.method.trains_base else runtime.dtype)
@@ -53,10 +53,20 @@ class Learner:
         self._roles: list[str] = []
         self._stance: tuple[frozenset[str], bool] | None = None
         self._draws = False
+        self.is_asked_to_stop = False
+        """As of the last update, on any rank."""
         self.executor: EagerExecutor
 
-    def start(self) -> None:
-        self.method.start_from_files()
+    def start(self, weights: Mapping[str, Tensor] | None) -> None:
+        if weights is None:
+            self.method.start_from_files()
+        elif {n: w.shape for n, w in weights.items()} == {n: w.shape for n, w in self.method.weights.items()}:
+            self.method.load(weights)
+        else:
+            raise UserError(
+                "train.start_from: the promoted model has other weights than [method] asks "
+                'for. Use "base" once.'
+            )
         if self._recipe.method.ema:
             self._average = {name: weight.detach().clone() for name, weight in self.method.weights.items()}
 
@@ -132,18 +142,24 @@ class Learner:
         """The `step`-th update, counted from 1. Returns its metrics."""
         self.executor.gradients.zero_()
         scale = self._scaler.scale(torch.ones((), device=self._runtime.device))
-        sums = []
+        # The sums of the subject's and the class's losses, their counts, and whether to stop.
+        tally = torch.zeros(5, device=self._runtime.device)
+        tally[4] = self._workspace.stop.is_set()
         for index, lesson in enumerate(lessons):
             if self._draws:
-                torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index))
-            sums.append(self.executor.backward({**lesson.batch, "weight": scale * lesson.weight}))
-        gradients = self.executor.gradients
-        if self._accelerator.num_processes > 1:
-            gradients.copy_(self._accelerator.reduce(gradients, "mean"))
+                torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index, self._ranks.index))
+            tally[int(lesson.is_class)] += self.executor.backward(
+                {**lesson.batch, "weight": scale * lesson.weight}
+            )
+            tally[2 + lesson.is_class] += len(lesson.batch["latents"])
+        gradients = self._ranks.add_up(self.executor.gradients)
         optimizers = {role: self._optimizers[role] for role in self._roles}
         for optimizer in optimizers.values():
             self._scaler.unscale_(optimizer)
-        *losses, norm = torch.stack([*sums, gradients.norm()]).tolist()
+        *losses, subjects, classes, stops, norm = torch.cat(
+            [self._ranks.add_up(tally), gradients.norm()[None]]
+        ).tolist()
+        self.is_asked_to_stop = stops > 0
         # Under loss scaling an overflow in the gradients is routine: the scaler skips the step and backs off.
         if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or self._scaler.is_enabled()):
             raise diverged(step)
@@ -157,8 +173,9 @@ class Learner:
         if math.isfinite(norm):
             self.method.after_update(rates)
             self._move_average(step)
+        means = {"loss": losses[0] / subjects, **({"class_loss": losses[1] / classes} if classes else {})}
         return {
-            **_mean_losses(lessons, losses),
+            **means,
             "learning_rate": rates[self._roles[0]],
             "gradient_norm": norm,
         }
@@ -171,15 +188,6 @@ class Learner:
             for role in self._roles:
                 for name, weight in self.method.groups[role].items():
                     self._average[name].lerp_(weight, 1 - decay)
-
-
-def _mean_losses(lessons: Sequence[Lesson], sums: Sequence[float]) -> dict[str, float]:
-    means = {}
-    for name, is_class in (("loss", False), ("class_loss", True)):
-        chosen = [index for index, lesson in enumerate(lessons) if lesson.is_class == is_class]
-        if chosen:
-            means[name] = sum(sums[i] for i in chosen) / sum(len(lessons[i].batch["latents"]) for i in chosen)
-    return means
 
 
 def diverged(step: int) -> SafelightError:

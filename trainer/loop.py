@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..configs.errors import Stopped
-from ..data.order import Visit
+import torch
+
+from ..configs.errors import SafelightError, Stopped
 from . import checkpoints
 from .ahead import ahead
-from .batches import Loader
+from .batches import Loader, View
 from .board import board
 from .cache_check import check_caches
 from .families import family_of
@@ -21,66 +22,69 @@ from .job import Workspace
 from .learner import Learner, Lesson
 from .monitor import Monitor
 from .probe import Probe
+from .ranks import Ranks
 from .runtime import Runtime
 from .timeline import Phase, rate_factor
 from .trajectory import FINAL, PERIODIC, STOP, Trajectory
 
 _STEPS_SEARCHED_FOR_SHAPES = 2000
+_REMOTE_READERS = 8
 
 
 class Syllabus:
     """What each step is shown. Steps count from 1."""
 
-    def __init__(self, workspace: Workspace, loader: Loader) -> None:
+    def __init__(self, workspace: Workspace, loader: Loader, share: slice = slice(None)) -> None:
+        """`share` is this rank's part of each batch."""
+        self._share = share
         self._loader, self._accumulation = loader, workspace.recipe.train.accumulation
         corpus, prior = workspace.corpus, workspace.recipe.prior
         self._streams = [(corpus.order, 1.0, False)]
         if prior and corpus.class_order:
             self._streams.append((corpus.class_order, prior.weight, True))
 
-    def _visits(self, step: int) -> Iterator[tuple[list[Visit], float, bool]]:
+    def _views(self, step: int) -> Iterator[tuple[list[View], float, bool]]:
         for index in range((step - 1) * self._accumulation, step * self._accumulation):
             for order, weight, is_class in self._streams:
-                yield order[index], weight / (order.size * self._accumulation), is_class
+                if (visits := order[index])[self._share]:  # a short batch leaves some ranks nothing
+                    yield self._loader.views(visits), weight / (order.size * self._accumulation), is_class
 
     def lessons(self, phase: Phase, step: int) -> list[Lesson]:
         return [
             Lesson(
-                self._loader.batch(self._loader.views(visits), regularised=phase.regularised),
-                weight,
-                is_class,
+                self._loader.batch(views, regularised=phase.regularised, share=self._share), weight, is_class
             )
-            for visits, weight, is_class in self._visits(step)
+            for views, weight, is_class in self._views(step)
         ]
 
     def shapes(self, steps: range) -> Iterator[Batch]:
         """One batch of each shape in the coming steps."""
-        every = (
-            self._loader.views(visits)
-            for step in steps[:_STEPS_SEARCHED_FOR_SHAPES]
-            for visits, *_ in self._visits(step)
-        )
-        return map(self._loader.batch, {self._loader.shape_of(views): views for views in every}.values())
+        every = (views for step in steps[:_STEPS_SEARCHED_FOR_SHAPES] for views, *_ in self._views(step))
+        distinct = {self._loader.shape_of(views): views for views in every}
+        return (self._loader.batch(views, share=self._share) for views in distinct.values())
 
 
 class Training:
     """From the latest checkpoint of a trajectory onward."""
 
-    def __init__(self, workspace: Workspace, kind: str) -> None:
+    def __init__(self, workspace: Workspace, kind: str, start: str | None) -> None:
         self._workspace, self._recipe = workspace, workspace.recipe
         self.runtime = Runtime.of(workspace.recipe)
+        self._ranks = ranks = Ranks(self.runtime.device)
         family = family_of(workspace.model, workspace.recipe, self.runtime.device)
         self.loader = Loader(workspace, family)
-        self.compared = check_caches(workspace, self.loader)
+        self.compared = check_caches(workspace, self.loader) if ranks.is_main else {}
         self.learner = Learner(workspace, family, self.runtime)
-        self._syllabus = Syllabus(workspace, self.loader)
+        self._syllabus = Syllabus(workspace, self.loader, slice(ranks.index, None, ranks.count))
         self.trajectory = Trajectory(
-            workspace.store, kind, self._recipe, workspace.corpus.steps, workspace.job.since
+            workspace.store, kind, self._recipe, workspace.corpus.steps, ranks.agree(workspace.job.since)
         )
         probe = Probe(workspace, Loader(workspace, family), self.learner)
-        self._monitor = Monitor(workspace, probe, self.trajectory.total)
-        self.step, self._metrics = checkpoints.resume(self.trajectory, self.learner, workspace.note)
-        self.ended_because = self._monitor.reason_to_end(self._metrics)
+        self._monitor = Monitor(workspace, probe, self.trajectory.total) if ranks.is_main else None
+        self.step, self._metrics = checkpoints.resume(self.trajectory, self.learner, start, workspace.note)
+        self.ended_because = ranks.agree(
+            self._monitor.reason_to_end(self._metrics) if self._monitor else None
+        )
         self.seconds = 0.0
         self.loader.reads.clear()
 
@@ -91,20 +95,35 @@ class Training:
             if steps and not self.ended_because:
                 self._run_phase(phase, steps, last, log)
         is_over = self.ended_because or self.step == self.trajectory.total
-        if is_over and (saved := self.trajectory.checkpoints()[-1].info)["role"] != FINAL:
+        if self._ranks.agree(own := self._fingerprint()) != own:
+            raise SafelightError(
+                "The training processes ended with different weights. Check that all have "
+                "the same model and versions."
+            )
+        if (
+            is_over
+            and self._ranks.is_main
+            and (saved := self.trajectory.checkpoints()[-1].info)["role"] != FINAL
+        ):
             # A longer run saved it in passing.
             checkpoints.save(
                 self.trajectory, self.learner, self.step, self._metrics, FINAL, saved["milestone"]
             )
+
+    def _fingerprint(self) -> list[int]:
+        """The sum of each weight's bits."""
+        weights = self.learner.weights.values() if self._ranks.count > 1 else ()
+        return [int(weight.detach().view(torch.int32).sum()) for weight in weights]
 
     def _run_phase(
         self, phase: Phase, steps: range, last: int, log: Callable[[dict[str, Any]], None]
     ) -> None:
         self.learner.enter(phase, functools.partial(self._syllabus.shapes, steps))
         # A loader that runs models must not do so on another thread while a graph is captured.
-        coming = ahead(
-            functools.partial(self._syllabus.lessons, phase), steps, 0 if self.loader.runs_models else 1
+        threads = (
+            0 if self.loader.runs_models else 1 if self._workspace.store.folder.is_local else _REMOTE_READERS
         )
+        coming = ahead(functools.partial(self._syllabus.lessons, phase), steps, threads)
         with contextlib.closing(coming):
             for step in steps:
                 began = time.perf_counter()
@@ -122,20 +141,26 @@ class Training:
         step, total, every = self.step, self.trajectory.total, self._recipe.check.every
         due, milestone = is_last or step % self.trajectory.save_every == 0, False
         if due or (every and step % every == 0):
-            milestone = self._monitor.check(self._metrics)
-            self.ended_because = self._monitor.reason_to_end(self._metrics) if step < total else None
+            if self._monitor:
+                milestone = self._monitor.check(self._metrics)
+                self.ended_because = self._monitor.reason_to_end(self._metrics) if step < total else None
+            self.ended_because = self._ranks.agree(self.ended_because)
         role = FINAL if step == total or self.ended_because else PERIODIC if due or milestone else None
-        if (stopping := self._workspace.stop.is_set()) or role:
+        # Several ranks have to stop at one step, so they go by what the last update gathered.
+        stopping = self.learner.is_asked_to_stop if self._ranks.count > 1 else self._workspace.stop.is_set()
+        if self._ranks.is_main and (stopping or role):
             checkpoints.save(self.trajectory, self.learner, step, self._metrics, role or STOP, milestone)
         if stopping:
             raise Stopped(f"Stopped at step {step} of {total}, and saved. The same command goes on.")
 
 
-def train(workspace: Workspace, kind: str, pause: int | None = None) -> dict[str, Any]:
+def train(
+    workspace: Workspace, kind: str, pause: int | None = None, start: str | None = None
+) -> dict[str, Any]:
     """Train to the recipe's last step, or to `pause`, with checkpoints of that `kind`."""
-    training = Training(workspace, kind)
+    training = Training(workspace, kind, start)
     first = training.step
-    with board(workspace.recipe, kind, first) as log:
+    with board(workspace.recipe, kind, first, Ranks(training.runtime.device).is_main) as log:
         training.run(pause or training.trajectory.total, log)
     return {
         "steps": training.step,

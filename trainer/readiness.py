@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..data.models.description import BaseModelInfo
@@ -50,6 +52,10 @@ def check(workspace: Workspace) -> None:
     recipe, runtime = workspace.recipe, Runtime.of(workspace.recipe)
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
+    if runtime.device.type != "cpu" and recipe.cluster.processes > (
+        cards := max(1, torch.cuda.device_count())
+    ):
+        raise UserError(f"cluster.processes: this machine has only {cards} GPU{'s' * (cards > 1)}. Lower it.")
     optimizer_class(recipe.train.optimizer)
     if recipe.train.tensorboard:
         writer_class()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import json
 import os
@@ -18,28 +17,45 @@ from ..configs.errors import SafelightError
 from .job import Job, Workspace
 
 
-def _serve(request: dict[str, Any], send: Callable[[dict[str, Any]], None], stop: threading.Event) -> None:
-    from . import runtime
+class _Server:
+    def __init__(self, send: Callable[[dict[str, Any]], None], stop: threading.Event) -> None:
+        self._send, self._stop = send, stop
+        self._last: tuple[str, Workspace] | None = None
 
-    try:
-        module, _, name = request["function"].partition(".")
-        function = getattr(importlib.import_module(f".{module}", __package__), name)
-        workspace = Workspace(Job.model_validate(request["job"]), send, stop)
-        workspace.end_if_stopped()
+    def _workspace(self, function: str, job: Job) -> Workspace:
+        """Shards follow one another with the same job, and keep its models loaded. Anything else frees
+        them.
+        """
+        from .runtime import free_memory
+
+        if not (
+            self._last
+            and function.startswith("caching.")
+            and (self._last[0], self._last[1].job) == (function, job)
+        ):
+            self._last = None
+            free_memory()
+            self._last = function, Workspace(job, self._send, self._stop)
+        return self._last[1]
+
+    def serve(self, request: dict[str, Any]) -> None:
+        from .runtime import is_out_of_memory
+
         try:
+            module, _, name = request["function"].partition(".")
+            function = getattr(importlib.import_module(f".{module}", __package__), name)
+            workspace = self._workspace(request["function"], Job.model_validate(request["job"]))
+            workspace.end_if_stopped()
             answer = function(workspace, **request["arguments"])
-        finally:
-            with contextlib.suppress(OSError):
-                workspace.store.digests.save()
-        runtime.free_memory()
-        send({"done": answer})
-    except SafelightError as error:
-        send({"refusal": type(error).__name__, "arguments": error.args})
-    except Exception as error:
-        traceback.print_exc()
-        send(
-            {"failure": f"{type(error).__name__}: {error}", "out_of_memory": runtime.is_out_of_memory(error)}
-        )
+            workspace.store.digests.save()
+            self._send({"done": answer})
+        except SafelightError as error:
+            self._send({"refusal": type(error).__name__, "arguments": error.args})
+        except Exception as error:
+            traceback.print_exc()
+            self._send(
+                {"failure": f"{type(error).__name__}: {error}", "out_of_memory": is_out_of_memory(error)}
+            )
 
 
 def main() -> None:
@@ -66,8 +82,9 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     threading.Thread(target=listen, daemon=True).start()
+    server = _Server(send, stop)
     while True:
-        _serve(requests.get(), send, stop)
+        server.serve(requests.get())
 
 
 if __name__ == "__main__":

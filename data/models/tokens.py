@@ -80,6 +80,9 @@ def placeholder_pattern(token: str) -> str:
 class Tokenizers:
     """The tokenizers of one model. A placeholder's vectors get the ids that follow the vocabulary."""
 
+    length = CHUNK + 2
+    """Of one chunk, as the model sees it."""
+
     def __init__(self, model: BaseModelInfo, recipe: Recipe) -> None:
         folders = [model.tokenizer_folder(encoder) for encoder in model.family.encoders]
         try:

@@ -16,6 +16,7 @@ from ...configs.locations import is_url
 from ...store.digests import Digests
 from ...store.folder import Folder
 from ...store.keys import digest_chunks, key_of
+from ...store.nearby import cache_home
 from .description import Component
 
 PICKLES = (".ckpt", ".bin", ".pt", ".pth")
@@ -113,7 +114,7 @@ def on_this_machine(location: str, setting: str) -> Path:
     files = {name: stat} if stat else remote.walk(name, skip=lambda part: part.startswith("."))
     if not files:
         raise UserError(f"{setting}: there is nothing at {location}. Check the URL.")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "safelight", key_of(location))
+    home = cache_home() / "files" / key_of(location)
     copy = Folder(str(home))
     fetched = Digests(copy)
     for file in copy.walk(name).keys() - files.keys():

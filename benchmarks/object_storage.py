@@ -1,0 +1,93 @@
+"""Requests and bytes for each image on S3, for a first run, an unchanged one, and one after 1% have changed.
+
+python benchmarks/object_storage.py [--images 10000]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import s3fs
+import servers
+from scale import write_dataset
+
+from safelight.configs import load_recipe
+from safelight.store.folder import Folder
+from safelight.tasks.pipeline import execute
+from safelight.tasks.run import Run
+from safelight.trainer import caching
+from safelight.trainer.job import Workspace
+
+
+class Here:
+    """Encodes in this process, so that its requests are counted too."""
+
+    def call(self, function: str, job: Any, arguments: dict[str, Any], listener: Any) -> None:
+        getattr(caching, function.partition(".")[2])(Workspace(job), **arguments)
+
+    def close(self) -> None:
+        pass
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--images", type=int, default=10_000)
+    count = parser.parse_args().images
+    requests, downloaded, call = Counter[str](), set(), s3fs.S3FileSystem._call_s3
+
+    async def counted(self: Any, method: str, *args: Any, **options: Any) -> Any:
+        key = options.get("Key") or options.get("Prefix") or ""
+        requests[f"{key.partition('/')[0]} {method}"] += 1
+        downloaded.update([key] if method == "get_object" and key.startswith("data/") else [])
+        return await call(self, method, *args, **options)
+
+    with tempfile.TemporaryDirectory() as scratch, servers.s3_server(Path(scratch, "s3")) as server:
+        os.environ.update(servers.s3_environment(server))
+        system = servers.make_bucket("bench")
+        write_dataset(Path(scratch), count)
+        files = {
+            f"bench/{p.relative_to(scratch)}": p.read_bytes() for p in Path(scratch, "data").rglob("*.*")
+        }
+        system.pipe({**files, "bench/recipe.toml": Path(scratch, "recipe.toml").read_bytes()}, batch_size=16)
+        s3fs.S3FileSystem._call_s3 = counted
+        store, packs = Folder("s3://bench/store"), {}
+        for label in ("first run", "unchanged", "1% changed"):
+            if label == "1% changed":
+                system.pipe(
+                    {
+                        name: files[name] + b"\0"
+                        for name in sorted(n for n in files if n.endswith("png"))[::100]
+                    }
+                )
+            requests.clear()
+            downloaded.clear()
+            run = Run(load_recipe("s3://bench/recipe.toml", ["store=store"]))
+            run.child = Here()
+            encoded = next(stage for stage in execute(run, until="latents").stages if stage.name == "latents")
+            print(
+                f"{label}: {len(downloaded):,} objects of the dataset downloaded, "
+                f"{encoded.computed:,} encoded; {dict(requests)}"
+            )
+            before, packs = packs, store.walk("packs")
+            sizes = Counter[str]()
+            for name, stat in store.walk().items():
+                sizes[
+                    "indexes"
+                    if name.startswith("packs") and name.endswith("arrow")
+                    else name.partition("/")[0]
+                ] += stat.size
+            rewritten = sum(packs.get(name) != stat for name, stat in before.items())
+            print(
+                f"  old packs rewritten: {rewritten}; bytes for each image:",
+                {n: size // count for n, size in sizes.items()},
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

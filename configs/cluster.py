@@ -1,0 +1,38 @@
+"""The `[cluster]` table: where the work runs."""
+
+from __future__ import annotations
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from .section import Count, Section
+
+
+class Cluster(Section):
+    """More than one GPU or machine. Every machine needs the same store, dataset and model."""
+
+    processes: Annotated[int, Field(ge=1, le=64)] = 1
+    """Training processes on each node, one for each GPU. Each takes `train.batch_size` images."""
+    nodes: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Machines that train together."""
+    node: Annotated[int, Field(ge=0)] = 0
+    """This machine's number. Node 0 runs every stage; the others only join in training."""
+    address: Annotated[str, Field(pattern=r"^[^@/\s]+:\d{1,5}$")] | None = None
+    """`HOST:PORT` of node 0, where the others reach it."""
+    ray: Annotated[str, Field(pattern=r"^[^@?\s]+$")] | None = None
+    """A running Ray cluster to encode on: `auto`, or its address. Needs the `ray` extra."""
+    shard_items: Count = 4096
+    """How many images or captions one encoding task takes."""
+
+    @property
+    def size(self) -> int:
+        return self.processes * self.nodes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.node >= self.nodes:
+            raise ValueError("node counts from 0 and must be below nodes")
+        if self.nodes > 1 and not self.address:
+            raise ValueError('several nodes need address = "HOST:PORT" of node 0')
+        return self

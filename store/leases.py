@@ -1,0 +1,103 @@
+"""Leases, so that two runs which want the same result make it once.
+
+A lease is a numbered file, created exclusively. The highest number counts, until it expires or is released.
+Results are keyed by content, so a lease that fails costs repeated work and never a wrong result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from .folder import Folder
+from .keys import key_of
+
+SECONDS = 60.0
+_POLL_SECONDS = 1.0
+
+
+class LeaseLost(RuntimeError):
+    """Another run took this one for dead. A retry waits for it, and then finds its result."""
+
+
+def _host() -> str:
+    """Containers can share a host name and still number their processes apart."""
+    with contextlib.suppress(OSError):
+        return key_of([socket.gethostname(), os.readlink("/proc/self/ns/pid")])
+    return key_of(socket.gethostname())
+
+
+def _has_died(holder: dict) -> bool:
+    """Known only for a process on this machine; the others have to expire."""
+    if sys.platform == "win32" or holder["host"] != _host():  # on Windows, signal 0 is not a question
+        return False
+    try:
+        os.kill(holder["pid"], 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+class Lease:
+    def __init__(self, home: Folder, name: str) -> None:
+        self._home, self._folder = home, f"leases/{name}"
+        self._file = ""
+
+    def _newest(self) -> tuple[int, float]:
+        """Its number, and when it was written."""
+        files = self._home.walk(self._folder, skip=lambda name: name.startswith("."))
+        return max(
+            ((int(name.rpartition("/")[2]), stat.modified) for name, stat in files.items()), default=(0, 0)
+        )
+
+    def _is_free(self, number: int, written: float) -> bool:
+        try:
+            holder = json.loads(self._home.read(f"{self._folder}/{number}"))
+            return holder["expires"] < time.time() or _has_died(holder)
+        except (
+            FileNotFoundError,
+            ValueError,
+            KeyError,
+            TypeError,
+        ):  # perhaps it is being written this instant
+            return written + min(SECONDS, 5) < time.time()
+
+    def _content(self, seconds: float) -> bytes:
+        return json.dumps({"expires": time.time() + seconds, "host": _host(), "pid": os.getpid()}).encode()
+
+    def _take(self) -> bool:
+        number, written = self._newest()
+        self._file = f"{self._folder}/{number + 1}"
+        return self._is_free(number, written) and self._home.create(self._file, self._content(SECONDS))
+
+    def confirm(self) -> None:
+        if f"{self._folder}/{self._newest()[0]}" != self._file:
+            raise LeaseLost("another run has taken over this stage")
+
+    @contextlib.contextmanager
+    def held(self, waiting: Callable[[], None]) -> Iterator[None]:
+        while not self._take():
+            waiting()
+            time.sleep(_POLL_SECONDS)
+        over = threading.Event()
+
+        def renew() -> None:
+            while not over.wait(SECONDS / 6):
+                with contextlib.suppress(Exception):  # an outage, of whatever kind the backend raises
+                    self._home.write(self._file, self._content(SECONDS))
+
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            over.set()
+            renewer.join(5)
+            with contextlib.suppress(Exception):
+                self._home.write(self._file, self._content(-SECONDS))

@@ -1,0 +1,33 @@
+"""The processes that train together, through accelerate. With one, every call here is the identity."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    def __init__(self, device: torch.device) -> None:
+        # From the variables that the parent sets, as torchrun would. It also picks this process's GPU.
+        self._state = PartialState(cpu=device.type == "cpu")
+        self.index, self.count = self._state.process_index, self._state.num_processes
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """In place, since the gradients' buffer must stay where the graphs write it."""
+        if self.count > 1:
+            torch.distributed.all_reduce(tensor)
+        return tensor
+
+    def agree(self, value: Value) -> Value:
+        """The main process's value."""
+        return broadcast_object_list([value])[0] if self.count > 1 else value
