@@ -13,7 +13,6 @@ import typer
 app = typer.Typer(
     help="Fine-tune image diffusion models. Start with `safelight demo`.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
@@ -26,6 +25,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="SETTING=VALUE", help="Override a setting, as in train.steps=500."),
 ]
+NewRecipe = Annotated[Path, typer.Option("--out", metavar="FILE", help="The recipe to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 
@@ -44,6 +44,45 @@ def _options(
     ] = False,
 ) -> None:
     pass
+
+
+@app.command()
+def init(
+    photos: Annotated[
+        str, typer.Argument(metavar="PHOTOS", help="A folder of images, or any other dataset.")
+    ],
+    model: Annotated[
+        str, typer.Option(metavar="SOURCE", help="A hub id, a folder or a .safetensors file.")
+    ] = ("stabilityai/stable-diffusion-xl-base-1.0"),
+    caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
+    out: NewRecipe = Path("recipe.toml"),
+    as_json: AsJson = False,
+) -> None:
+    """Write a first recipe for some photos."""
+    from . import starting
+    from .answers import answering
+
+    with answering(as_json) as answer:
+        starting.init(photos, model, out, caption, answer)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def import_kohya(
+    source: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE", help="A TOML file, a script, a command line, or - for standard input."
+        ),
+    ],
+    out: NewRecipe = Path("recipe.toml"),
+    as_json: AsJson = False,
+) -> None:
+    """Turn the settings of kohya's sd-scripts into a recipe."""
+    from . import importing
+    from .answers import answering
+
+    with answering(as_json) as answer:
+        importing.import_kohya(source, out, answer)
 
 
 @app.command()
@@ -246,6 +285,30 @@ def gc(
 
     with answering(as_json) as answer:
         collect(open_store(recipe, overrides or ()), keep, grace, dry_run, answer)
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
+    """List the ready recipes, or print one."""
+    from . import starting
+    from .answers import answering
+
+    with answering(as_json=False):
+        starting.recipes(name)
+
+
+@app.command()
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="As a reference page.")] = False,
+) -> None:
+    """Print the recipe's JSON Schema, for editors."""
+    from ..configs.reference import json_schema, reference
+    from .answers import print_json
+
+    if markdown:
+        print(reference(), end="")
+    else:
+        print_json(json_schema())
 
 
 def main() -> None:

@@ -20,7 +20,9 @@ class Model(Section):
     """The base model."""
 
     source: Location
-    """A hub id, a diffusers folder, a single `.safetensors` file, `miniature:sdxl` or `miniature:sd15`."""
+    """A hub id, a diffusers folder, a single `.safetensors` file, or `miniature:` `sdxl`, `sd15` or
+    `flux`.
+    """
     vae: Location | None = None
     """A replacement VAE: a hub id, a folder or a `.safetensors` file."""
     configs: Location | None = None
@@ -103,6 +105,8 @@ class Train(Section):
     """Where every stage runs its models."""
     save_every: Count | None = None
     """Steps between checkpoints. Default: a fifth of the run, but from 20 to 1000."""
+    save_every_epochs: Count | None = None
+    """Epochs between checkpoints, in place of `save_every`."""
     keep_checkpoints: Count = 5
     """How many of the latest checkpoints are kept and scored. The one with the lowest held-out loss is
     too.
@@ -116,6 +120,8 @@ class Train(Section):
     def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("steps and epochs are both set; keep one")
+        if self.save_every and self.save_every_epochs:
+            raise ValueError("save_every and save_every_epochs are both set; keep one")
         if self.timestep_range[0] >= self.timestep_range[1]:
             raise ValueError("timestep_range must rise, as in [200, 800]")
         if self.hold and self.schedule == "constant":

@@ -130,8 +130,10 @@ class Corpus:
     @property
     def steps(self) -> int:
         """In one cycle."""
-        train = self._recipe.train
-        return train.steps or math.ceil((train.epochs or 1) * self.order.batches / train.accumulation)
+        return self._recipe.train.steps or self.steps_in(self._recipe.train.epochs or 1)
+
+    def steps_in(self, epochs: int) -> int:
+        return math.ceil(epochs * self.order.batches / self._recipe.train.accumulation)
 
 
 def distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:

@@ -16,7 +16,7 @@ from . import images
 from .corpus import Example
 from .items import ALPHA
 from .models.description import BaseModelInfo
-from .models.tokens import CHUNK, Tokenizers, tokenizer_digest
+from .models.tokens import CHUNK, Tokenizers, tokenizer_digest, tokenizers_of
 from .readers.source import Blob, Source
 
 LATENTS_VERSION = 1
@@ -62,13 +62,14 @@ class TextKeys:
             "text encoders": [digests[name] for name in encoders],
             "tokenizers": [tokenizer_digest(model.tokenizer_folder(name)) for name in encoders],
             "clip_skip": recipe.captions.clip_skip or 1,
+            **({"max_tokens": recipe.captions.max_tokens} if model.family.has_t5 else {}),
             "precision": recipe.cache.precision,
         }
         self.space = key_of(self.rules)
 
     @functools.cached_property
     def _tokenizers(self) -> Tokenizers:
-        return Tokenizers(self._model, self._recipe)
+        return tokenizers_of(self._model, self._recipe)
 
     def chunks(self, text: str) -> int:
         # No token is shorter than a byte, and most captions are short: this spares tokenizing them.

@@ -110,8 +110,7 @@ def _result(run: Run) -> str:
         "\n".join(
             f"- {name}: {code(place)}" for name, place in {**run.outcome.exports, **run.outcome.files}.items()
         ),
-        f"![Training "
-        f"loss]({thumbnail_url(charts.picture('Training loss', charts.series(final_metrics(run), 'loss')), 600)})",
+        f"![Training loss]({thumbnail_url(curve, 600)})",
     ]
     if "grid.png" in (evaluation := run.result("evaluate")).files:
         with run.store.local_file(evaluation, "grid.png") as path, Image.open(path) as grid:

@@ -66,7 +66,12 @@ class EvaluateStage(Stage):
 
     def claims(self) -> list[str]:
         features = [f"packs/features/{scorer.digest}" for scorer in self._scorers.values() if scorer.digest]
-        return [self._gallery.cache.prefix, f"packs/losses/{key_of(self._measured_on())}", *features]
+        return [
+            self._gallery.cache.prefix,
+            "packs/prompts",
+            f"packs/losses/{key_of(self._measured_on())}",
+            *features,
+        ]
 
     def outlook(self) -> Work:
         return self._gallery.need().outlook()

@@ -58,7 +58,7 @@ def inspect(run: Run, previews: Path | None) -> dict[str, Any]:
         if settings.varies:
             described["variants"] = sorted(cached_variants(item.caption, settings, item.is_class))
         items.append(described)
-    problems += _cut_captions(items, settings.max_tokens)
+    problems += _cut_captions(items, run.tokenizers.limit)
     histogram = Counter(tuple(item["bucket"]) for item in items)
     return {
         "layouts": [dataset["layout"] for dataset in scan.summary["datasets"]],

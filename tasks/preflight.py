@@ -72,5 +72,5 @@ def _check_starting_lora(location: str, rank: int) -> None:
     ]
     if not ranks:
         raise UserError(f"method.init: {location} holds no LoRA. Give a kohya or diffusers LoRA file.")
-    if max(ranks) > rank:
-        raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")
+    if min(ranks) > rank:  # a fused layer may show a multiple of it
+        raise UserError(f"method.init: {location} has rank {min(ranks)}. Set method.rank to at least that.")

@@ -14,7 +14,7 @@ from ..data.buckets import Bucketing, assign_buckets
 from ..data.corpus import Corpus
 from ..data.models.defaults import with_defaults
 from ..data.models.sources import find_model
-from ..data.models.tokens import Tokenizers
+from ..data.models.tokens import Tokenizers, tokenizers_of
 from ..data.models.weights import component_digest
 from ..data.readers.source import Source
 from ..data.scan import Scan, Scanner, sources_of
@@ -84,7 +84,7 @@ class Run:
 
     @functools.cached_property
     def tokenizers(self) -> Tokenizers:
-        return Tokenizers(self.model, self.recipe)
+        return tokenizers_of(self.model, self.recipe)
 
     @property
     def class_images(self) -> str | None:

@@ -17,18 +17,21 @@ from .stage import Work
 
 
 def notes_on_cut_captions(run: Run) -> list[str]:
-    limit = run.recipe.captions.max_tokens
+    limit = run.tokenizers.limit
     texts = (
         triggered(text, run.recipe.captions, is_class) for text, is_class in distinct_captions(run.items)
     )
     counts = (
-        run.tokenizers.count(text) for text in texts if len(text.encode()) > limit or run.recipe.method.tokens
+        run.tokenizers.count(text)
+        for text in texts
+        if len(text.encode()) >= limit or run.recipe.method.tokens
     )
     lost = [count - limit for count in counts if count > limit]
     if not lost:
         return []
     return [
-        f"{len(lost):,} of the captions pass captions.max_tokens = {limit}, and lose "
+        f"{len(lost):,} of the captions pass captions.max_tokens = "
+        f"{run.recipe.captions.max_tokens}, and lose "
         f"{sum(lost):,} tokens in all."
     ]
 
@@ -58,9 +61,10 @@ class TextStage(CacheStage):
 
     def wanted(self) -> Iterator[dict[str, int]]:
         model = self.run.model
-        width = sum(model.components[name].config["hidden_size"] for name in model.family.encoders)
+        config = model.components[model.family.denoiser].config
+        width = config.get("cross_attention_dim") or config["joint_attention_dim"]
         for text in texts_to_cache(self.run.items, self.recipe):
-            yield {self._keys.of(text): 77 * self._keys.chunks(text) * width * 4}
+            yield {self._keys.of(text): self.run.tokenizers.length * self._keys.chunks(text) * width * 4}
 
     def fill(self, missing: list[str]) -> None:
         wanted = set(missing)

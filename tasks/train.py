@@ -25,7 +25,7 @@ VERSION = 1
 # These decide where phases end. `Trajectory` keys each checkpoint on as much of that as lies behind it.
 _LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
 _HOW_NOT_WHAT = ("executor", "device", "gradient_checkpointing", "sample_every", "tensorboard")
-_SAVING = ("save_every", "keep_checkpoints")
+_SAVING = ("save_every", "save_every_epochs", "keep_checkpoints")
 
 
 class TrainStage(Stage):
@@ -91,7 +91,7 @@ class TrainStage(Stage):
         return [f"results/{self._kind}"]
 
     def _trajectory(self) -> Trajectory:
-        return Trajectory(self.store, self._kind, self.recipe, self.run.corpus.steps, self.since)
+        return Trajectory(self.store, self._kind, self.recipe, self.run.corpus, self.since)
 
     def figures(self) -> dict[str, Any]:
         """The length of the run, which needs no key."""

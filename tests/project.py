@@ -120,7 +120,8 @@ class Project:
             self.add_image(f"../control/{path.name}", seed + index, size=Image.open(path).size)
         self.set(dataset={"control": "control"})
 
-    def own_model(self, name="sdxl"):
+    def own_model(self, name=None):
+        name = name or self.settings["model"]["source"].removeprefix("miniature:")
         folder = shutil.copytree(MINIATURES / name, self.root / "model")
         self.set(model={"source": "model"})
         return folder

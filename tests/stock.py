@@ -11,6 +11,8 @@ from torch.nn import functional
 from safelight.data.models.sources import MINIATURES
 from safelight.demo import subject, world
 
+FLUX_GUIDANCE = {"max_sequence_length": 32, "true_cfg_scale": 2, "negative_prompt": ""}
+
 
 def pipeline(name):
     return diffusers.DiffusionPipeline.from_pretrained(MINIATURES / name, torch_dtype=torch.float32)

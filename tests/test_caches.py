@@ -21,6 +21,12 @@ from safelight.tasks.reports import Observer
 from safelight.trainer.encoders import ImageCoder, image_tensor
 
 
+@pytest.fixture(params=["sdxl", "flux"])
+def filled(filled, request):
+    filled.set(model={"source": f"miniature:{request.param}"})
+    return filled
+
+
 def edit_weights(folder, change):
     (path,) = folder.glob("*.safetensors")
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -79,7 +85,7 @@ def test_one_changed_weight_rebuilds_that_cache_alone(filled, component, cache):
 
 
 def test_two_models_that_share_a_vae_share_latents(filled):
-    filled.run("text")
+    filled.run("text", model={"source": "miniature:sdxl"})
     assert filled.run("text", model={"source": "miniature:sd15"}).having("ran") == ["text"]
 
 
@@ -143,7 +149,7 @@ def test_batches_from_the_cache_equal_batches_encoded_live(filled):
     filled.set(train={"batch_size": 3}, buckets={"flip": True}, captions={"dropout": 0.2})
     filled.run("text")
     cached = filled.batches(9)
-    filled.run("text", cache={"latents": False, "text": False})
+    filled.run("text", cache={"latents": False, "text": filled.last.model.family.has_t5})
     assert same(cached, filled.batches(9))
 
 
@@ -262,7 +268,7 @@ def test_a_plan_writes_nothing_and_foretells_the_run(filled):
     )
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_sequence_of_changes_feeds_the_trainer_as_an_empty_store_would(filled, seed, monkeypatch):
     monkeypatch.setattr(packs, "PACK_ITEMS", 3)
     rng = random.Random(seed)

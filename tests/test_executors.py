@@ -17,6 +17,7 @@ METHODS = {
     "textual_inversion": {"kind": "textual_inversion", "tokens": TOKENS},
     "full": {"kind": "full"},
     "lllite": {"kind": "lllite"},
+    "flux": {},
 }
 
 
@@ -129,6 +130,8 @@ def varied(filled, method):
     filled.set(method=METHODS[method], captions={"trigger": "<a>"}, train={"steps": 4, "batch_size": 3})
     if method == "lllite":
         filled.add_controls()
+    if method == "flux":
+        filled.set(model={"source": "miniature:flux"})
     return filled
 
 

@@ -58,6 +58,19 @@ def test_lora_on_sd15(stars):
     assert abs(first - second).max() <= 1
 
 
+@pytest.mark.thorough
+def test_lora_on_flux(stars):
+    subject.write_pictures(stars.data)
+    stars.set(
+        model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, "timestep_bias": 1}
+    )
+    assert_learnt(
+        stock.grade(
+            stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"]), **stock.FLUX_GUIDANCE
+        )
+    )
+
+
 def test_demo(project, served):
     answer = project.json("demo", "here")
     assert answer["scores"]["after"]["subject"] >= 14

@@ -42,6 +42,11 @@ CASES = {
     },
     "lllite": {"method": {"kind": "lllite", "rank": 4}},
     "prior": {"prior": {"prompt": "a star", "images": 3, "steps": 1}},
+    "flux": {
+        "model": {"source": "miniature:flux"},
+        "dataset": {"mask": "alpha"},
+        "train": {"gradient_checkpointing": True},
+    },
     "prodigy": {"train": {"optimizer": "prodigy", "learning_rate": 1}},
     "8-bit": {"train": {"optimizer": "adamw8bit"}, "method": {"rank": 64}},
     "float16": {"train": {"precision": "float16"}},

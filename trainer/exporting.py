@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..configs.errors import SafelightError, some
 from ..configs.method import export_path
-from ..data.models.tokens import Tokenizers
+from ..data.models.tokens import tokenizers_of
 from .checkpoints import read_tensors
 from .families import family_of
 from .families.base import Batch, Family, Networks
@@ -34,57 +34,76 @@ def _prompts(family: Family, part: str) -> list[str]:
     return ["a photo of a thing", *(f"a {token.token}" for token in tokens)]
 
 
+def _fixed(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _lora_evidence(networks: Networks) -> Evidence:
+    """What each LoRA layer adds to fixed vectors."""
+    found = {}
+    for name, network in networks.items():
+        for path, layer in adapted_layers(network):
+            (adapter,) = layer.lora_A
+            down, up = (
+                half[adapter].weight.cpu().double().flatten(1) for half in (layer.lora_A, layer.lora_B)
+            )
+            found[f"{name}.{path}"] = (
+                layer.scaling[adapter] * up @ (down @ _fixed(down.shape[1], 4).double())
+            ).float()
+    return found
+
+
 def _evidence(family: Family, networks: Networks, method: Method | None, texts: list[Batch]) -> Evidence:
-    """What the model makes of fixed inputs, and what each LoRA layer adds to a fixed vector."""
-
-    def fixed(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(family.device)
-
+    """What the model makes of fixed inputs."""
+    device, side = family.device, _SIDE // family.model.downscale
     if method:
-        method.receive({"control": fixed(1, 3, _SIDE, _SIDE).tanh()})
-    side = _SIDE // family.model.downscale
-    placement = torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]], device=family.device)
-    noisy, timestep = (
-        fixed(1, family.model.latent_channels, side, side),
-        torch.tensor([600], device=family.device),
-    )
+        method.receive({"control": _fixed(1, 3, _SIDE, _SIDE).tanh().to(device)})
+    conditions = {**texts[0], "placement": torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]], device=device)}
+    noisy = _fixed(1, family.model.latent_channels, side, side).to(device)
     # Not the pooled state of a prompt with a new token: stock pipelines take it at that token, not at the
     # end.
     found = {f"text {index}": text["states"][:, 1:] for index, text in enumerate(texts)}
-    found["prediction"] = family.predict(networks, noisy, timestep, {**texts[0], "placement": placement})
-    with torch.autocast(family.device.type, enabled=False):
-        for name, network in networks.items():
-            for path, layer in adapted_layers(network):
-                (adapter,) = layer.lora_A
-                down, up = (half[adapter].weight.float().flatten(1) for half in (layer.lora_A, layer.lora_B))
-                found[f"{name}.{path}"] = layer.scaling[adapter] * up @ (down @ fixed(down.shape[1], 4))
-    return {name: tensor.float().cpu() for name, tensor in found.items()}
+    found["prediction"] = family.predict(networks, noisy, torch.tensor([600], device=device), conditions)
+    return {name: tensor.float().cpu() for name, tensor in found.items()} | _lora_evidence(networks)
 
 
 @torch.no_grad()
-def _trained(workspace: Workspace, runtime: Runtime, part: str, weights: Weights) -> Evidence:
+def _trained(
+    workspace: Workspace, runtime: Runtime, part: str, weights: Weights
+) -> tuple[Evidence, list[Batch]]:
+    """With the text conditions that went into it."""
     # Stock pipelines always take the usual layer, so the two are compared there.
     recipe = workspace.recipe
     recipe = recipe.model_copy(update={"captions": recipe.captions.model_copy(update={"clip_skip": None})})
     family = family_of(workspace.model, recipe, runtime.device)
-    networks = family.load([family.denoiser, *family.encoders], runtime.dtype)
-    method = Method(family, networks, [part])
-    method.load(weights)
-    encoded = map(Tokenizers(workspace.model, recipe).encode, _prompts(family, part))
+    networks = family.load(family.encoders, runtime.dtype)
+    Method(family, networks, [part]).load(weights)
+    encoded = map(tokenizers_of(workspace.model, recipe).encode, _prompts(family, part))
     with runtime.autocast():
         tensors = (
             [torch.from_numpy(array)[None].to(runtime.device) for array in tokens] for tokens in encoded
         )
-        return _evidence(family, networks, method, [family.encode_text(networks, *pair) for pair in tensors])
+        texts = [family.encode_text(networks, *pair) for pair in tensors]
+    found = _lora_evidence(networks)
+    networks.clear()
+    free_memory()
+    networks = family.load([family.denoiser], runtime.dtype)
+    method = Method(family, networks, [part])
+    method.load(weights)
+    with runtime.autocast():
+        return found | _evidence(family, networks, method, texts), texts
 
 
 @torch.no_grad()
-def _reloaded(runtime: Runtime, form: Format, path: Path) -> Evidence:
+def _reloaded(runtime: Runtime, form: Format, path: Path, texts: list[Batch]) -> Evidence:
     family, pipeline = form.family, form.open(path, runtime.dtype)
     method = form.apply(pipeline, path)
-    networks = {name: getattr(pipeline, name) for name in (family.denoiser, *family.encoders)}
+    networks = {
+        name: found for name in (family.denoiser, *family.encoders) if (found := getattr(pipeline, name))
+    }
     with runtime.autocast():
-        texts = [family.stock_conditions(pipeline, prompt) for prompt in _prompts(family, form.part)]
+        if len(networks) > 1:
+            texts = [family.stock_conditions(pipeline, prompt) for prompt in _prompts(family, form.part)]
         return _evidence(family, networks, method, texts)
 
 
@@ -96,7 +115,9 @@ def compare(name: str, trained: Evidence, reloaded: Evidence, tolerance: float) 
         )
 
     def agrees(key: str) -> bool:
-        if key not in trained or key not in reloaded or trained[key].shape != reloaded[key].shape:
+        if key not in trained:  # a fused layer's other parts, which must do nothing
+            return not reloaded[key].any()
+        if key not in reloaded or trained[key].shape != reloaded[key].shape:
             return False
         allowed = tolerance * trained[key].norm() + _FLOOR * trained[key].numel() ** 0.5
         return bool((reloaded[key] - trained[key]).norm() <= allowed)
@@ -115,7 +136,7 @@ def export(workspace: Workspace, checkpoint: str, folder: str, metadata: dict[st
     recipe, runtime = workspace.recipe, Runtime.of(workspace.recipe)
     family = family_of(workspace.model, recipe, runtime.device)
     weights = read_tensors(workspace.store, workspace.store.required(checkpoint))
-    trained: dict[str, Evidence] = {}
+    trained: dict[str, tuple[Evidence, list[Batch]]] = {}
     paths, differences = {}, {}
     for done, name in enumerate(recipe.export.formats):
         workspace.progress(done, len(recipe.export.formats), name)
@@ -125,10 +146,11 @@ def export(workspace: Workspace, checkpoint: str, folder: str, metadata: dict[st
             free_memory()
         paths[name] = export_path(name, recipe.name, recipe.method)
         form.write(weights, Path(folder, paths[name]))
-        reloaded = _reloaded(runtime, form, Path(folder, paths[name]))
+        expected, texts = trained[form.part]
+        reloaded = _reloaded(runtime, form, Path(folder, paths[name]), texts)
         free_memory()
         tolerance = max(_TOLERANCES[form.dtype], _TOLERANCES[runtime.dtype])
-        differences[name] = compare(name, trained[form.part], reloaded, tolerance)
+        differences[name] = compare(name, expected, reloaded, tolerance)
         workspace.end_if_stopped()
     workspace.progress(len(paths), len(paths))
     return {"paths": paths, "differences": differences}

@@ -14,7 +14,7 @@ from ..configs.recipe import Recipe
 from ..data.corpus import Corpus
 from ..data.entries import LatentKeys, Pixels, TextKeys
 from ..data.models.description import BaseModelInfo
-from ..data.models.tokens import Tokenizers
+from ..data.models.tokens import Tokenizers, tokenizers_of
 from ..data.scan import sources_of
 from ..store.nearby import Nearby, cache_home
 from ..store.packs import ItemReader
@@ -71,7 +71,7 @@ class Workspace:
 
     @functools.cached_property
     def tokenizers(self) -> Tokenizers:
-        return Tokenizers(self.model, self.recipe)
+        return tokenizers_of(self.model, self.recipe)
 
     @functools.cached_property
     def latent_keys(self) -> LatentKeys:

@@ -77,7 +77,7 @@ class Training:
         self.learner = Learner(workspace, family, self.runtime)
         self._syllabus = Syllabus(workspace, self.loader, slice(ranks.index, None, ranks.count))
         self.trajectory = Trajectory(
-            workspace.store, kind, self._recipe, workspace.corpus.steps, ranks.agree(workspace.job.since)
+            workspace.store, kind, self._recipe, workspace.corpus, ranks.agree(workspace.job.since)
         )
         probe = Probe(workspace, Loader(workspace, family), self.learner)
         self._monitor = Monitor(workspace, probe, self.trajectory.total) if ranks.is_main else None

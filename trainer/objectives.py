@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -48,3 +50,15 @@ def decayed_norms(vectors: Tensor, target: float, share: float) -> Tensor:
     """Each vector with its norm moved `share` of the way to `target`."""
     norms = vectors.norm(dim=-1, keepdim=True)
     return torch.nn.functional.normalize(vectors, dim=-1) * (norms + min(share, 1) * (target - norms))
+
+
+def flow_shift(tokens: int, counts: tuple[int, int], exponents: tuple[float, float]) -> float:
+    """e^μ, with μ linear in the picture's tokens through two given points."""
+    slope = (exponents[1] - exponents[0]) / (counts[1] - counts[0])
+    return math.exp(exponents[0] + slope * (tokens - counts[0]))
+
+
+def flow_sigma(level: Tensor, shift: float) -> Tensor:
+    """A logit-normal σ from a uniform level, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024)."""
+    normal = math.sqrt(2) * torch.erfinv((2 * level - 1).clamp(-0.99999, 0.99999))
+    return torch.sigmoid(normal + math.log(shift))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
@@ -60,5 +61,11 @@ def check(workspace: Workspace) -> None:
     if recipe.train.tensorboard:
         writer_class()
     refuse_what_cannot_fit(recipe, workspace.model, runtime.memory)
-    if runtime.device.type == "cpu" and recipe.train.device == "auto" and workspace.model.resolution >= 512:
+    if runtime.device.type == "cpu" and recipe.train.device == "auto" and not workspace.model.is_toy:
         workspace.note("torch finds no GPU, so this runs on the CPU, where a full-size model takes days.")
+
+
+def describe_device(workspace: Workspace) -> dict[str, Any]:
+    runtime = Runtime.of(workspace.recipe)
+    name = torch.cuda.get_device_name() if runtime.device.type == "cuda" else runtime.device.type.upper()
+    return {"name": name, "gib": runtime.memory and runtime.memory / GIB}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..configs.recipe import Recipe
+from ..data.corpus import Corpus
 from ..store.keys import key_of
 from ..store.results import Result, Store
 from .timeline import phases
@@ -18,11 +19,16 @@ class Trajectory:
     goes on from a shorter one exactly where the two would have done the same.
     """
 
-    def __init__(self, store: Store, kind: str, recipe: Recipe, steps: int, since: str = "") -> None:
+    def __init__(self, store: Store, kind: str, recipe: Recipe, corpus: Corpus, since: str = "") -> None:
         self.store, self.kind, self._recipe, self._since = store, kind, recipe, since
-        self.phases = phases(recipe, steps)
+        self.phases = phases(recipe, corpus.steps)
         self.total = self.phases[-1].end
-        self.save_every = recipe.train.save_every or min(1000, max(20, -(-self.total // 5)))
+        epochs = recipe.train.save_every_epochs
+        self.save_every = (
+            corpus.steps_in(epochs)
+            if epochs
+            else recipe.train.save_every or min(1000, max(20, -(-self.total // 5)))
+        )
 
     def key(self, step: int) -> str:
         falls = self._recipe.train.schedule != "constant"

@@ -9,6 +9,7 @@ from ...configs.errors import UserError
 from ...configs.method import KINDS, Token
 from ...configs.recipe import Recipe
 from .description import BaseModelInfo
+from .tokens import CHUNK
 from .weights import on_this_machine, read_header
 
 
@@ -39,14 +40,18 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     for token, table in zip(method.tokens, settings.get("method", {}).get("tokens", ()), strict=True):
         table["vectors"] = _vectors(token, model)
 
-    toy = model.resolution < 256
-    sampler = {"steps": 12 if toy else 25, "guidance": 2.0 if toy else model.family.guidance}
+    sampler, tokens = {"steps": 25, "guidance": model.family.guidance}, 512 if model.family.has_t5 else 225
+    if model.is_toy:
+        sampler, tokens = {"steps": 12, "guidance": 2.0}, 32 if model.family.has_t5 else tokens
+    elif model.family.has_t5 and not model.takes_guidance:  # schnell
+        sampler, tokens = {"steps": 4, "guidance": 1.0}, 256
+    fill("captions", max_tokens=tokens)
     fill("evaluate", **sampler)
     if recipe.prior:
         fill("prior", **sampler)
     fill("export", formats=kind.formats)
     completed = Recipe.model_validate(settings)
-    _check_sizes(completed)
+    _check_sizes(completed, model)
     return completed
 
 
@@ -57,6 +62,17 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
             f"method.kind: {recipe.method.kind} does not work with {family.title}. "
             f"Use another model, or one of {', '.join(family.methods)}."
         )
+    if family.has_t5 and not recipe.caches_text:
+        raise UserError(
+            f"{family.title}'s text encoders are always frozen and cached. Remove "
+            f"method.text_encoders and cache.text."
+        )
+    if not family.has_t5 and (recipe.captions.max_tokens or 0) % CHUNK:
+        raise UserError(
+            f"captions.max_tokens: {family.title} reads chunks of {CHUNK} tokens. Use a multiple of that."
+        )
+    if family.is_flow and (recipe.train.min_snr_gamma or recipe.method.conv):
+        raise UserError(f"train.min_snr_gamma and method.conv do not apply to {family.title}. Remove them.")
     if skip and not family.has_clip_skip:
         raise UserError(
             f"captions.clip_skip: {family.title} always uses one fixed layer. Remove the setting."
@@ -65,7 +81,7 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
         raise UserError(f"captions.clip_skip: the text encoder has only {layers} layers. Use 1 or 2.")
 
 
-def _check_sizes(recipe: Recipe) -> None:
+def _check_sizes(recipe: Recipe, model: BaseModelInfo) -> None:
     buckets, step = recipe.buckets, recipe.buckets.step or 0
     if any(side % step for side in (*buckets.size, *buckets.progressive)):
         raise UserError(
@@ -75,10 +91,9 @@ def _check_sizes(recipe: Recipe) -> None:
     if any(side**2 >= math.prod(buckets.size) for side in buckets.progressive):
         raise UserError("buckets.progressive: each size must be below buckets.resolution. Remove the others.")
     sizes = [side for prompt in recipe.evaluate.prompts or () for side in prompt.size or ()]
-    if recipe.method.needs_control and any(side % 32 for side in (step, *sizes)):
-        raise UserError(
-            "lllite needs buckets.step and the prompts' sizes to be multiples of 32. Change them."
-        )
+    unit = 32 if recipe.method.needs_control else model.downscale * model.family.patch
+    if any(side % unit for side in (step, *sizes)):
+        raise UserError(f"buckets.step and the prompts' sizes must be multiples of {unit} here. Change them.")
 
 
 def embedding_names(path: str, model: BaseModelInfo) -> dict[str, tuple[str, int]]:

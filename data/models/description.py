@@ -16,7 +16,7 @@ from ...configs.errors import UserError
 class Family:
     title: str
     prefixes: dict[str, str]
-    """Each component, and what its tensors' names start with in a single-file checkpoint."""
+    """Each component, and what its tensors' names start with in a single file; empty if it has no such."""
     configs: str
     """The hub repository that a single file's configs and tokenizers come from."""
     guidance: float
@@ -25,6 +25,12 @@ class Family:
     methods: tuple[str, ...] = ("lora", "textual_inversion", "pivotal", "full")
     denoiser: str = "unet"
     has_clip_skip: bool = False
+    is_flow: bool = False
+    """Whether it matches flows, and so has none of diffusion's noise schedule."""
+    has_t5: bool = False
+    """T5 reads a fixed length, is too large to train, and is never loaded beside the denoiser."""
+    patch: int = 1
+    """The side of the square of latents that the denoiser takes as one."""
 
     @property
     def encoders(self) -> list[str]:
@@ -58,6 +64,18 @@ FAMILIES = {
         guidance=5.0,
         pipeline="StableDiffusionXLPipeline",
         methods=(*Family.methods, "lllite"),
+    ),
+    "flux": Family(
+        "FLUX",
+        dict.fromkeys(["transformer", "vae", "text_encoder", "text_encoder_2"], ""),
+        "black-forest-labs/FLUX.1-dev",
+        guidance=3.5,
+        pipeline="FluxPipeline",
+        methods=("lora",),
+        denoiser="transformer",
+        is_flow=True,
+        has_t5=True,
+        patch=2,
     ),
 }
 
@@ -107,6 +125,15 @@ class BaseModelInfo(BaseModel, frozen=True):
         return bool(self.scheduler["prediction_type"] == "v_prediction")
 
     @property
+    def takes_guidance(self) -> bool:
+        """Whether the guidance scale is an input of the denoiser."""
+        return bool(self.components[self.family.denoiser].config.get("guidance_embeds"))
+
+    @property
+    def is_toy(self) -> bool:
+        return self.resolution < 256
+
+    @property
     def downscale(self) -> int:
         return int(2 ** (len(self.components["vae"].config["block_out_channels"]) - 1))
 
@@ -116,7 +143,9 @@ class BaseModelInfo(BaseModel, frozen=True):
 
     @property
     def resolution(self) -> int:
-        size = self.components[self.family.denoiser].config.get("sample_size") or 64
+        size = self.components[self.family.denoiser].config.get("sample_size")
+        if size is None:
+            return int(self.components["vae"].config["sample_size"])
         return int(size if isinstance(size, int) else size[0]) * self.downscale
 
     def tokenizer_folder(self, encoder: str) -> Path:

@@ -13,11 +13,11 @@ from ...configs.locations import is_hub_id
 from ...configs.recipe import Model
 from .description import FAMILIES, BaseModelInfo, Component, read_json
 from .hub import Repository, one_variant, variant_order
-from .weights import PICKLES, Header, on_this_machine, pickle_refused, read_floats, read_header
+from .weights import PICKLES, Header, essentials, on_this_machine, pickle_refused, read_floats, read_header
 
 MINIATURES = Path(__file__).parents[2] / "demo" / "miniatures"
 
-_PIPELINES = {"StableDiffusionPipeline": "sd1", "StableDiffusionXLPipeline": "sdxl"}
+_PIPELINES = {family.pipeline: name for name, family in reversed(FAMILIES.items())}
 _SCHEDULE = {
     "num_train_timesteps": 1000,
     "beta_start": 0.00085,
@@ -100,7 +100,8 @@ def find_model(settings: Model, fetch: Announce | None = None) -> BaseModelInfo:
             f"model.configs: {layout.path} describes {family.title}, but {file.name} is "
             f"{FAMILIES[name].title}. Give a folder of the same family."
         )
-    scheduler = _schedule(read_json(layout.configs("scheduler") / "scheduler_config.json"), settings, file)
+    config = read_json(layout.configs("scheduler") / "scheduler_config.json")
+    scheduler = _flow_schedule(config, settings) if family.is_flow else _schedule(config, settings, file)
     components = {}
     for part, prefix in family.prefixes.items():
         if part == "vae" and settings.vae:
@@ -111,7 +112,9 @@ def find_model(settings: Model, fetch: Announce | None = None) -> BaseModelInfo:
             components[part] = layout.component(part, settings.variant, fetch)
     for encoder in family.encoders:
         layout.configs(encoder.replace("text_encoder", "tokenizer"))
-    if components["vae"].config.get("latent_channels", 4) != 4:
+    if components["vae"].config.get("latent_channels", 4) * family.patch**2 != components[
+        family.denoiser
+    ].config.get("in_channels", 4):
         raise UserError(f"model.vae: this VAE's latents do not fit {family.title}. Use one made for it.")
     named = is_hub_id(settings.source) or settings.source.startswith("miniature:")
     return BaseModelInfo(
@@ -125,7 +128,9 @@ def find_model(settings: Model, fetch: Announce | None = None) -> BaseModelInfo:
 
 
 def _unsupported(setting: str, what: str) -> UserError:
-    return UserError(f"{setting}: {what}. Use an SD1, SD2 or SDXL text-to-image model.")
+    return UserError(
+        f"{setting}: {what}. Use an SD1, SD2 or SDXL text-to-image model, or FLUX.1 in the diffusers layout."
+    )
 
 
 def _family_of_folder(layout: _Layout) -> tuple[dict[str, Any], str]:
@@ -138,6 +143,8 @@ def _family_of_folder(layout: _Layout) -> tuple[dict[str, Any], str]:
     name = _PIPELINES.get(str(index.get("_class_name")))
     if name is None:
         raise _unsupported(layout.setting, f"{layout.path} holds a {index.get('_class_name')}")
+    if FAMILIES[name].denoiser != "unet":
+        return index, name
     unet = read_json(layout.configs("unet") / "config.json")
     if unet.get("in_channels", 4) != 4:
         raise _unsupported(layout.setting, f"{layout.path} holds an inpainting or editing model")
@@ -150,7 +157,9 @@ def _family_of_file(file: Path, header: Header) -> str:
         raise _unsupported("model.source", f"{file} is an inpainting or editing model")
     for name, family in FAMILIES.items():
         needed = [prefix for part, prefix in family.prefixes.items() if part != "vae"]
-        if all(any(tensor.startswith(prefix) for tensor in header.tensors) for prefix in needed):
+        if all(needed) and all(
+            any(tensor.startswith(prefix) for tensor in header.tensors) for prefix in needed
+        ):
             return name
     what = (
         "a LoRA" if any("lora" in name for name in header.tensors) else "not a whole model of a known family"
@@ -193,6 +202,14 @@ def _replacement_vae(location: str, base: _Layout, fetch: Announce | None) -> Co
     if (prefix := next(prefixes, None)) is None:
         raise UserError(f"model.vae: {location} holds no VAE. Give a VAE made for the model.")
     return _in_file(layout.path, prefix, base.configs("vae"), "model.vae")
+
+
+def _flow_schedule(config: dict[str, Any], settings: Model) -> dict[str, Any]:
+    if settings.prediction or settings.zero_terminal_snr:
+        raise UserError(
+            "model.prediction and model.zero_terminal_snr do not apply to a flow model. Remove them."
+        )
+    return {**essentials(config), "prediction_type": "flow"}
 
 
 def _schedule(config: dict[str, Any], settings: Model, file: Path | None) -> dict[str, Any]:

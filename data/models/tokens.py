@@ -84,7 +84,8 @@ class Tokenizers:
     """Of one chunk, as the model sees it."""
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe) -> None:
-        folders = [model.tokenizer_folder(encoder) for encoder in model.family.encoders]
+        encoders = model.family.encoders[:1] if model.family.has_t5 else model.family.encoders
+        folders = [model.tokenizer_folder(encoder) for encoder in encoders]
         try:
             self._tokenizers = [_clip_tokenizer(folder) for folder in folders]
         except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
@@ -94,8 +95,8 @@ class Tokenizers:
         self._pads = [
             t.token_to_id(_pad_token(f)) or 0 for t, f in zip(self._tokenizers, folders, strict=True)
         ]
-        self._sizes = [model.components[encoder].config["vocab_size"] for encoder in model.family.encoders]
-        self._limit = recipe.captions.max_tokens
+        self._sizes = [model.components[encoder].config["vocab_size"] for encoder in encoders]
+        self.limit = recipe.captions.max_tokens or CHUNK
         self._rows: dict[str, list[int]] = {}
         for token in recipe.method.tokens:
             if any(tokenizer.token_to_id(token.token) is not None for tokenizer in self._tokenizers):
@@ -123,11 +124,11 @@ class Tokenizers:
         return self._chunks_for(self.count(text))
 
     def _chunks_for(self, count: int) -> int:
-        return max(1, math.ceil(min(count, self._limit) / CHUNK))
+        return max(1, math.ceil(min(count, self.limit) / CHUNK))
 
     def encode(self, text: str, arrange: Arrange | None = None, at_least: int = 1) -> Tokens:
         """Each chunk has its own start and end marks. Chunks past the text's end are the empty caption."""
-        pieces = [ids[: self._limit] for ids in self.pieces(text, arrange)]
+        pieces = [ids[: self.limit] for ids in self.pieces(text, arrange)]
         chunks = max(at_least, self._chunks_for(max(map(len, pieces))))
         ids = np.empty((len(pieces), chunks, CHUNK + 2), np.int64)
         for rows, piece, tokenizer, pad in zip(ids, pieces, self._tokenizers, self._pads, strict=True):
@@ -136,3 +137,37 @@ class Tokenizers:
                 words = piece[chunk * CHUNK : (chunk + 1) * CHUNK]
                 row[: len(words) + 2] = [tokenizer.token_to_id(_START), *words, tokenizer.token_to_id(_END)]
         return Tokens(ids, np.array([min(len(piece), CHUNK) + 1 for piece in pieces]))
+
+
+class WithT5(Tokenizers):
+    """One chunk each of CLIP and of T5, padded to the longer. CLIP gives only a summary, so it is cut at
+    75.
+    """
+
+    def __init__(self, model: BaseModelInfo, recipe: Recipe) -> None:
+        super().__init__(model, recipe)
+        self._t5 = Tokenizer.from_str(
+            json.dumps(read_json(model.tokenizer_folder("text_encoder_2") / "tokenizer.json"))
+        )
+        self._t5.no_padding()
+        self._t5.no_truncation()
+        self.length, self.limit = self.limit, self.limit - 1  # the end mark takes one place
+
+    def count(self, text: str) -> int:
+        return len(self._t5.encode(text).ids) - 1
+
+    def chunks(self, text: str) -> int:
+        return 1
+
+    def encode(self, text: str, arrange: Arrange | None = None, at_least: int = 1) -> Tokens:
+        clip, (*words, end) = self.pieces(text)[0][:CHUNK], self._t5.encode(text).ids
+        marks = [self._tokenizers[0].token_to_id(mark) or 0 for mark in (_START, _END)]
+        ids = np.empty((2, 1, max(self.length, CHUNK + 2)), np.int64)
+        ids[0], ids[1] = self._pads[0], self._t5.token_to_id("<pad>") or 0
+        ids[0, 0, : len(clip) + 2] = [marks[0], *clip, marks[1]]
+        ids[1, 0, : len(words[: self.limit]) + 1] = [*words[: self.limit], end]
+        return Tokens(ids, np.array([len(clip) + 1, min(len(words), self.limit)]))
+
+
+def tokenizers_of(model: BaseModelInfo, recipe: Recipe) -> Tokenizers:
+    return (WithT5 if model.family.has_t5 else Tokenizers)(model, recipe)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,24 @@ from torch import Tensor, nn
 from ...configs.recipe import Recipe
 from ...data.models.description import BaseModelInfo
 from ..pictures import Picture
+from .components import load_component
 
 Networks = dict[str, Any]
 """Loaded components by name. Only those that the work at hand needs are present."""
 Batch = dict[str, Tensor]
+
+
+class KohyaPlace(NamedTuple):
+    """Where a layer's LoRA lies in a kohya file."""
+
+    name: str
+    position: int = 0
+    rows: tuple[int, ...] = ()
+    """If several layers are fused under that name, the outputs of each."""
+
+    @property
+    def own_rows(self) -> slice:
+        return slice(sum(self.rows[: self.position]), sum(self.rows[: self.position + 1]) or None)
 
 
 class Family(ABC):
@@ -23,6 +37,9 @@ class Family(ABC):
     `ids` and `ends`; and perhaps `mask`. Nothing here may read a tensor back to the host or draw a random
     number, since it runs inside CUDA graphs.
     """
+
+    classes: ClassVar[dict[str, Any]]
+    """Of each component."""
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
         self.model, self.recipe, self.device = model, recipe, device
@@ -32,8 +49,14 @@ class Family(ABC):
         """Frozen, on the device."""
         return {name: self._load(name, dtype).requires_grad_(False).eval().to(self.device) for name in names}
 
-    @abstractmethod
-    def _load(self, name: str, dtype: torch.dtype) -> nn.Module: ...
+    def _load(self, name: str, dtype: torch.dtype) -> nn.Module:
+        return load_component(self.classes[name], name, self.model.components[name], dtype)
+
+    def starting_noise(self, picture: Picture) -> Tensor:
+        """What a stock pipeline draws from a CPU generator with the picture's seed."""
+        size = (picture.height // self.model.downscale, picture.width // self.model.downscale)
+        generator = torch.Generator().manual_seed(picture.seed)
+        return torch.randn((1, self.model.latent_channels, *size), generator=generator).to(self.device)
 
     @abstractmethod
     def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:
@@ -55,23 +78,28 @@ class Family(ABC):
         """The stock diffusers pipeline around these components."""
 
     @abstractmethod
-    def stock_conditions(self, pipeline: Any, prompt: str) -> Batch:
-        """What the stock pipeline makes of a prompt."""
-
-    @abstractmethod
-    def stock_sample(self, pipeline: Any, picture: Picture) -> Tensor:
-        """The picture's latents, drawn by the stock pipeline."""
-
-    @abstractmethod
     def lora_layers(self, name: str, network: nn.Module) -> Iterator[str]:
         """The layers of a component that a LoRA adapts unless the recipe says otherwise."""
 
     @abstractmethod
-    def kohya_name(self, component: str, path: str) -> str: ...
+    def kohya_place(self, component: str, path: str) -> KohyaPlace: ...
 
     @abstractmethod
     def metadata(self) -> dict[str, str]:
         """`ss_*` and `modelspec.*` entries that tell a UI which base model a file is for."""
+
+    @property
+    def stock_reads_kohya(self) -> bool:
+        return True
+
+    def stock_conditions(self, pipeline: Any, prompt: str) -> Batch:
+        """What the stock pipeline makes of a prompt. Needed by families whose text encoding can be
+        trained.
+        """
+        raise NotImplementedError
+
+    def stock_sample(self, pipeline: Any, picture: Picture) -> Tensor:
+        raise NotImplementedError
 
     def single_file_tensors(self, networks: Networks) -> dict[str, Tensor]:
         """The whole model under its original names. Needed by families that allow full fine-tuning."""

@@ -43,6 +43,8 @@ def _from_folder(kind: Any, component: Component, dtype: torch.dtype) -> nn.Modu
     network.load_state_dict(
         {n: t.to(dtype, copy=True) for n, t in tensors.items()}, strict=False, assign=True
     )
+    if hasattr(network, "shared"):  # T5 saves its embeddings once, and has them under two names
+        network.encoder.embed_tokens.weight = network.shared.weight
     return network
 
 

@@ -16,8 +16,7 @@ from ...data.models.description import BaseModelInfo
 from .. import objectives
 from ..pictures import Picture
 from . import original_names
-from .base import Batch, Family, Networks
-from .components import load_component
+from .base import Batch, Family, KohyaPlace, Networks
 
 _CLASSES = {
     "unet": diffusers.UNet2DConditionModel,
@@ -33,6 +32,7 @@ def _run_clip(encoder: Any, ids: Tensor) -> Any:
 
 
 class StableDiffusion1(Family):
+    classes = _CLASSES
     _text_prefixes: tuple[str, ...] = ("lora_te",)
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
@@ -42,9 +42,6 @@ class StableDiffusion1(Family):
         self._plain_signal = signal.to(device)
         zero = model.scheduler["rescale_betas_zero_snr"]
         self._signal = (objectives.zero_terminal_snr(signal) if zero else signal).to(device)
-
-    def _load(self, name: str, dtype: torch.dtype) -> nn.Module:
-        return load_component(_CLASSES[name], name, self.model.components[name], dtype)
 
     def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:
         encoder = networks["text_encoder"]
@@ -74,9 +71,7 @@ class StableDiffusion1(Family):
         scheduler = diffusers.EulerDiscreteScheduler(**self.model.scheduler)
         scheduler.set_timesteps(picture.steps, self.device)
         height, width = picture.height, picture.width
-        shape = (1, 4, height // self.model.downscale, width // self.model.downscale)
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(picture.seed))
-        latents = noise.to(self.device) * scheduler.init_noise_sigma
+        latents = self.starting_noise(picture) * scheduler.init_noise_sigma
         placement = torch.tensor([[height, width, 0, 0, height, width]] * 2, device=self.device).float()
         for timestep in scheduler.timesteps:
             noisy = scheduler.scale_model_input(latents, timestep).repeat(2, 1, 1, 1)
@@ -141,12 +136,12 @@ class StableDiffusion1(Family):
     def _kohya_unet_path(self, path: str) -> str:
         return path
 
-    def kohya_name(self, component: str, path: str) -> str:
+    def kohya_place(self, component: str, path: str) -> KohyaPlace:
         if component == "unet":
-            return f"lora_unet_{self._kohya_unet_path(path)}".replace(".", "_")
+            return KohyaPlace(f"lora_unet_{self._kohya_unet_path(path)}".replace(".", "_"))
         # transformers has dropped `text_model.` from one encoder's paths; UIs skip keys that lack it.
         prefix = self._text_prefixes[self.encoders.index(component)]
-        return f"{prefix}_text_model_{path.removeprefix('text_model.')}".replace(".", "_")
+        return KohyaPlace(f"{prefix}_text_model_{path.removeprefix('text_model.')}".replace(".", "_"))
 
     def single_file_tensors(self, networks: Networks) -> dict[str, Tensor]:
         tensors = {}

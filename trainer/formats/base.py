@@ -40,8 +40,9 @@ class Format(ABC):
     def write(self, weights: Weights, path: Path) -> None: ...
 
     def open(self, path: Path, dtype: torch.dtype) -> Any:
-        """A fresh stock pipeline for `apply` to load the file into."""
-        return self.family.pipeline(self.family.load(self.family.model.components, dtype))
+        """A fresh stock pipeline for `apply` to load the file into. It lacks what the file leaves alone."""
+        encoders = self.family.encoders if self.recipe.method.changes_text else []
+        return self.family.pipeline(self.family.load([self.family.denoiser, *encoders], dtype))
 
     def apply(self, pipeline: Any, path: Path) -> Method | None:
         """Load the export as a user would. Returns a method if the pipeline cannot feed it its inputs."""

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from ..families.base import KohyaPlace
+from ..methods.lora import Lora
 from .base import Format, Weights
 from .embedding import token_tensors
 
@@ -25,16 +27,34 @@ def _layers(weights: Weights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
             yield component, path, down, weights[name.replace(".lora_A.", ".lora_B.")]
 
 
+def _fused(members: list[tuple[KohyaPlace, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The downs stacked, and the ups along a diagonal. A layer that is not adapted gets zeros."""
+    place, down, up = members[0]
+    if not place.rows:
+        return down, up
+    pairs = [(torch.zeros_like(down), up.new_zeros(rows, len(down))) for rows in place.rows]
+    for place, down, up in members:
+        pairs[place.position] = down, up
+    return torch.cat([down for down, _ in pairs]), torch.block_diag(*(up for _, up in pairs))
+
+
 class Kohya(Format):
     part = "lora"
     kind = "/lora"
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
+        fused = defaultdict(list)
         for component, path, down, up in _layers(weights):
-            stem = self.family.kohya_name(component, path)
+            place = self.family.kohya_place(component, path)
+            fused[place.name].append((place, down, up))
+        for stem, members in fused.items():
+            down, up = _fused(members)
             tensors |= self._cast({f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up})
-            tensors[f"{stem}.alpha"] = torch.tensor(self.recipe.method.alpha)
+            # The ranks of fused layers add up, and alpha has to follow to keep alpha / rank.
+            tensors[f"{stem}.alpha"] = torch.tensor(
+                (self.recipe.method.alpha or 0) * len(down) / len(members[0][1])
+            )
         if self.recipe.export.bundle_embeddings:
             for token, vectors in token_tensors(self.family, weights):
                 for key, rows in vectors.items():
@@ -57,6 +77,9 @@ class Kohya(Format):
         )
 
     def apply(self, pipeline: Any, path: Path) -> None:
+        if not self.family.stock_reads_kohya:
+            Lora(self.family, {self.family.denoiser: getattr(pipeline, self.family.denoiser)}).load_file(path)
+            return
         # diffusers rejects a file with embeddings in it; they have files of their own too.
         pipeline.load_lora_weights(
             {n: t for n, t in load_file(path).items() if not n.startswith("bundle_emb.")}

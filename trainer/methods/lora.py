@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import peft
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 from ...configs.errors import UserError, some
 from ...data.models.weights import on_this_machine, read_header
 from ...store.keys import seed_of
-from ..families.base import Family, Networks
+from ..families.base import Family, KohyaPlace, Networks
 from .base import Part
+
+_ENDS = ("lora_down.weight", "lora_up.weight", "alpha", "lora_A.weight", "lora_B.weight")
 
 
 def adapted_layers(network: nn.Module) -> Iterator[tuple[str, peft.tuners.lora.LoraLayer]]:
@@ -64,44 +67,59 @@ class Lora(Part):
             layer.lora_dropout.train(on)
         return on and self.settings.dropout > 0
 
-    @torch.no_grad()
     def start_from_files(self) -> None:
-        if not self.settings.init:
-            return
-        path = on_this_machine(self.settings.init, "method.init")
+        if self.settings.init:
+            self.load_file(on_this_machine(self.settings.init, "method.init"))
+
+    @torch.no_grad()
+    def load_file(self, path: Path) -> None:
+        """A kohya or diffusers file. A narrower LoRA fills the first rows; the others have no effect yet."""
         tensors = {name: t for name, t in load_file(path).items() if not name.startswith("bundle_emb.")}
         saved = json.loads(read_header(path).metadata.get("lora_adapter_metadata", "{}"))
+        unused = set(tensors)
         for (name, layer_path), layer in self._layers.items():
-            if found := self._take(tensors, saved, name, layer_path):
-                down, up, scale = found
+            if found := self._find(tensors, saved, name, layer_path):
+                stem, down, up, scale = found
+                unused -= {f"{stem}.{end}" for end in _ENDS}
                 a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-                if down[0].numel() != a[0].numel() or len(up) != len(b):
+                if down.shape[1:].numel() != a.shape[1:].numel() or len(up) != len(b):
                     raise UserError(
                         f"method.init: {path} was made for a model of other shapes. Check model.source."
                     )
-                # A narrower LoRA fills the first rows; the others start as in a new one, at no effect.
-                a[: len(down)] = down.reshape(-1, *a.shape[1:])
-                b[:, : len(down)] = up.float().reshape(len(b), -1, *b.shape[2:]) * (
+                if len(down) > len(a):
+                    raise UserError(
+                        f"method.init: {path} has rank {len(down)}. Set method.rank to at least that."
+                    )
+                a[: len(down)] = down.reshape(len(down), *a.shape[1:])
+                b[:, : len(down)] = up.float().reshape(len(b), len(down), *b.shape[2:]) * (
                     scale / layer.scaling["default"]
                 )
-        if tensors:
+        if unused:
             raise UserError(
                 f"method.init: {path} has tensors that this recipe would drop, such as "
-                f"{some(sorted(tensors), 2)}. "
+                f"{some(sorted(unused), 2)}. "
                 "Set method.conv, method.text_encoders or method.targets to cover them."
             )
 
-    def _take(
+    def _find(
         self, tensors: dict[str, Tensor], saved: dict, name: str, path: str
-    ) -> tuple[Tensor, Tensor, float] | None:
-        """Remove one layer's down and up from a file's tensors, whichever format it has, with their scale."""
-        for stem in (self.family.kohya_name(name, path), f"lora_{name}_{path}".replace(".", "_")):
-            if f"{stem}.lora_down.weight" in tensors:
-                down, up = tensors.pop(f"{stem}.lora_down.weight"), tensors.pop(f"{stem}.lora_up.weight")
-                return down, up, float(tensors.pop(f"{stem}.alpha", len(down))) / len(down)
+    ) -> tuple[str, Tensor, Tensor, float] | None:
+        """One layer's name in a file, whichever format that has, with its down, its up and their scale."""
+        for place in (
+            self.family.kohya_place(name, path),
+            KohyaPlace(f"lora_{name}_{path}".replace(".", "_")),
+        ):
+            if f"{place.name}.lora_down.weight" in tensors:
+                down, up = (
+                    tensors[f"{place.name}.lora_down.weight"],
+                    tensors[f"{place.name}.lora_up.weight"][place.own_rows],
+                )
+                scale = float(tensors.get(f"{place.name}.alpha", len(down))) / len(down)
+                own = up.any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
+                return place.name, down[own], up[:, own], scale
         for stem in (f"{name}.{path}", f"{name}.text_model.{path}"):
             if f"{stem}.lora_A.weight" in tensors:
-                down, up = tensors.pop(f"{stem}.lora_A.weight"), tensors.pop(f"{stem}.lora_B.weight")
-                root = 0.5 if saved.get(f"{name}.use_rslora") else 1
-                return down, up, saved.get(f"{name}.lora_alpha", len(down)) / len(down) ** root
+                down, root = tensors[f"{stem}.lora_A.weight"], 0.5 if saved.get(f"{name}.use_rslora") else 1
+                scale = saved.get(f"{name}.lora_alpha", len(down)) / len(down) ** root
+                return stem, down, tensors[f"{stem}.lora_B.weight"], scale
         return None

@@ -1,0 +1,106 @@
+"""The `import-kohya` command."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ..configs import UserError, load_recipe
+from ..configs.kohya import reading
+from ..configs.kohya.options import location
+from ..configs.kohya.translating import translate
+from ..configs.locations import is_hub_id, is_url
+from .starting import check_is_new, relative_to
+from .terminal import out, say, table
+
+_LOCATIONS = ("source", "vae", "path", "images", "control", "mask", "to", "init", "file", "tensorboard")
+
+
+def _words(arguments: list[str]) -> list[str]:
+    if len(arguments) > 1:
+        return arguments
+    (text,) = arguments
+    if text == "-":
+        return reading.command_words(sys.stdin.read())
+    if re.search(r"(^|\s)--\w", text):
+        return reading.command_words(text)
+    if text.lower().endswith((".toml", ".json")):
+        return ["--config_file", text]
+    return reading.command_words(reading.read_text(Path(text)))  # a shell script or a batch file
+
+
+def _rebased(value: Any, folder: Path, name: str = "") -> Any:
+    """sd-scripts' paths start from the working folder, and a recipe's from its own."""
+    if isinstance(value, dict):
+        is_token = "token" in value
+        return {
+            key: item if is_token and key == "init" else _rebased(item, folder, key)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_rebased(item, folder) for item in value]
+    if (
+        name not in _LOCATIONS
+        or value == "alpha"
+        or is_url(value)
+        or re.match(r"/|~|[a-zA-Z]:/|miniature:", value)
+    ):
+        return value
+    on_hub = (
+        name in ("source", "vae")
+        and is_hub_id(value)
+        and not value.endswith(".safetensors")
+        and not os.path.exists(value)
+    )
+    return value if on_hub else relative_to(value, folder)
+
+
+def import_kohya(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> None:
+    check_is_new(recipe)
+    script, options, launcher = reading.command_line(_words(arguments))
+    beside = (
+        Path(location(options["config_file"])).parent
+        if isinstance(options.get("config_file"), str)
+        else Path()
+    )
+
+    def find(name: Any) -> Path:
+        """Also beside the training file, for settings that were copied from another machine."""
+        path = Path(location(name))
+        return next((found for found in (path, beside / path, beside / path.name) if found.exists()), path)
+
+    try:
+        ledger = translate(script, options, launcher, find)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"These are not settings that sd-scripts would take ({error}). Check that value."
+        ) from None
+    settings = _rebased(ledger.settings, recipe.parent)
+    load_recipe(settings)
+    left_out = [
+        f"# Not carried over: {' '.join(f'{name}, as {why}'.split())}.\n"
+        for name, why in ledger.unsupported.items()
+    ]
+    recipe.parent.mkdir(parents=True, exist_ok=True)
+    recipe.write_text(
+        "".join(["# Imported from sd-scripts.\n", *left_out, "\n", tomli_w.dumps(settings)]), "utf-8"
+    )
+    lists = {
+        "carried_over": ledger.carried,
+        "not_needed": ledger.not_needed,
+        "unsupported": ledger.unsupported,
+    }
+    answer.update(status="done", recipe=str(recipe.absolute()), **lists)
+    for title, entries in zip(
+        ("Carried over", "Not needed here", "Unsupported"), lists.values(), strict=True
+    ):
+        if entries:
+            out.print(table((title, ""), entries.items()))
+            say()
+    say(f"Wrote {recipe}. Next: safelight plan {shlex.quote(str(recipe))}")

@@ -1,0 +1,1 @@
+"""Turning the settings of kohya's sd-scripts into a recipe. Private. Nothing in the input is executed."""

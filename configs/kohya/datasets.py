@@ -1,0 +1,132 @@
+"""The datasets and sample prompts of an import."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from .ledger import Ledger
+from .options import SHARED_BY_DATASETS, flag, location, whole
+from .reading import read_tables, sample_prompts
+
+Find = Callable[[Any], Path]
+_OF_A_SUBSET = (
+    "conditioning_data_dir alpha_mask masked_loss caption_extension caption_prefix caption_suffix".split()
+)
+
+
+def _subsets(ledger: Ledger, find: Find) -> list[dict[str, Any]]:
+    given = {name: ledger.options.pop(name) for name in _OF_A_SUBSET if name in ledger.options}
+    if file := ledger.take("dataset_config", "datasets"):
+        tables = read_tables(find(file))
+        for option in ("train_data_dir", "reg_data_dir", "in_json"):
+            ledger.skip(option, "the dataset's file overrides it")
+        return [
+            {
+                **given,
+                **tables.get("general", {}),
+                **{n: v for n, v in dataset.items() if n != "subsets"},
+                **subset,
+            }
+            for dataset in tables.get("datasets", [])
+            for subset in dataset.get("subsets", [])
+        ]
+    folder = ledger.take("train_data_dir", "datasets.path")
+    extras = {
+        "metadata_file": ledger.take("in_json", "datasets.path"),
+        "num_repeats": ledger.take("dataset_repeats", "datasets.repeats"),
+    }
+    subsets = [{**given, "image_dir": folder, **{n: v for n, v in extras.items() if v}}] if folder else []
+    if folder := ledger.take("reg_data_dir", "prior.path"):
+        named = [path.name.partition("_")[2] for path in sorted(find(folder).glob("[0-9]*_*"))]
+        subsets.append({"image_dir": folder, "is_reg": True, "class_tokens": named[0] if named else None})
+    return subsets
+
+
+def _dataset(subset: Ledger, needs_control: bool) -> dict[str, Any]:
+    folder, metadata = (
+        subset.take("image_dir", "datasets.path"),
+        subset.take("metadata_file", "datasets.path"),
+    )
+    if not (folder or metadata):
+        raise UserError("A subset in the dataset's file has no image_dir. Add one.")
+    subset.settings.update(path=location(metadata or folder), lines="first")
+    subset.settings.update({"images": location(folder)} if metadata and folder else {})
+    subset.carry("num_repeats", "repeats", whole)
+    subset.carry("class_tokens", "caption", str)
+    masked = subset.is_on("masked_loss", "datasets.mask")
+    if masked or needs_control:
+        subset.carry("conditioning_data_dir", "control" if needs_control else "mask", location)
+    subset.carry("alpha_mask", "mask", lambda _: "alpha")
+    before, after = (subset.take(f"caption_{end}", "datasets.template", "") for end in ("prefix", "suffix"))
+    if before or after:
+        subset.settings["template"] = f"{before} {{caption}} {after}".strip()
+    if str(subset.options.get("caption_extension", "txt")).lstrip(".").lower() in ("txt", "caption"):
+        subset.skip("caption_extension", ".txt and .caption files are both found")
+    return subset.settings
+
+
+def import_datasets(ledger: Ledger, find: Find, needs_control: bool) -> None:
+    datasets = []
+    shared: dict[str, Any] = {}
+    for options in _subsets(ledger, find):
+        subset = Ledger(options)
+        if flag(subset.take("is_reg", "prior", False)):
+            if "prior" in ledger.settings:
+                ledger.unsupported[f"is_reg in {options.get('image_dir')}"] = (
+                    "a recipe has one folder of class images"
+                )
+                continue
+            prompt = subset.take("class_tokens", "prior.prompt") or "a photo"
+            ledger.put("prior", {"prompt": prompt, "path": location(subset.take("image_dir", "prior.path"))})
+            subset.skip("num_repeats", "class images are always used evenly")
+            for name in (*SHARED_BY_DATASETS, *_OF_A_SUBSET):
+                subset.options.pop(name, None)  # inherited, and accounted for with the subject's images
+        else:
+            datasets.append(_dataset(subset, needs_control))
+        for name, value in subset.options.items():
+            if name not in SHARED_BY_DATASETS:
+                ledger.options[name] = value
+            elif shared.setdefault(name, value) != value:
+                ledger.unsupported[f"{name} = {value}"] = (
+                    f"a recipe has one value for all its datasets, here {shared[name]}"
+                )
+        ledger.carried |= {
+            n: s if s.startswith(("datasets", "prior")) else f"datasets.{s}"
+            for n, s in subset.carried.items()
+        }
+        ledger.not_needed |= subset.not_needed
+        ledger.unsupported |= subset.unsupported
+    if not datasets:
+        raise UserError("The settings name no images. Add --train_data_dir or --dataset_config.")
+    ledger.options |= shared
+    ledger.put("datasets", datasets)
+
+
+def import_prompts(ledger: Ledger, find: Find, needs_control: bool) -> None:
+    if not (file := ledger.take("sample_prompts", "evaluate.prompts")):
+        return
+    prompts, seeds = [], []
+    for options in sample_prompts(find(file)):
+        one = Ledger(options, {"prompt": options.pop("prompt", "")})
+        for option, setting, convert in (
+            ("negative_prompt", "negative", str),
+            ("sample_steps", "steps", whole),
+            ("scale", "guidance", float),
+            ("guidance_scale", "guidance", float),
+        ):
+            one.carry(option, setting, convert)
+        if needs_control:
+            one.carry("controlnet_image", "control", location)
+        if options.keys() & {"width", "height"}:
+            one.put("size", [whole(one.take(side, "size", 512)) // 8 * 8 for side in ("width", "height")])
+        seeds += [whole(options.pop("seed"))] if "seed" in options else []
+        ledger.unsupported |= {
+            f"{name} in a sample prompt": "it has no equivalent" for name in (*options, *one.unsupported)
+        }
+        prompts.append(one.settings)
+    ledger.put("evaluate.prompts", prompts)
+    if seeds:
+        ledger.put("evaluate.seeds", list(dict.fromkeys(seeds)))

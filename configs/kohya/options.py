@@ -1,0 +1,111 @@
+"""What becomes of each of sd-scripts' options. One that is in neither table, nor translated, is
+unsupported.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+
+def flag(value: Any) -> bool:
+    return str(value).lower() not in ("false", "0", "none", "")
+
+
+def whole(value: Any) -> int:
+    if (number := float(value)) != int(number):
+        raise ValueError(value)
+    return int(number)
+
+
+def location(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(value)
+    return value.replace("\\", "/")
+
+
+def sides(value: Any) -> int | list[int]:
+    numbers = [whole(part) for part in (value if isinstance(value, list) else str(value).split(","))]
+    return numbers[0] if len(set(numbers)) == 1 else numbers
+
+
+def precision(value: Any) -> str:
+    return {"no": "float32", "float": "float32", "fp16": "float16", "bf16": "bfloat16"}[value]
+
+
+CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "pretrained_model_name_or_path": ("model.source", location),
+    "vae": ("model.vae", location),
+    "v_parameterization": ("model.prediction", lambda _: "v_prediction"),
+    "zero_terminal_snr": ("model.zero_terminal_snr", flag),
+    "output_name": ("name", str),
+    "output_dir": ("export.to", location),
+    "save_precision": ("export.precision", precision),
+    "seed": ("seed", whole),
+    "resolution": ("buckets.resolution", sides),
+    "min_bucket_reso": ("buckets.min_side", whole),
+    "max_bucket_reso": ("buckets.max_side", whole),
+    "bucket_reso_steps": ("buckets.step", whole),
+    "bucket_no_upscale": ("buckets.upscale", lambda value: not flag(value)),
+    "flip_aug": ("buckets.flip", flag),
+    "shuffle_caption": ("captions.shuffle", flag),
+    "keep_tokens": ("captions.keep_tags", whole),
+    "caption_dropout_rate": ("captions.dropout", float),
+    "caption_tag_dropout_rate": ("captions.tag_dropout", float),
+    "max_token_length": ("captions.max_tokens", whole),
+    "t5xxl_max_token_length": ("captions.max_tokens", whole),
+    "validation_split": ("validation.share", float),
+    "max_train_steps": ("train.steps", whole),
+    "max_train_epochs": ("train.epochs", whole),
+    "train_batch_size": ("train.batch_size", whole),
+    "batch_size": ("train.batch_size", whole),
+    "gradient_accumulation_steps": ("train.accumulation", whole),
+    "learning_rate": ("train.learning_rate", float),
+    "unet_lr": ("train.learning_rate", float),
+    "lr_warmup_steps": ("train.warmup", whole),
+    "max_grad_norm": ("train.max_grad_norm", float),
+    "min_snr_gamma": ("train.min_snr_gamma", float),
+    "noise_offset": ("train.noise_offset", float),
+    "mixed_precision": ("train.precision", precision),
+    "gradient_checkpointing": ("train.gradient_checkpointing", flag),
+    "save_every_n_steps": ("train.save_every", whole),
+    "save_every_n_epochs": ("train.save_every_epochs", whole),
+    "save_last_n_epochs": ("train.keep_checkpoints", whole),
+    "sample_every_n_steps": ("train.sample_every", whole),
+    "network_dim": ("method.rank", whole),
+    "network_alpha": ("method.alpha", float),
+    "network_dropout": ("method.dropout", float),
+    "network_weights": ("method.init", location),
+    "cond_emb_dim": ("method.control_dim", whole),
+}
+
+_NOT_NEEDED = {
+    "caches are on by default, and are kept in the store": (
+        "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk "
+        "cache_info skip_cache_check vae_batch_size text_encoder_batch_size"
+    ),
+    "attention is always PyTorch's fused one": "xformers sdpa mem_eff_attn diffusers_xformers",
+    "loading and memory are managed for you": (
+        "persistent_data_loader_workers max_data_loader_n_workers highvram lowram "
+        "disable_mmap_load_safetensors "
+        "num_cpu_threads_per_process"
+    ),
+    "frozen weights are in half precision anyway, and trained ones stay float32": "full_bf16 full_fp16",
+    "the VAE changes precision by itself when it has to": "no_half_vae",
+    "every checkpoint can be resumed, by running the same command again": (
+        "save_state save_state_on_train_end save_last_n_epochs_state save_last_n_steps_state"
+    ),
+    "exports are always safetensors": "save_model_as use_safetensors",
+    "the family is read from the model": "v2 sdxl",
+    "the export's title is the recipe's name": "metadata_title",
+    "the base model is always drawn beside the checkpoints": "sample_at_first",
+    "credentials never go in a recipe": "huggingface_token wandb_api_key",
+}
+NOT_NEEDED = {name: why for why, names in _NOT_NEEDED.items() for name in names.split()}
+
+# sd-scripts reads these from a dataset's file, for each dataset or subset; a recipe has one value for all.
+SHARED_BY_DATASETS = (
+    "resolution batch_size enable_bucket min_bucket_reso max_bucket_reso bucket_reso_steps "
+    "bucket_no_upscale flip_aug "
+    "shuffle_caption keep_tokens caption_dropout_rate caption_tag_dropout_rate validation_split"
+).split()

@@ -1,0 +1,205 @@
+"""A newcomer's ways in: `init`, the ready recipes, and the import from sd-scripts."""
+
+import json
+import tomllib
+
+import jsonschema
+import pytest
+
+from safelight.cli.importing import import_kohya
+from safelight.cli.starting import RECIPES
+from safelight.configs import UserError, load_recipe
+from safelight.configs.reference import json_schema
+from safelight.demo import subject
+
+LLLITE_COMMAND = (
+    "sdxl_train_control_net_lllite.py --pretrained_model_name_or_path base.safetensors --train_data_dir img "
+    "--conditioning_data_dir depth --cache_latents --cache_latents_to_disk --cache_text_encoder_outputs "
+    "--cache_text_encoder_outputs_to_disk --resolution 896,1152 --output_dir out --output_name depth "
+    "--caption_extension .txt --save_precision bf16 --save_every_n_epochs 1 --persistent_data_loader_workers "
+    "--max_data_loader_n_workers 6 --mixed_precision bf16 --full_bf16 --metadata_title depth --use_8bit_adam "
+    "--xformers --save_state --save_state_on_train_end --vae_batch_size 4 --seed 1 --network_dim 64 "
+    "--cond_emb_dim 64 --learning_rate 2e-4"
+)
+
+
+@pytest.fixture
+def imported(project, monkeypatch):
+    monkeypatch.chdir(project.root)
+
+    def run(*arguments, out="imported.toml"):
+        import_kohya(list(arguments), project.root / out, answer := {})
+        return tomllib.loads((project.root / out).read_text("utf-8")), answer
+
+    return run
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_each_ready_recipe_runs_on_a_miniature(project, path):
+    settings = tomllib.loads(path.read_text())
+    jsonschema.validate(settings, json_schema())
+    project.add_images(4)
+    if "control" in settings["datasets"][0]:
+        project.add_controls()
+    if "caption" in settings["datasets"][0]:
+        for caption in project.data.glob("*.txt"):
+            caption.unlink()
+    miniature = next((name for name in ("sd15", "flux") if name in path.stem), "sdxl")
+    small, project.settings = project.settings, settings
+    project.set(dataset=small.pop("datasets")[0], store=".safelight", export={"to": "out"})
+    project.set(
+        **{
+            **small,
+            "model": {"source": f"miniature:{miniature}"},
+            "evaluate": {**small["evaluate"], "prompts": ["a"]},
+        }
+    )
+    assert project.run(**({"prior": {"images": 1, "steps": 1}} if "prior" in settings else {})).exports
+
+
+@pytest.mark.slow
+def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
+    for index in range(3):
+        project.add_image(f"../my dog/{index}.jpg", index)
+    project.cli("init", "my dog", "--model", "miniature:sdxl", "--out", "recipes/dog.toml")
+    recipe = load_recipe(project.root / "recipes/dog.toml")
+    assert (recipe.datasets[0].path, recipe.datasets[0].caption) == (
+        str(project.root / "my dog"),
+        "a photo of a sks my dog",
+    )
+    assert project.json("plan", "recipes/dog.toml")["stages"][0]["computed"] == 3
+    assert "exists already" in project.cli("init", "my dog", "--out", "recipes/dog.toml", status=2).stderr
+
+
+def test_a_pasted_command_is_accounted_for_option_by_option(imported):
+    settings, answer = imported(LLLITE_COMMAND)
+    assert settings == imported(*LLLITE_COMMAND.split(), out="unquoted.toml")[0]
+    assert settings == {
+        "name": "depth",
+        "seed": 1,
+        "model": {"source": "base.safetensors"},
+        "datasets": [{"path": "img", "control": "depth", "lines": "first"}],
+        "buckets": {"resolution": [896, 1152], "single": True},
+        "method": {"kind": "lllite", "rank": 64, "control_dim": 64},
+        "train": {"steps": 1600, "learning_rate": 2e-4, "precision": "bfloat16", "save_every_epochs": 1},
+        "export": {"to": "out", "precision": "bfloat16"},
+    }
+    listed = [name for kind in ("carried_over", "not_needed", "unsupported") for name in answer[kind]]
+    assert sorted(listed) == sorted(word[2:] for word in LLLITE_COMMAND.split() if word.startswith("--"))
+    assert not answer["unsupported"]
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_imported_lllite_command_learns(project, imported):
+    subject.write_silhouette_pairs(project.root / "img", project.root / "depth", 256)
+    project.settings, _ = imported(LLLITE_COMMAND)
+    train = {"steps": 150, "batch_size": 8, "learning_rate": 2e-3, "precision": "float32"}
+    judgement = project.run(
+        model={"source": "miniature:sdxl"}, buckets={"resolution": 128}, train=train
+    ).outcome.evaluation
+    print(judgement.message)
+    assert judgement.verdict == "learned"
+
+
+def test_a_windows_batch_file_is_read_and_nothing_in_it_runs(project, imported):
+    (project.root / "train.bat").write_bytes(
+        b"@echo off\r\naccelerate launch --num_cpu_threads_per_process 1 C:\\sd\\train_network.py ^\r\n"
+        b'  --pretrained_model_name_or_path="C:\\My Models\\a.safetensors" ^\r\n'
+        b"  --train_data_dir D:\\new\\img ^\r\n"
+        b'  --output_name "$(touch ran)" --enable_bucket --color_aug --clip_skip=2 ^\r\n'
+        b"  --huggingface_token hf_secret ^\r\n"
+        b'  --network_args "conv_dim=4" "algo=loha" --unet_lr 1e-4 --learning_rate 5e-5 ^\r\n'
+        b"  --optimizer_type Lion\r\n"
+    )
+    settings, answer = imported("train.bat")
+    assert (settings["model"]["source"], settings["datasets"][0]["path"]) == (
+        "C:/My Models/a.safetensors",
+        "D:/new/img",
+    )
+    assert settings["method"] == {
+        "kind": "lora",
+        "rank": 4,
+        "alpha": 1,
+        "conv": True,
+        "text_encoders": True,
+        "text_encoder_learning_rate": 5e-5,
+    }
+    assert (settings["train"]["learning_rate"], settings["captions"]["clip_skip"]) == (1e-4, 2)
+    assert set(answer["unsupported"]) == {"color_aug", "network_args algo", "optimizer_type"}
+    assert not (project.root / "ran").exists()
+    assert "hf_secret" not in json.dumps([settings, answer]) + (project.root / "imported.toml").read_text()
+
+
+def test_a_training_file_with_its_dataset_and_prompts(project, imported):
+    files = {
+        "train.toml": """
+            [model]
+            pretrained_model_name_or_path = "owner/model-xl"
+            dataset_config = 'C:\\elsewhere\\dataset.toml'
+            sample_prompts = "prompts.txt"
+            [training]
+            network_module = "networks.lora"
+            network_train_unet_only = true
+            max_train_epochs = 3
+            max_train_steps = 9
+            noise_offset = 0
+            lr_scheduler = "cosine"
+            optimizer_args = ["weight_decay=0.1"]
+        """,
+        "dataset.toml": """
+            general = { shuffle_caption = true, keep_tokens = 1, caption_extension = ".txt" }
+            [[datasets]]
+            resolution = 768
+            batch_size = 2
+            enable_bucket = true
+            subsets = [
+                { image_dir = 'img\\a', num_repeats = 5, class_tokens = "sks dog", caption_prefix = "art," },
+                { image_dir = "img/b", keep_tokens = 2, random_crop = true },
+                { image_dir = "reg", is_reg = true, class_tokens = "dog" },
+            ]
+        """,
+        "prompts.txt": "# a comment\na sks dog --n blurry --w 768 --h 1024 --d 7 --s 20 --l 6.5 --ss k_lms\n",
+    }
+    for name, text in files.items():
+        (project.root / name).write_text(text)
+    settings, answer = imported("train.toml", out="recipes/new.toml")
+    assert settings["datasets"] == [
+        {
+            "path": "../img/a",
+            "lines": "first",
+            "repeats": 5,
+            "caption": "sks dog",
+            "template": "art, {caption}",
+        },
+        {"path": "../img/b", "lines": "first"},
+    ]
+    assert (settings["model"], settings["prior"]) == (
+        {"source": "owner/model-xl"},
+        {"prompt": "dog", "path": "../reg"},
+    )
+    assert settings["train"] == {
+        "learning_rate": 2e-6,
+        "epochs": 3,
+        "batch_size": 2,
+        "schedule": "cosine",
+        "weight_decay": 0.1,
+    }
+    prompt = {"prompt": "a sks dog", "negative": "blurry", "size": [768, 1024], "steps": 20, "guidance": 6.5}
+    assert settings["evaluate"] == {"prompts": [prompt], "seeds": [7]}
+    assert set(answer["unsupported"]) == {"keep_tokens = 2", "random_crop", "ss in a sample prompt"}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train_network.py --train_data_dir x", "name no model"),
+        ("x.py --vae y", "name no images"),
+        ("absent.toml", "cannot be read"),
+        ("sd3_train.py --a b", "does not"),
+    ],
+)
+def test_what_cannot_be_imported_writes_nothing(project, imported, command, message):
+    with pytest.raises(UserError, match=message):
+        imported(command)
+    assert not (project.root / "imported.toml").exists()

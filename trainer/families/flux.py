@@ -1,0 +1,142 @@
+"""FLUX.1: a transformer on packed latents and T5 text, predicting the flow from picture to noise."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from .. import objectives
+from ..pictures import Picture
+from .base import Batch, Family, KohyaPlace, Networks
+
+# kohya has the original code's layers, some of which are several of diffusers' in one.
+_DOUBLE = {
+    "img_attn_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
+    "txt_attn_qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
+    "img_attn_proj": ("attn.to_out.0",),
+    "txt_attn_proj": ("attn.to_add_out",),
+    "img_mlp_0": ("ff.net.0.proj",),
+    "img_mlp_2": ("ff.net.2",),
+    "txt_mlp_0": ("ff_context.net.0.proj",),
+    "txt_mlp_2": ("ff_context.net.2",),
+    "img_mod_lin": ("norm1.linear",),
+    "txt_mod_lin": ("norm1_context.linear",),
+}
+_SINGLE = {
+    "linear1": ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
+    "linear2": ("proj_out",),
+    "modulation_lin": ("norm.linear",),
+}
+_TRAINING_GUIDANCE = 1.0
+
+
+class Flux(Family):
+    classes: ClassVar[dict[str, Any]] = {
+        "transformer": diffusers.FluxTransformer2DModel,
+        "vae": diffusers.AutoencoderKL,
+        "text_encoder": transformers.CLIPTextModel,
+        "text_encoder_2": transformers.T5EncoderModel,
+    }
+
+    @property
+    def _width(self) -> int:
+        config = self.model.components["transformer"].config
+        return config["attention_head_dim"] * config["num_attention_heads"]
+
+    @property
+    def stock_reads_kohya(self) -> bool:
+        return self._width == 3072  # its converter has the real model's width written into it
+
+    def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:
+        states = networks["text_encoder_2"](ids[:, 1, 0, : self.recipe.captions.max_tokens]).last_hidden_state
+        return {"states": states, "pooled": networks["text_encoder"](ids[:, 0, 0, :77]).pooler_output}
+
+    def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
+        packed, states = pixel_unshuffle(noisy, 2), conditions["states"]
+        rows, columns = torch.meshgrid(
+            *(torch.arange(n, device=noisy.device) for n in packed.shape[2:]), indexing="ij"
+        )
+        guidance = conditions.get(
+            "guidance", torch.full((len(noisy),), _TRAINING_GUIDANCE, device=noisy.device)
+        )
+        flow = networks["transformer"](
+            hidden_states=packed.flatten(2).transpose(1, 2),
+            timestep=timesteps / 1000,
+            guidance=guidance if self.model.takes_guidance else None,
+            encoder_hidden_states=states,
+            pooled_projections=conditions["pooled"],
+            img_ids=torch.stack([torch.zeros_like(rows), rows, columns], -1).flatten(0, 1).float(),
+            txt_ids=torch.zeros(states.shape[1], 3, device=noisy.device),
+        ).sample
+        return pixel_shuffle(flow.transpose(1, 2).reshape(packed.shape), 2)
+
+    def _shift(self, latents: Tensor) -> float:
+        """Larger pictures need more noise to hide as much."""
+        config = self.model.scheduler
+        if not config.get("use_dynamic_shifting"):
+            return config.get("shift", 1.0)
+        tokens = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+        return objectives.flow_shift(
+            latents[0, 0].numel() // 4, tokens, (config.get("base_shift", 0.5), config.get("max_shift", 1.15))
+        )
+
+    def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:
+        latents, noise = batch["latents"], batch["noise"]
+        sigma = objectives.flow_sigma(batch["level"], self._shift(latents))
+        predicted = self.predict(
+            networks, torch.lerp(latents, noise, sigma[:, None, None, None]), 1000 * sigma, batch
+        )
+        return objectives.squared_error(predicted, noise - latents, batch.get("mask"))
+
+    def sample(self, networks: Networks, picture: Picture, conditions: Batch) -> Tensor:
+        latents, scheduler = self.starting_noise(picture), self._scheduler()
+        sigmas = np.linspace(1, 1 / picture.steps, picture.steps)
+        scheduler.set_timesteps(sigmas=sigmas, mu=math.log(self._shift(latents)), device=self.device)
+        # dev was distilled to take guidance as an input; the others need a second pass to have any.
+        passes = 1 if self.model.takes_guidance or picture.guidance <= 1 else 2
+        conditions = {name: tensor[-passes:] for name, tensor in conditions.items()}
+        conditions["guidance"] = torch.full((passes,), picture.guidance, device=self.device)
+        for timestep in scheduler.timesteps:
+            flow = self.predict(
+                networks, latents.repeat(passes, 1, 1, 1), timestep.expand(passes), conditions
+            ).float()
+            latents = scheduler.step(
+                flow[:1] + picture.guidance * (flow[-1:] - flow[:1]), timestep, latents
+            ).prev_sample
+        return latents
+
+    def _scheduler(self) -> Any:
+        return diffusers.FlowMatchEulerDiscreteScheduler.from_config(self.model.scheduler)
+
+    def pipeline(self, networks: Networks) -> Any:
+        parts = {name: networks.get(name) for name in self.model.components}
+        return diffusers.FluxPipeline(**parts, scheduler=self._scheduler(), tokenizer=None, tokenizer_2=None)
+
+    def lora_layers(self, name: str, network: nn.Module) -> Iterator[str]:
+        linears = (path for path, module in network.named_modules() if isinstance(module, nn.Linear))
+        return (path for path in linears if "transformer_blocks." in path and ".norm" not in path)
+
+    def kohya_place(self, component: str, path: str) -> KohyaPlace:
+        single, block, layer = re.findall(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)[0]
+        name, members = next(item for item in (_SINGLE if single else _DOUBLE).items() if layer in item[1])
+        rows = (
+            [self._width * (4 if member == "proj_mlp" else 1) for member in members]
+            if len(members) > 1
+            else []
+        )
+        return KohyaPlace(
+            f"lora_unet_{single or 'double_'}blocks_{block}_{name}", members.index(layer), tuple(rows)
+        )
+
+    def metadata(self) -> dict[str, str]:
+        version = "dev" if self.model.takes_guidance else "schnell"
+        return {"ss_base_model_version": "flux1", "modelspec.architecture": f"flux-1-{version}"}
