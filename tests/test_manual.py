@@ -1,0 +1,61 @@
+"""The manual is true of the product."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from safelight.configs import load_recipe
+from safelight.configs.reference import reference
+from safelight.store import upkeep
+from safelight.store.results import Store
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
+
+
+def test_the_reference_is_that_of_the_schema():
+    assert (ROOT / "docs/recipe.md").read_text("utf-8") == reference(), "run: safelight schema --markdown > docs/recipe.md"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_recipes_in_the_manual_are_valid():
+    assert len(examples := blocks("toml")) >= 3
+    for text in examples:
+        load_recipe({"model": {"source": "a/b"}, "datasets": [{"path": "x"}], **tomllib.loads(text)})
+
+
+@pytest.mark.slow
+def test_the_documented_commands_run(project, served):
+    for index in range(3):
+        project.add_image(f"../photos/{index}.jpg", index, size=(128, 128))
+    pages = [ROOT / f"docs/{name}.md" for name in ("first-lora", "evaluation", "store", "operations")]
+    lines = [line for block in blocks("sh", pages) for line in block.splitlines()]
+    assert len(lines) > 10
+    for line in lines:
+        _, command, *arguments = shlex.split(line.replace("stabilityai/stable-diffusion-xl-base-1.0", "miniature:sdxl"))
+        project.cli(command, *arguments)
+        if command == "init":  # a shorter run, which downloads nothing
+            recipe = project.root / "recipe.toml"
+            recipe.write_text(recipe.read_text().replace("steps = 300", "steps = 2") + 'steps = 1\nsubject_model = ""\nprompt_model = ""\n')
+    assert (project.root / "moon.png").exists()
+
+
+def test_a_released_store_and_recipe_open_and_go_on(project):
+    shutil.copytree(ROOT / "tests/released/0.1", project.root, dirs_exist_ok=True)
+    project.settings = tomllib.loads((project.root / "recipe.toml").read_text())
+    assert not upkeep.verify(Store(str(project.root / "store"))).problems
+    assert project.run().having("ran") == ["export"]  # only the copies in `out` are lacking
+    assert project.run("train", train={"steps": 3}).counts("train") == (1, 2)
