@@ -24,6 +24,7 @@ buckets = { resolution = 32, step = 8 }
 train = { steps = 2, batch_size = 4 }
 evaluate.prompts = []
 """
+CAPTIONS = 1000  # distinct ones; each takes 25 kB in the cache
 
 
 def measured(*command: object) -> tuple[str, str]:
@@ -47,7 +48,7 @@ def write_dataset(folder: Path, count: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         size = rng.randint(24, 48), rng.randint(24, 48)
         Image.frombytes("RGB", (2, 2), rng.randbytes(12)).resize(size, Image.Resampling.NEAREST).save(path)
-        path.with_suffix(".txt").write_text(f"a picture, number {index}")
+        path.with_suffix(".txt").write_text(f"a picture, number {index % CAPTIONS}")
     (folder / "recipe.toml").write_text(RECIPE)
     time.sleep(2)  # a file that was written this instant cannot be vouched for by its times
 
@@ -61,6 +62,8 @@ def stages(recipe: str, until: str) -> None:
     print(
         ", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in outcome.stages if stage.state == "ran")
     )
+    if peak := outcome.stages[4].details.get("peak_memory"):
+        print(f"{'':28} the trainer's peak: {peak / 2**20:.0f} MB")
 
 
 def count_opened_in_plan(recipe: str) -> None:
@@ -130,7 +133,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--images", type=int, nargs="*", default=[10_000, 100_000])
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--encode", action="store_true", help="also fill the caches, and plan again")
+    parser.add_argument(
+        "--encode", action="store_true", help="also fill the caches and train, and plan again"
+    )
     for name, count in (("--stages", 2), ("--plan", None), ("--order", None)):
         parser.add_argument(name, nargs=count, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -146,7 +151,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write_dataset(Path(scratch), count)
             recipe = Path(scratch, "recipe.toml")
-            for until in ("bucket", "export") if args.encode else ("bucket",):
+            for until in ("bucket", "train") if args.encode else ("bucket",):
                 print(
                     f"{count:>9,} {'run until ' + until:18}", *measured(__file__, "--stages", recipe, until)
                 )

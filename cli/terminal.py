@@ -105,7 +105,13 @@ def _training_lines(outcome: Outcome) -> Iterable[str]:
         f"\n{found['steps']:,} steps: {found['epochs']:g} epochs, "
         f"{found['views_per_image']:g} views of each image{held_out}."
     )
-    if train.state == "ran":
+    if train.state == "ran" and (pace := found["pace"]):
+        peak = f"; peak memory {size_text(found['peak_memory'])}" if found["peak_memory"] else ""
+        speed = (
+            f"{pace['images'] / pace['seconds']:.3g} images a second on {found['device']} "
+            f"({found['executor']})"
+        )
+        yield f"{speed}; {pace.get('waiting', 0) / pace['seconds']:.1%} waiting for data{peak}."
         for cache, check in found["compared"].items():
             yield (
                 f"Read {found['reads'].get(cache, 0):,} entries from the {cache} cache; {check['items']} "

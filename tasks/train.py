@@ -176,14 +176,10 @@ class TrainStage(Stage):
                     gallery.draw(draft)
                 location = self.run.journal.attach(f".{label_of(pause)}.png", gallery.grid(label_of(pause)))
                 self.run.note(f"Pictures at step {pause:,}: {location}")
-        reads = sum((Counter(part["reads"]) for part in parts), Counter())
-        seconds = sum(part["seconds_in_steps"] for part in parts)
-        return {
-            **parts[-1],
-            "resumed_at": parts[0]["resumed_at"],
-            "reads": dict(reads),
-            "seconds_in_steps": seconds,
+        totals = {
+            name: dict(sum((Counter(part[name]) for part in parts), Counter())) for name in ("reads", "pace")
         }
+        return {**parts[-1], "resumed_at": parts[0]["resumed_at"], **totals}
 
     def train_to(self, pause: int | None) -> dict[str, Any]:
         """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any library loads. Tests reach nothing but servers that they start on loopback.
@@ -61,3 +62,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
     # The long ones first, so that none is left to run alone at the end.
     items.sort(key=lambda item: (item.path.name != "test_learning.py", not item.get_closest_marker("slow")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # as the child process does

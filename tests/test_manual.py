@@ -18,11 +18,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language, pages=PAGES):
-    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
+    return [
+        block
+        for page in pages
+        for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    ]
 
 
 def test_the_reference_is_that_of_the_schema():
-    assert (ROOT / "docs/recipe.md").read_text("utf-8") == reference(), "run: safelight schema --markdown > docs/recipe.md"
+    assert (ROOT / "docs/recipe.md").read_text("utf-8") == reference(), (
+        "run: safelight schema --markdown > docs/recipe.md"
+    )
 
 
 def test_links_lead_somewhere():
@@ -45,11 +51,16 @@ def test_the_documented_commands_run(project, served):
     lines = [line for block in blocks("sh", pages) for line in block.splitlines()]
     assert len(lines) > 10
     for line in lines:
-        _, command, *arguments = shlex.split(line.replace("stabilityai/stable-diffusion-xl-base-1.0", "miniature:sdxl"))
+        _, command, *arguments = shlex.split(
+            line.replace("stabilityai/stable-diffusion-xl-base-1.0", "miniature:sdxl")
+        )
         project.cli(command, *arguments)
         if command == "init":  # a shorter run, which downloads nothing
             recipe = project.root / "recipe.toml"
-            recipe.write_text(recipe.read_text().replace("steps = 300", "steps = 2") + 'steps = 1\nsubject_model = ""\nprompt_model = ""\n')
+            recipe.write_text(
+                recipe.read_text().replace("steps = 300", "steps = 2")
+                + 'steps = 1\nsubject_model = ""\nprompt_model = ""\n'
+            )
     assert (project.root / "moon.png").exists()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,7 +86,8 @@ class Training:
         self.ended_because = ranks.agree(
             self._monitor.reason_to_end(self._metrics) if self._monitor else None
         )
-        self.seconds = 0.0
+        self.pace: Counter[str] = Counter()
+        """Images trained on, seconds in steps, and seconds of those spent waiting for data."""
         self.loader.reads.clear()
 
     def run(self, last: int, log: Callable[[dict[str, Any]], None]) -> None:
@@ -128,8 +130,16 @@ class Training:
             for step in steps:
                 began = time.perf_counter()
                 factor = rate_factor(self._recipe.train, step - 1 - phase.start, phase.length)
-                self._metrics.append({"step": step, **self.learner.update(step, next(coming), factor)})
-                self.step, self.seconds = step, self.seconds + time.perf_counter() - began
+                lessons = next(coming)
+                waited = time.perf_counter() - began
+                self._metrics.append({"step": step, **self.learner.update(step, lessons, factor)})
+                self.step, images = (
+                    step,
+                    sum(len(lesson.batch["latents"]) for lesson in lessons) * self._ranks.count,
+                )
+                self.pace.update(
+                    {"images": images, "seconds": time.perf_counter() - began, "waiting": waited}
+                )
                 recent = [row["loss"] for row in self._metrics[-20:]]
                 self._workspace.progress(step, self.trajectory.total, f"loss {sum(recent) / len(recent):.4f}")
                 self._check_and_save(step == last)
@@ -166,7 +176,8 @@ def train(
         "steps": training.step,
         "resumed_at": first,
         "ended_because": training.ended_because if training.step < training.trajectory.total else None,
-        "seconds_in_steps": training.seconds,
+        "pace": dict(training.pace),
+        "peak_memory": training.runtime.peak_memory,
         "executor": training.learner.executor.name if first < training.step else None,
         "device": training.runtime.device.type,
         "reads": dict(training.loader.reads),

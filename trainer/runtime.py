@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -51,6 +52,19 @@ class Runtime:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return torch.mps.recommended_max_memory() if self.device.type == "mps" else None
+
+    @property
+    def peak_memory(self) -> int | None:
+        """The most bytes that this process has reserved on the card, or without one has held of the
+        host's.
+        """
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self.device)
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def autocast(self) -> torch.autocast:
         # Cached casts would be frozen into a CUDA graph.

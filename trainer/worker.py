@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
@@ -44,6 +45,8 @@ class _Server:
         try:
             module, _, name = request["function"].partition(".")
             function = getattr(importlib.import_module(f".{module}", __package__), name)
+            if not gc.get_freeze_count():
+                gc.freeze()  # the libraries' million objects would make each later collection slow
             workspace = self._workspace(request["function"], Job.model_validate(request["job"]))
             workspace.end_if_stopped()
             answer = function(workspace, **request["arguments"])
