@@ -43,7 +43,7 @@ def answering(as_json: bool) -> Iterator[dict[str, Any]]:
     try:
         with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
             yield answer
-    except BrokenPipeError:
+    except (BrokenPipeError, SystemExit):  # rich turns the one into the other
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # as after `| head`: nothing more can be said
         raise SystemExit(1) from None
     except BaseException as error:

@@ -23,6 +23,8 @@ def inspect_recipe(recipe: Recipe, previews: Path | None, answer: dict[str, Any]
         _show(answer)
     if not answer["items"]:
         check_data(run)
+        answer["refusal"] = "No image fits a bucket."
+        say(f"A run would be refused. {answer['refusal']}", "red")
         return
     try:
         check_data(run)

@@ -38,8 +38,10 @@ def promote(recipe: Recipe, version: int | None, back: bool, answer: dict[str, A
         raise UserError(f"{recipe.name} has not been published yet. Run the recipe.")
     if back and version is not None:
         raise UserError("--back and --to cannot go together. Keep one.")
-    if back or version is not None:
-        publish_version(recipe, current["version"] - 1 if version is None else version)
+    if back and (version := Promotions(Store(recipe.store), recipe.name).previous()) is None:
+        raise UserError(f"{recipe.name} has no earlier version to go back to.")
+    if version is not None:
+        publish_version(recipe, version)
     promotions = Promotions(Store(recipe.store), recipe.name)
     versions = [
         {**v, "scores": {n: overall(n, values) for n, values in v["scores"].items()}}

@@ -48,9 +48,8 @@ def _variants(location: str, overrides: Sequence[str]) -> list[tuple[list[str], 
         # Each has a name and a folder of its own, so that none replaces what the recipe has published.
         export = recipe.export.model_copy(update={"to": f"{recipe.export.to}/sweep/{tag}"})
         varied = [setting for setting, among in zip(chosen, choices, strict=True) if len(among) > 1]
-        variants.append(
-            (varied, recipe.model_copy(update={"name": f"{recipe.name}-{tag}", "export": export}))
-        )
+        names = {"name": f"{recipe.name}-{tag}", "compare_with": recipe.compare_with or recipe.name}
+        variants.append((varied, recipe.model_copy(update={**names, "export": export})))
     return variants
 
 

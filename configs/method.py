@@ -146,5 +146,8 @@ def export_path(format_name: str, name: str, method: Method) -> str:
     """The file or folder that a user loads, within the export's folder."""
     if format_name == "embedding":
         return f"embeddings/{method.tokens[0].stem}.safetensors" if len(method.tokens) == 1 else "embeddings"
-    folders = {"diffusers": "diffusers/pytorch_lora_weights.safetensors", "pipeline": "pipeline"}
+    folders = {
+        "diffusers": f"{name}-diffusers/pytorch_lora_weights.safetensors",
+        "pipeline": f"{name}-pipeline",
+    }
     return folders.get(format_name, f"{name}.safetensors")

@@ -155,6 +155,8 @@ class Recipe(Section):
     """Fixes the adapter's start, the batch order, the noise and the class images."""
     store: Location = ".safelight"
     """Where caches, checkpoints and results are kept. Recipes can share one."""
+    compare_with: str | None = None
+    """The name of the recipe in this store whose published model `promoted` means. Default: this one."""
     credentials: Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")] | None = None
     """A Prefect block such as `aws-credentials/nightly`. Default: those in the environment."""
     model: Model
@@ -186,7 +188,9 @@ class Recipe(Section):
     @classmethod
     def _fits_a_file_name(cls, name: str) -> str:
         if re.search(r'[\x00-\x1f\x7f/\\:*?"<>|]', name) or not name.strip(". ") or len(name.encode()) > 200:
-            raise ValueError('becomes a file name, so keep it short and leave out / \\ : * ? " < > |')
+            raise ValueError(
+                'becomes a file name, so it must be short, not empty, and without / \\ : * ? " < > |'
+            )
         return name
 
     @model_validator(mode="after")
@@ -208,6 +212,13 @@ class Recipe(Section):
             raise ValueError(f"gates: {kind} has no control_gain; remove that gate")
         if self.cluster.nodes > 1 and self.train.sample_every:
             raise ValueError("train.sample_every pauses training, which several nodes cannot; remove it")
+        for score in (gate.score for gate in self.gates):
+            if score == "class_drift" and not (self.evaluate.class_prompt or self.prior):
+                raise ValueError("gates: class_drift needs evaluate.class_prompt; set it")
+            if score == "diversity" and len(self.evaluate.seeds) < 2:
+                raise ValueError("gates: diversity needs two evaluate.seeds; add one")
+            if score not in ("validation_loss", "control_gain") and self.evaluate.prompts == ():
+                raise ValueError(f"gates: {score} needs evaluate.prompts; add some")
         text_cycles = self.train.train_text_encoder_cycles
         if text_cycles is not None:
             if text_cycles and not self.method.changes_text:

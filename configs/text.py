@@ -23,7 +23,7 @@ def decode_text(raw: bytes) -> tuple[str, str | None]:
     candidates: list[tuple[str, str | None]]
     if marked:
         candidates = [(marked, None)]
-    elif b"\0" in raw[:4096].rstrip(b"\0") and len(raw) % 2 == 0:
+    elif len(raw) % 2 == 0 and 8 * (start := raw[:4096].rstrip(b"\0")).count(0) > len(start):
         little = raw[1::2].count(0) > raw[::2].count(0)
         candidates = [("utf-16-le" if little else "utf-16-be", "UTF-16")]
     else:
@@ -36,6 +36,9 @@ def decode_text(raw: bytes) -> tuple[str, str | None]:
         if "\0" not in text:
             warning = guess and f"is not UTF-8 and was read as {guess}; save it as UTF-8 if it looks wrong"
             return text.replace("\r\n", "\n").replace("\r", "\n"), warning
+    if b"\0" in raw and not marked:
+        line = raw.count(b"\n", 0, raw.index(0)) + 1
+        raise ValueError(f"has a NUL character on line {line}; remove it, and save the file as UTF-8")
     raise ValueError("is not text in a known encoding; save it as UTF-8")
 
 

@@ -99,11 +99,14 @@ def _orientation(image: Image.Image) -> int:
 
 @functools.lru_cache(maxsize=32)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-    if "srgb" in ImageCms.getProfileDescription(source).lower():
-        return None
-    flags = ImageCms.Flags.NOCACHE  # threads share the transform
-    return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    source, flags = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.Flags.NOCACHE  # threads share it
+    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    if mode != "RGB":
+        return transform
+    # Most photos carry some copy of sRGB itself. Names cannot tell: "sRGB linear" is not one.
+    colours = (np.indices((6, 6, 6)).reshape(3, 1, -1).transpose(1, 2, 0) * 51).astype(np.uint8)
+    moved = np.asarray(transform.apply(Image.fromarray(colours))).astype(int) - colours
+    return transform if abs(moved).max() > 1 else None
 
 
 def _colour_mode(image: Image.Image) -> str:

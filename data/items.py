@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -66,7 +66,12 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
     dataset = source.dataset
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
-    chosen = []
+    records, chosen = list(records), []
+    bases = (
+        Counter(split_suffix(posixpath.basename(composed(record.path)))[0] for record in records)
+        if pairs
+        else Counter()
+    )
     for record in records:
         path = composed(record.path)
         if (record.image or record.fault) and (not included(path) or excluded(path)):
@@ -77,7 +82,11 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
         if record.image and not record.fault:
             stem = split_suffix(path)[0]
             for role, files in pairs.items():
-                found = files.get(path) or files.get(stem) or files.get(posixpath.basename(stem)) or []
+                found = files.get(path) or files.get(stem) or []
+                if (
+                    not found and bases[base := posixpath.basename(stem)] == 1
+                ):  # a flat folder for nested images
+                    found = files.get(base, [])
                 if len(found) == 1:
                     setattr(record, role, Blob(role, found[0]))
                 else:

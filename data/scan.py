@@ -71,7 +71,9 @@ class Scanner:
             "controls": recipe.method.needs_control,
             "trigger": bool(recipe.captions.trigger),
         }
-        self._memo = f"scan-{key_of([self._rules, [source.dataset.keyed() for source in sources]])}"
+        self._memo = (
+            f"scan-{key_of([self._rules, [(source.is_class, source.dataset.keyed()) for source in sources]])}"
+        )
         self._fingerprint = self._listings_fingerprint()
 
     def _listings_fingerprint(self) -> str | None:
@@ -106,7 +108,7 @@ class Scanner:
             "datasets": datasets,
             "items": len(items),
             "rules": self._rules,
-            **_digests(items, problems),
+            **digests_of(items, problems),
         }
         if self._store.exists and self._fingerprint and not any(source.strayed for source in self._sources):
             memo = {"fingerprint": self._fingerprint, "summary": summary}
@@ -153,7 +155,7 @@ def _duplicates(items: Iterable[Item]) -> list[Problem]:
     ]
 
 
-def _digests(items: Sequence[Item], problems: Sequence[Problem]) -> dict[str, str]:
+def digests_of(items: Sequence[Item], problems: Sequence[Problem]) -> dict[str, str]:
     """Each later stage is keyed on the one that covers what it reads, and no more."""
     pictures = [
         f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
@@ -175,6 +177,13 @@ def judge(summary: dict[str, Any], sources: Sequence[Source], recipe: Recipe) ->
     for source, found in zip(sources, summary["datasets"], strict=True):
         total = found["items"] + found["skipped"]
         if not total:
+            if found["layout"] not in ("folder", "kohya") and not (
+                source.dataset.include or source.dataset.exclude
+            ):
+                raise UserError(
+                    f"{source.setting}.path: the {found['layout']} in {source.dataset.path} "
+                    f"is empty. Fill it, or remove it."
+                )
             filtered = source.dataset.include or source.dataset.exclude
             raise UserError(
                 f"{source.setting}.path: the dataset {source.dataset.path} is empty: no images were found"

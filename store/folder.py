@@ -234,6 +234,13 @@ class Folder:
         with self.open(name) as original, target._replacing(name) as file:
             shutil.copyfileobj(original, file, _CHUNK)
 
+    def rename(self, name: str, new_name: str) -> None:
+        if self.is_local:
+            os.replace(self._path(name), self._path(new_name))
+        else:
+            self._system.cp_file(self._path(name), self._path(new_name))
+            self.remove(name)
+
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if self.is_local:

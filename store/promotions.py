@@ -60,6 +60,14 @@ class Promotions:
                 {"version": number, "time": now, "export": export, "withdrawn": False, **facts}
             )
             self._point_at(number)
+        elif self.current["place"] != facts["place"]:
+            self.current["place"] = facts["place"]
+            self._point_at(self.current["version"])
+
+    def previous(self) -> int | None:
+        """The latest version before the current one that has not been withdrawn."""
+        earlier = self.versions[: self._pointer["current"] - 1]
+        return next((version["version"] for version in reversed(earlier) if not version["withdrawn"]), None)
 
     def go_to(self, number: int) -> None:
         leaving, target = self.current, self.versions[number - 1]

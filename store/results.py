@@ -92,13 +92,18 @@ class Store:
             raise UserError(f"store: {self.folder.url} was written by a newer Safelight. Upgrade to open it.")
         return True
 
+    def check_place(self) -> None:
+        """`gc` deletes what it does not know, so a store never moves in with other files."""
+        if (
+            not self.exists
+            and self.folder.walk(skip=lambda name: name.startswith("."))
+            and not self._check_format()
+        ):
+            raise UserError(f"store: {self.folder.url} holds other files. Choose a new or empty folder.")
+
     def create(self) -> None:
         if self.exists:
             return
-        # `gc` deletes what it does not know, so a store never moves in with other files.
-        strangers = self.folder.walk(skip=lambda name: name.startswith("."))
-        if strangers and not self._check_format():
-            raise UserError(f"store: {self.folder.url} holds other files. Choose a new or empty folder.")
         try:
             self.folder.write(_MARKER, json.dumps({"format": FORMAT}).encode())
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:

@@ -56,7 +56,8 @@ def first_recipe(
                 lambda _: None,
             )
     model, items, problems = run.model, run.items.to_pydict(), len(run.scan.problems)
-    count, bare = len(items["path"]), items["caption"].count(_UNCAPTIONED)
+    named_by_folder = run.summary["datasets"][0]["layout"] == "kohya"
+    count, bare = len(items["path"]), 0 if named_by_folder else items["caption"].count(_UNCAPTIONED)
     resolution = _resolution(
         model,
         [math.sqrt(w * h) for w, h in zip(items["original_width"], items["original_height"], strict=True)],
@@ -91,10 +92,7 @@ def first_recipe(
         f"path = {_quoted(written[0])}",
     ]
     if bare:
-        lines.append(
-            f'caption = {_quoted(caption)}  # for images without a .txt file; "sks" is the '
-            f"word to prompt with"
-        )
+        lines.append(f"caption = {_quoted(caption)}  # for images without a .txt file; prompt with it")
     if resolution != model.resolution:
         lines += [
             "",

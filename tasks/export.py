@@ -105,8 +105,19 @@ class ExportStage(Stage):
             return "it is not the published version"
         return some([f"{name} {how}" for name, how in wrong.items()], 2) or None
 
+    def _set_strangers_aside(self, result: Result, out: Folder) -> None:
+        """What this recipe did not publish has no copy in its store."""
+        for name in _wrong_files(self.store, result, out):
+            if found := self.store.digests.of_file(out, name):
+                out.rename(name, aside := f"{name}.replaced-{found[:8]}")
+                self.run.note(f"{out.location(name)} was there already, and is kept as {aside}.")
+
     def deliver(self, result: Result) -> None:
-        _copy_out(self.store, result, Folder(self.recipe.export.to))
+        out, place = Folder(self.recipe.export.to), key_of(self.recipe.export.to)
+        promotions = Promotions(self.store, self.recipe.name)
+        if not any(version["place"] == place for version in promotions.versions):
+            self._set_strangers_aside(result, out)
+        _copy_out(self.store, result, out)
         checkpoint = chosen_checkpoint(self.run)
         scores = json.loads(self.store.read(self.run.result("evaluate"), "scores.json"))["scores"]
         facts = {
@@ -115,10 +126,8 @@ class ExportStage(Stage):
             "folder": result.folder,
             "checkpoint": checkpoint["manifest"],
         }
-        facts |= self.run.result("train").info["origin"]
-        Promotions(self.store, self.recipe.name).promote(
-            result.key, **facts, scores=scores[label_of(checkpoint["step"])]
-        )
+        facts |= {**self.run.result("train").info["origin"], "place": place}
+        promotions.promote(result.key, **facts, scores=scores[label_of(checkpoint["step"])])
 
     def review(self, result: Result) -> None:
         out = Folder(self.recipe.export.to)

@@ -66,7 +66,10 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
 def judge(run: Run, evaluation: Result, measured: Mapping[str, Any], missing: dict[str, str]) -> None:
     """Leaves its findings in the run's outcome. `refuse_failed` acts on them."""
     checkpoint, info = chosen_checkpoint(run), evaluation.info
-    label, promoted = label_of(checkpoint["step"]), Promotions(run.store, run.recipe.name).current
+    label, promoted = (
+        label_of(checkpoint["step"]),
+        Promotions(run.store, run.recipe.compare_with or run.recipe.name).current,
+    )
     steps = run.result("train").info["checkpoints"][-1]["step"]
     learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
     gates = (

@@ -31,14 +31,16 @@ def check_locations(recipe: Recipe) -> None:
                     f"{setting}: {url} lies inside the dataset {folder}, and nothing is ever written there. "
                     f"Move the recipe out of the dataset's folder, or set {setting} to another place."
                 )
+        if setting != "store" and contains(recipe.store, url):
+            raise UserError(
+                f"{setting} lies inside the store, where `gc` deletes files. Choose another folder."
+            )
         if not is_url(url):
             nearest = next(path for path in (Path(url), *Path(url).parents) if path.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise UserError(
                     f"{setting}: {nearest} is not a folder that can be written to. Choose another."
                 )
-    if contains(recipe.store, recipe.export.to):
-        raise UserError("export.to lies inside the store, where `gc` deletes files. Choose another folder.")
     _check_inputs_survive(recipe)
     if recipe.method.init:
         _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
@@ -72,5 +74,6 @@ def _check_starting_lora(location: str, rank: int) -> None:
     ]
     if not ranks:
         raise UserError(f"method.init: {location} holds no LoRA. Give a kohya or diffusers LoRA file.")
-    if min(ranks) > rank:  # a fused layer may show a multiple of it
-        raise UserError(f"method.init: {location} has rank {min(ranks)}. Set method.rank to at least that.")
+    is_fused = any("_qkv." in name or "_linear1." in name for name in tensors)  # then only torch can tell
+    if max(ranks) > rank and not is_fused:
+        raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")

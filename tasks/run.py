@@ -40,6 +40,7 @@ class Run:
         self.recipe = with_defaults(recipe, self.model)
         check_locations(self.recipe)
         self.store = Store(recipe.store)
+        self.store.check_place()
         self.journal = Journal(self.store, recipe.name)
         self.observer, self.planning = observer or Observer(), planning
         self.outcome = Outcome()

@@ -7,8 +7,13 @@ import time
 from collections import Counter
 from typing import Any
 
+import pyarrow.compute as pc
+
+from ..configs.errors import UserError
 from ..data import entries, images
+from ..data.items import Item
 from ..data.models.weights import parameter_count
+from ..data.scan import digests_of
 from ..store.keys import digest, key_of
 from ..store.promotions import Promotions
 from ..store.results import Draft
@@ -32,6 +37,16 @@ class TrainStage(Stage):
     name = "train"
     after = ("latents", "text")
 
+    @functools.cached_property
+    def _data(self) -> str:
+        """Without the images that no bucket takes, so that removing one of those trains nothing again."""
+        bucketed = self.run.results.get("bucket")
+        problems = self.run.bucketing.problems if not bucketed or bucketed.info["problems"] else None
+        if problems is None or not len(unfit := problems.filter(problems["skipped"])["image"]):
+            return self.run.summary["pairs"]
+        used = self.run.items.filter(pc.invert(pc.is_in(self.run.items["image"], unfit.combine_chunks())))
+        return digests_of(list(map(Item, *(column.to_pylist() for column in used.columns))), [])["pairs"]
+
     def _own_inputs(self) -> dict[str, Any]:
         recipe, run = self.recipe, self.run
         digests, captions = run.digests, recipe.captions.keyed("clip_skip")
@@ -39,7 +54,7 @@ class TrainStage(Stage):
             captions["variants"] = "endless"
         return {
             "versions": [VERSION, images.VERSION, entries.LATENTS_VERSION, entries.TEXT_VERSION],
-            "data": run.summary["pairs"],
+            "data": self._data,
             "buckets": {**bucket_inputs(run), **recipe.buckets.keyed(), "images": None},
             "captions": captions,
             "cache precision": recipe.cache.precision,
@@ -59,7 +74,10 @@ class TrainStage(Stage):
             name: value for name, value in self.recipe.train.keyed().items() if name in _LENGTHS + _SAVING
         }
         lengths["embedding_steps"] = self.recipe.method.embedding_steps
-        return {"lengths": lengths, "check": self.recipe.check.keyed("gate")}
+        return {
+            "lengths": lengths,
+            "check": {**self.recipe.check.keyed("gate"), **self.recipe.validation.keyed("share")},
+        }
 
     @functools.cached_property
     def _origin(self) -> dict[str, Any]:
@@ -67,7 +85,7 @@ class TrainStage(Stage):
         or every night would train, changed or not.
         """
         job = key_of([self._own_inputs(), self._lengths()])
-        current = Promotions(self.store, self.recipe.name).current
+        current = Promotions(self.store, self.recipe.compare_with or self.recipe.name).current
         if self.recipe.train.start_from == "base" or not current:
             return {"job": job, "start": None}
         latest = {"weights": current["weights"], "manifest": current["checkpoint"]}
@@ -117,6 +135,8 @@ class TrainStage(Stage):
     def outlook(self) -> Work:
         trajectory, figures = self._trajectory(), self.figures()
         done = max((checkpoint.info["step"] for checkpoint in trajectory.checkpoints()), default=0)
+        if isinstance(wish := self.recipe.export.checkpoint, int) and wish > trajectory.total:
+            raise UserError(f"export.checkpoint: the run has only {trajectory.total:,} steps. Lower it.")
         remark = f"{trajectory.total:,} steps"
         if done:
             remark += f", going on from {done:,}"

@@ -330,3 +330,19 @@ def test_any_sequence_of_changes_feeds_the_trainer_as_an_empty_store_would(fille
         for kind in held:  # a damaged pack that this run had no use for would spoil the next count
             for space in filled.store.glob(f"packs/{kind}/*"):
                 packs.ItemCache(filled.last.store, kind, space.name).mended()
+
+
+def test_a_dataset_that_becomes_the_class_images_is_scanned_again(project):
+    project.add_images(2)
+    project.add_image("../reg/a.png", 9)
+    time.sleep(0.05)
+    project.run("scan", datasets=[{"path": "data"}, {"path": "reg", "caption": "a dog"}])
+    assert project.run("scan", prior={"path": "reg", "prompt": "a dog"}).having("ran") == ["scan"]
+
+
+def test_removing_an_image_that_no_bucket_takes_trains_nothing(project):
+    project.add_images(2)
+    tiny = project.add_image("tiny.png", 9, "x", (8, 8))
+    key = project.plan()["train"].key
+    tiny.unlink()
+    assert project.plan()["train"].key == key

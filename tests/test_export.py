@@ -294,3 +294,13 @@ def test_full_size_single_files_convert_back_through_diffusers(project, model):
         assert {key: t.shape for key, t in back.items()} == {
             key: t.shape for key, t in networks[name].state_dict().items()
         }
+
+
+def test_a_file_that_was_in_the_way_is_kept(filled):
+    (filled.root / "out").mkdir()
+    (filled.root / "out/test.safetensors").write_text("from another trainer")
+    filled.run(export={"formats": ["kohya"]})
+    filled.run(export={"formats": ["kohya"], "precision": "float32"})
+    assert [path.read_text() for path in (filled.root / "out").glob("*.replaced-*")] == [
+        "from another trainer"
+    ]

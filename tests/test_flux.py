@@ -74,7 +74,7 @@ def test_stock_diffusers_draws_what_evaluate_drew_and_t5_never_meets_the_transfo
         evaluate={"prompts": [{"prompt": "a star", "size": [96, 64]}]},
         prior={"prompt": "a", "images": 1, "steps": 1},
     )
-    outcome = flux.run(train={"learning_rate": 0.01, "save_every": 1}, method={"rank": 4, "alpha": 2}).outcome
+    outcome = flux.run(train={"learning_rate": 0.05, "save_every": 1}, method={"rank": 4, "alpha": 2}).outcome
     assert not any({"transformer", "text_encoder_2"} <= set(names) for names in loads)
     pipe = diffusers.DiffusionPipeline.from_pretrained(flux.last.model.folder, torch_dtype=torch.float32)
     options = {"max_sequence_length": 32, **({} if version == "dev" else stock.FLUX_GUIDANCE)}

@@ -91,10 +91,10 @@ def test_transparency_shows_the_background_whatever_it_hides(project):
 
 
 def swapped_profile():
-    """A real profile that is not sRGB: its red and green primaries are exchanged."""
+    """A real profile that is sRGB in name only: its red and green primaries are exchanged."""
     raw = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     raw = raw.replace(b"rXYZ", b"????").replace(b"gXYZ", b"rXYZ").replace(b"????", b"gXYZ")
-    return raw.replace("sRGB".encode("utf-16-be"), "Wide".encode("utf-16-be"))
+    return raw
 
 
 def test_colour_spaces_become_srgb(project):

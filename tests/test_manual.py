@@ -38,7 +38,8 @@ def test_links_lead_somewhere():
 
 
 def test_recipes_in_the_manual_are_valid():
-    assert len(examples := blocks("toml")) >= 3
+    examples = blocks("toml")
+    assert len(examples) >= 3
     for text in examples:
         load_recipe({"model": {"source": "a/b"}, "datasets": [{"path": "x"}], **tomllib.loads(text)})
 

@@ -129,7 +129,8 @@ def test_kohya_folders_give_repeats_and_captions_and_albums_do_not(project):
     ] == [("own", 4), ("sks dog", 10)]
     project.add_image("../albums/2024_holiday/a.png", 0, "x")
     project.add_image("../albums/03_beach/a.png", 1, "x")
-    assert [item["repeats"] for item in project.inspect(dataset={"path": "albums"})["items"]] == [1, 1]
+    project.add_image("../albums/7_dog/a.png", 2, "x")
+    assert [item["repeats"] for item in project.inspect(dataset={"path": "albums"})["items"]] == [1, 1, 7]
 
 
 def test_kohya_json_joins_caption_and_tags(project):
@@ -222,3 +223,18 @@ def test_a_broken_file_is_named_with_its_line(project, name, content, message):
 def test_a_row_whose_file_is_missing_is_a_problem(project):
     write(project.data, IMAGES | {"metadata.csv": as_csv([*ROWS, {"file_name": "gone.png", "text": "x"}])})
     assert project.problems() == {"gone.png": "(metadata.csv, line 5) names gone.png, which does not exist"}
+
+
+def test_what_a_table_leaves_out_is_told(project):
+    write(project.data, IMAGES | {"metadata.csv": f"file_name,description\n{NAMES[0]},x\n"})
+    told = " ".join(problem["message"] for problem in project.inspect(dataset={"caption": "y"})["problems"])
+    assert "has no caption column" in told
+    assert "leaves out images that lie beside it: images/1.png, images/2.png" in told
+
+
+def test_a_control_is_not_borrowed_from_an_image_of_the_same_name(project):
+    for seed, name in enumerate(
+        ["1.png", "cats/1.png", "cats/2.png", "../control/1.png", "../control/2.png"]
+    ):
+        project.add_image(name, seed, "x")
+    assert list(project.problems(dataset={"control": "control"}, method={"kind": "lllite"})) == ["cats/1.png"]

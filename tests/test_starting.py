@@ -110,7 +110,7 @@ def test_a_windows_batch_file_is_read_and_nothing_in_it_runs(project, imported):
         b'  --output_name "$(touch ran)" --enable_bucket --color_aug --clip_skip=2 ^\r\n'
         b"  --huggingface_token hf_secret ^\r\n"
         b'  --network_args "conv_dim=4" "algo=loha" --unet_lr 1e-4 --learning_rate 5e-5 ^\r\n'
-        b"  --optimizer_type Lion\r\n"
+        b"  --optimizer_type Lion --seed 3 > log\r\npause\r\n"
     )
     settings, answer = imported("train.bat")
     assert (settings["model"]["source"], settings["datasets"][0]["path"]) == (
@@ -127,6 +127,7 @@ def test_a_windows_batch_file_is_read_and_nothing_in_it_runs(project, imported):
     }
     assert (settings["train"]["learning_rate"], settings["captions"]["clip_skip"]) == (1e-4, 2)
     assert set(answer["unsupported"]) == {"color_aug", "network_args algo", "optimizer_type"}
+    assert settings["seed"] == 3
     assert not (project.root / "ran").exists()
     assert "hf_secret" not in json.dumps([settings, answer]) + (project.root / "imported.toml").read_text()
 

@@ -12,6 +12,7 @@ from safelight.store import upkeep
 from safelight.store.folder import Folder
 from safelight.store.keys import changes, key_of
 from safelight.store.packs import ItemCache, ItemReader
+from safelight.store.promotions import Promotions
 from safelight.store.results import Store
 from safelight.tasks.reports import Observer
 
@@ -145,3 +146,12 @@ def test_gc_spares_a_live_run(filled):
         "checkp",
         "export",
     ]  # published
+
+
+def test_going_back_passes_over_a_withdrawn_version(tmp_path):
+    promotions = Promotions(Store(str(tmp_path)), "name")
+    for export in ("first", "bad"):
+        promotions.promote(export, place="out")
+    promotions.go_to(promotions.previous())
+    promotions.promote("worse", place="out")
+    assert promotions.previous() == 1

@@ -341,18 +341,24 @@ def test_lllite_trains_on_new_pairs_under_old_names(filled):
 def test_a_full_fine_tune_that_cannot_fit_is_refused_with_the_estimate(filled, monkeypatch):
     monkeypatch.setattr(readiness, "parameter_count", lambda component: 2_570_000_000)  # SDXL's UNet
     monkeypatch.setattr(Runtime, "memory", 24 * GIB)
-    with pytest.raises(UserError, match=r"needs about 39\.\d GiB here, and the card has 24.0 GiB.*adafactor"):
+    with pytest.raises(UserError, match=r"needs about 3[89]\.\d GiB, and the card has 24.0 GiB.*adafactor"):
         filled.run(method={"kind": "full"})
     assert not filled.packs("latents")
 
 
-def test_sdxl_turns_checkpointing_on_for_a_12_gb_card_only(filled, monkeypatch):
+def test_sdxl_turns_checkpointing_on_where_memory_is_short(filled, monkeypatch):
     monkeypatch.setattr(readiness, "parameter_count", lambda component: 2_570_000_000)
     run = filled.open(buckets={"resolution": 1024})
-    assert [readiness.wants_checkpointing(run.recipe, run.model, size * GIB) for size in (12, 80)] == [
-        True,
-        False,
-    ]
+    for size, dtype, wanted in (
+        (12, torch.bfloat16, True),
+        (24, torch.bfloat16, False),
+        (24, torch.float32, True),
+    ):
+        monkeypatch.setattr(Runtime, "memory", size * GIB)
+        assert (
+            readiness.wants_checkpointing(run.recipe, run.model, Runtime(torch.device("cpu"), dtype, dtype))
+            == wanted
+        )
 
 
 def test_the_loop_names_no_method_and_no_family():

@@ -52,14 +52,6 @@ class Loader:
     def runs_models(self) -> bool:
         return not self._recipe.cache.latents or not (self._texts or self._recipe.method.changes_text)
 
-    @functools.cached_property
-    def _image_coder(self) -> ImageCoder:
-        return ImageCoder(self._workspace)
-
-    @functools.cached_property
-    def _text_coder(self) -> TextCoder:
-        return TextCoder(self._workspace)
-
     def views(self, visits: Sequence[Visit]) -> list[View]:
         recipe, found = self._recipe, []
         for (_, seed), example in zip(
@@ -132,7 +124,9 @@ class Loader:
         if self._recipe.cache.latents:
             posterior = self._entry(keys["image"], "mean", (channels, *small), np.float32)
         else:
-            posterior = self._image_coder.encode(self._entry(keys["image"], "image", full, np.uint8)["image"])
+            posterior = self._workspace.kept(ImageCoder).encode(
+                self._entry(keys["image"], "image", full, np.uint8)["image"]
+            )
         picture = self.noisy_inputs(view, posterior)
         if "control" in keys:
             picture["control"] = image_tensor(
@@ -165,7 +159,7 @@ class Loader:
                 raise Stale("a cached caption has the wrong shape; run with --force text", "")
             self._count("text")
         else:
-            arrays = self._text_coder.encode(text)
+            arrays = self._workspace.kept(TextCoder).encode(text)
         return {name: torch.from_numpy(array).float() for name, array in arrays.items()}
 
     @functools.cached_property

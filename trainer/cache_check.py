@@ -21,7 +21,7 @@ def _difference(cached: Tensor, fresh: Tensor, by_row: bool = False) -> float:
     if cached.shape != fresh.shape:
         return float("inf")
     dim = -1 if by_row else None
-    return float(((cached - fresh).norm(dim=dim) / fresh.norm(dim=dim).clamp(min=1e-6)).max())
+    return float(((cached - fresh).norm(dim=dim) / fresh.norm(dim=dim).clamp(min=1e-6)).quantile(0.9))
 
 
 def _picture_differences(

@@ -39,6 +39,8 @@ class Learner:
         self._workspace, self._family, self._runtime = workspace, family, runtime
         self._recipe = recipe = workspace.recipe
         self._ranks = Ranks(runtime.device)
+        if self._ranks.agree(str(runtime.dtype)) != str(runtime.dtype):
+            raise UserError('train.precision: "auto" differs between the nodes\' cards. Set it.')
         names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
         # Weights that will themselves be trained must not pass through half precision.
         self._networks = family.load(names, torch.float32 if recipe.method.trains_base else runtime.dtype)
@@ -49,7 +51,7 @@ class Learner:
         }
         self._scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
         self._average: dict[str, Tensor] = {}
-        self._checkpointing = wants_checkpointing(recipe, workspace.model, runtime.memory)
+        self._checkpointing = wants_checkpointing(recipe, workspace.model, runtime)
         self._roles: list[str] = []
         self._stance: tuple[frozenset[str], bool] | None = None
         self._draws = False
@@ -142,8 +144,9 @@ class Learner:
         """The `step`-th update, counted from 1. Returns its metrics."""
         self.executor.gradients.zero_()
         scale = self._scaler.scale(torch.ones((), device=self._runtime.device))
-        # The sums of the subject's and the class's losses, their counts, and whether to stop.
-        tally = torch.zeros(5, device=self._runtime.device)
+        # The sums of the subject's and the class's losses, their counts, whether to stop, and the
+        # gradient's norm.
+        tally = torch.zeros(6, device=self._runtime.device)
         tally[4] = self._workspace.stop.is_set()
         for index, lesson in enumerate(lessons):
             if self._draws:
@@ -156,9 +159,9 @@ class Learner:
         optimizers = {role: self._optimizers[role] for role in self._roles}
         for optimizer in optimizers.values():
             self._scaler.unscale_(optimizer)
-        *losses, subjects, classes, stops, norm = torch.cat(
-            [self._ranks.add_up(tally), gradients.norm()[None]]
-        ).tolist()
+        if self._ranks.is_main:  # one norm for all: unlike cards sum in other orders
+            tally[5] = gradients.norm()
+        *losses, subjects, classes, stops, norm = self._ranks.add_up(tally).tolist()
         self.is_asked_to_stop = stops > 0
         # Under loss scaling an overflow in the gradients is routine: the scaler skips the step and backs off.
         if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or self._scaler.is_enabled()):

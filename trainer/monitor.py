@@ -25,8 +25,8 @@ class Monitor:
         self._told: set[str] = set()
 
     def _checks(self, metrics: Metrics) -> Metrics:
-        count = len(self._base["loss"])
-        return [row for row in metrics if len(row.get("item_losses") or ()) == count]
+        """Those that measured the same things; a resumed run may have other settings for that."""
+        return [row for row in metrics if row.get("probe") == self._probe.identity]
 
     def _tell(self, topic: str, step: int, message: str) -> None:
         if topic not in self._told and step < self._total:  # the end is for `evaluate` to judge
@@ -39,7 +39,7 @@ class Monitor:
         if not all(map(math.isfinite, losses["loss"])):
             raise diverged(row["step"])
         found = verdict(self._base, losses, row["step"], self._probe.held_out)
-        row.update(self._figures(losses), verdict=found.state)
+        row.update(self._figures(losses), verdict=found.state, probe=self._probe.identity)
         previous = earlier[-1]["item_losses"] if earlier else self._base["loss"]
         best = max(earlier, key=lambda check: check["gain"], default=None)
         if Difference.of_ratios(previous, losses["loss"]).is_nothing:

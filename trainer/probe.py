@@ -26,6 +26,7 @@ class Probe:
         self._size = max(
             self._recipe.train.batch_size, 8 if math.prod(self._recipe.buckets.size) <= 512**2 else 2
         )
+        self.identity = f"{len(self._examples)}×{self._recipe.validation.repeats}"
         alike = defaultdict(list)
         for index, example in enumerate(self._examples):
             alike[example.geometry[4:]].append(index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -9,13 +10,14 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
+_PATIENCE = timedelta(hours=1)  # the others wait while the main process measures, or uploads a checkpoint
 Value = TypeVar("Value")
 
 
 class Ranks:
     def __init__(self, device: torch.device) -> None:
         # From the variables that the parent sets, as torchrun would. It also picks this process's GPU.
-        self._state = PartialState(cpu=device.type == "cpu")
+        self._state = PartialState(cpu=device.type == "cpu", timeout=_PATIENCE)
         self.index, self.count = self._state.process_index, self._state.num_processes
 
     @property

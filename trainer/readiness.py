@@ -21,32 +21,43 @@ def _megapixels(recipe: Recipe) -> float:
     return math.prod(recipe.buckets.size) * recipe.train.batch_size / 1024**2
 
 
-def wants_checkpointing(recipe: Recipe, model: BaseModelInfo, memory: int | None) -> bool:
-    if recipe.train.gradient_checkpointing is not None or memory is None:
+def wants_checkpointing(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> bool:
+    if recipe.train.gradient_checkpointing is not None or runtime.memory is None:
         return bool(recipe.train.gradient_checkpointing)
-    # SDXL keeps about 9 GiB of activations for each 1024² image; the rest is room to spare.
-    return weight_bytes(recipe, model) + (2 + 12 * _megapixels(recipe)) * GIB > memory
+    activations = model.family.activations * _megapixels(recipe) * runtime.dtype.itemsize / 2
+    return _weight_bytes(recipe, model, runtime) + (2 + activations) * GIB > runtime.memory
 
 
-def weight_bytes(recipe: Recipe, model: BaseModelInfo) -> int:
+def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int:
     """The weights, and for a full fine-tune their gradients, optimizer state and average."""
     count = parameter_count(model.components[model.family.denoiser])
-    text = sum(parameter_count(model.components[name]) for name in model.family.encoders)
-    count += 0 if recipe.caches_text else text
+    text = (
+        0
+        if recipe.caches_text
+        else sum(parameter_count(model.components[name]) for name in model.family.encoders)
+    )
     if not recipe.method.trains_base:
-        return count * (4 if recipe.train.precision == "float32" else 2)
-    trained = count if recipe.method.text_encoders or recipe.caches_text else count - text
-    return 4 * count + trained * (4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0))
+        return (count + text) * runtime.dtype.itemsize
+    trained = count + text * recipe.method.text_encoders
+    return 4 * (count + text) + trained * (
+        4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0)
+    )
 
 
-def refuse_what_cannot_fit(recipe: Recipe, model: BaseModelInfo, memory: int | None) -> None:
-    if memory and recipe.method.trains_base:
-        needed = weight_bytes(recipe, model) + (1 + 1.5 * _megapixels(recipe)) * GIB
-        if needed > memory:
-            raise UserError(
-                f"method.kind: full fine-tuning needs about {needed / GIB:.1f} GiB here, and the card has "
-                f'{memory / GIB:.1f} GiB. Use train.optimizer = "adafactor", no method.ema, or kind = "lora".'
-            )
+def _refuse_what_cannot_fit(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> None:
+    """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
+    needed = _weight_bytes(recipe, model, runtime) + (0.5 + 1.5 * _megapixels(recipe)) * GIB
+    if runtime.memory and needed > runtime.memory:
+        advice = (
+            "Lower train.batch_size or buckets.resolution, set a half train.precision, or "
+            "use a smaller model."
+        )
+        if recipe.method.trains_base:
+            advice = 'Use train.optimizer = "adafactor", no method.ema, or method.kind = "lora".'
+        raise UserError(
+            f"Training this recipe needs about {needed / GIB:.1f} GiB, and the card has "
+            f"{runtime.memory / GIB:.1f} GiB. {advice}"
+        )
 
 
 def check(workspace: Workspace) -> None:
@@ -60,7 +71,7 @@ def check(workspace: Workspace) -> None:
     optimizer_class(recipe.train.optimizer)
     if recipe.train.tensorboard:
         writer_class()
-    refuse_what_cannot_fit(recipe, workspace.model, runtime.memory)
+    _refuse_what_cannot_fit(recipe, workspace.model, runtime)
     if runtime.device.type == "cpu" and recipe.train.device == "auto" and not workspace.model.is_toy:
         workspace.note("torch finds no GPU, so this runs on the CPU, where a full-size model takes days.")
 

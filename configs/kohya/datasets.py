@@ -99,6 +99,9 @@ def import_datasets(ledger: Ledger, find: Find, needs_control: bool) -> None:
         }
         ledger.not_needed |= subset.not_needed
         ledger.unsupported |= subset.unsupported
+    if "dataset_config" not in ledger.carried:  # these stood in for options that are entered already
+        for name in ("image_dir", "metadata_file", "num_repeats", "is_reg", "class_tokens"):
+            ledger.carried.pop(name, None)
     if not datasets:
         raise UserError("The settings name no images. Add --train_data_dir or --dataset_config.")
     ledger.options |= shared

@@ -62,12 +62,16 @@ def _unquoted(word: str) -> str:
 
 
 def command_words(text: str) -> list[str]:
-    """Of a command as a POSIX shell, cmd or PowerShell would have it, over one line or several."""
-    lines = [
-        line for line in text.splitlines() if not re.match(r"\s*(#|::|rem\s|@echo)", line, re.IGNORECASE)
-    ]
-    joined = " ".join(re.sub(r"(^|(?<=[\s\"']))[\\^`]\s*$", "", line) for line in lines)
-    return [_unquoted(word) for word in _WORD.findall(re.sub("[“”]", '"', joined))]
+    """Of a command as a POSIX shell, cmd or PowerShell would have it, over one line or several.
+
+    Of a script, the command with the most options, up to any pipe, redirection or comment.
+    """
+    joined = re.sub(r"(?<=[\s\"'])[\\^`][ \t]*\r?\n|\r?\n(?=\s*--)", " ", re.sub("[“”]", '"', text))
+    lines = [line for line in joined.splitlines() if not re.match(r"\s*(#|::|rem\s)", line, re.IGNORECASE)]
+    words = _WORD.findall(max(lines, key=lambda line: len(re.findall(r"\s--\w", f" {line}")), default=""))
+    first = next((index for index, word in enumerate(words) if word.startswith("--")), 0)
+    ends = (index for index, word in enumerate(words) if index > first and re.match(r"[|&;#]|\d?>", word))
+    return [_unquoted(word.removesuffix(";")) for word in words[: next(ends, None)]]
 
 
 def command_line(words: list[str]) -> tuple[str, dict[str, Any], list[str]]:

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 
-from ...configs.errors import UserError
+from ...configs.errors import UserError, some
 from .archives import read_parquet, read_webdataset
 from .folders import CAPTION_SUFFIXES, looks_like_kohya, read_folder, read_kohya_folders
 from .source import Record, Source, is_image, split_suffix
@@ -36,7 +36,20 @@ def read_records(source: Source) -> tuple[str, Iterator[Record]]:
             f"{source.setting}.path: {source.dataset.path} is not a dataset. "
             "Give a folder, or a .csv, .jsonl, .json, .parquet or .tar file."
         )
-    return layout, _READERS[layout][0](source, files) if files else iter(())
+    records = _READERS[layout][0](source, files) if files else iter(())
+    return layout, _noting_unlisted(records, files[0], names) if layout in (
+        "table",
+        "kohya_json",
+    ) and files else records
+
+
+def _noting_unlisted(records: Iterator[Record], table: str, names: list[str]) -> Iterator[Record]:
+    unlisted = set(filter(is_image, names))
+    for record in records:
+        unlisted.difference_update(blob.file for blob in (record.image, record.control, record.mask) if blob)
+        yield record
+    if unlisted:
+        yield Record(table, notes=(f"leaves out images that lie beside it: {some(sorted(unlisted), 3)}",))
 
 
 def _ending(names: list[str], *suffixes: str) -> list[str]:

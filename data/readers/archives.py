@@ -15,7 +15,7 @@ from ...configs.errors import UserError
 from ...configs.text import decode_text
 from ..images import SUFFIXES
 from .folders import CAPTION_SUFFIXES
-from .rows import as_text, candidates, choose_columns, column_name, row_record
+from .rows import as_text, candidates, choose_columns, column_name, column_notes, row_record
 from .source import MAX_TEXT_BYTES, Blob, Record, Source, is_junk
 
 
@@ -37,6 +37,7 @@ def _parquet_records(source: Source, file: str) -> Iterator[Record]:
         parquet = pq.ParquetFile(opened)
         original = {column_name(name): name for name in parquet.schema_arrow.names}
         columns = choose_columns(source, original, file)
+        yield from column_notes(columns, source, file)
         wanted = original if source.dataset.template else {name: original[name] for name in columns.values()}
 
         def embedded(row: dict[str, Any], number: int, column: str) -> Blob | None:

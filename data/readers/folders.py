@@ -50,7 +50,8 @@ def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
 
 
 def read_kohya_folders(source: Source, names: list[str]) -> Iterator[Record]:
+    pattern = re.compile(r"(\d{1,4})_(.*)") if source.dataset.format == "kohya" else _REPEATS
     for record in read_folder(source, names):
-        if match := re.fullmatch(r"(\d{1,4})_(.*)", _top_folder(source, record.path)):
+        if match := pattern.fullmatch(_top_folder(source, record.path)):
             record.repeats, record.fallback = max(1, int(match[1])), match[2] or None
         yield record

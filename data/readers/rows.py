@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...configs.errors import UserError, some
@@ -53,6 +53,13 @@ def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str,
                 f"only {some(names, 12) or 'no rows'}. Name it in {source.setting}.columns.{role}."
             )
     return columns
+
+
+def column_notes(columns: Mapping[str, str], source: Source, file: str) -> Iterator[Record]:
+    if "caption" not in columns and not source.dataset.template:
+        yield Record(
+            file, notes=(f"has no caption column; if it does, name it in {source.setting}.columns.caption",)
+        )
 
 
 def as_text(value: Any) -> str | None:

@@ -50,7 +50,7 @@ class Family(ABC):
         return {name: self._load(name, dtype).requires_grad_(False).eval().to(self.device) for name in names}
 
     def _load(self, name: str, dtype: torch.dtype) -> nn.Module:
-        return load_component(self.classes[name], name, self.model.components[name], dtype)
+        return load_component(self.classes[name], name, self.model.components[name], dtype, self.device)
 
     def starting_noise(self, picture: Picture) -> Tensor:
         """What a stock pipeline draws from a CPU generator with the picture's seed."""

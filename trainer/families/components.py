@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import accelerate
@@ -25,7 +26,7 @@ def _tensors(component: Component) -> dict[str, Tensor]:
     return tensors
 
 
-def _from_folder(kind: Any, component: Component, dtype: torch.dtype) -> nn.Module:
+def _from_folder(kind: Any, component: Component, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """From exactly the files that were hashed; `from_pretrained` would make its own choice."""
     tensors = _tensors(component)
     is_text = issubclass(kind, transformers.PreTrainedModel)
@@ -39,9 +40,15 @@ def _from_folder(kind: Any, component: Component, dtype: torch.dtype) -> nn.Modu
         tensors = {name.removeprefix("text_model."): tensor for name, tensor in tensors.items()}
     if not is_text:
         network._fix_state_dict_keys_on_load(tensors)  # old VAEs name their attention layers otherwise
+
+    def kept_as(
+        name: str,
+    ) -> torch.dtype:  # T5 clamps what overflows in float16, and so would be wrong in silence
+        return torch.float32 if dtype == torch.float16 and name.endswith(".wo.weight") else dtype
+
     # A copy, since the tensors map the file, and a checkpoint may be overwritten while it is in use.
     network.load_state_dict(
-        {n: t.to(dtype, copy=True) for n, t in tensors.items()}, strict=False, assign=True
+        {n: t.to(device, kept_as(n), copy=True) for n, t in tensors.items()}, strict=False, assign=True
     )
     if hasattr(network, "shared"):  # T5 saves its embeddings once, and has them under two names
         network.encoder.embed_tokens.weight = network.shared.weight
@@ -62,12 +69,18 @@ def _from_single_file(kind: Any, component: Component, dtype: torch.dtype) -> nn
     return create_diffusers_clip_model_from_ldm(kind, tensors, **options)
 
 
-def load_component(kind: Any, name: str, component: Component, dtype: torch.dtype) -> nn.Module:
+def load_component(
+    kind: Any, name: str, component: Component, dtype: torch.dtype, device: torch.device
+) -> nn.Module:
     advice = f"does not fit {component.folder}/config.json. Check that the files belong together."
     try:
-        network = (_from_folder if component.prefix is None else _from_single_file)(kind, component, dtype)
+        network = (
+            _from_folder(kind, component, dtype, device)
+            if component.prefix is None
+            else _from_single_file(kind, component, dtype)
+        )
     except (ValueError, KeyError, NotImplementedError, RuntimeError) as error:
-        if "allocate" in str(error):  # the host's memory is at fault, not the file
+        if re.search("allocate|out of memory|CUDA", str(error)):  # the machine is at fault, not the file
             raise
         cause = " ".join(str(error).split())[:200]
         raise UserError(f"model: the {name} in {component.files[0]} ({cause}) {advice}") from error
