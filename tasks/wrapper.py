@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from prefect import task
@@ -23,6 +24,8 @@ from .shards import Shard
 
 RETRY_DELAYS = [2.0, 8.0, 30.0]
 _SHARDS_IN_FLIGHT = 256
+# Not a parameter: Prefect sends a task's parameters along with each task that it submits to Ray.
+_run: ContextVar[Run] = ContextVar("run")
 
 
 def _is_transient(error: object) -> bool:
@@ -56,9 +59,9 @@ def _telling_of_failure(run: Run) -> Iterator[None]:
         raise
 
 
-def _stage(run: Run, name: str, upstream: Sequence[StageReport]) -> Any:
+def _stage(name: str, upstream: Sequence[StageReport]) -> Any:
     """`upstream` is only there for Prefect, which draws its graph from the objects that tasks pass on."""
-    with _telling_of_failure(run):
+    with _telling_of_failure(run := _run.get()):
         report = run_stage(run, name)
     if report.state == "ran":
         return report
@@ -84,7 +87,8 @@ _SHARD_HERE, _SHARD_ON_WORKER = _task("shard", _shard_here, 1), _task("shard", _
 
 
 def as_task(run: Run, name: str, upstream: Sequence[StageReport]) -> StageReport:
-    return _TASKS[name](run, name, list(upstream), return_state=True).result()
+    _run.set(run)
+    return _TASKS[name](name, list(upstream), return_state=True).result()
 
 
 def shards_as_tasks(run: Run, shards: Iterable[Shard], total: int) -> None:

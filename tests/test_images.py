@@ -93,8 +93,7 @@ def test_transparency_shows_the_background_whatever_it_hides(project):
 def swapped_profile():
     """A real profile that is sRGB in name only: its red and green primaries are exchanged."""
     raw = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    raw = raw.replace(b"rXYZ", b"????").replace(b"gXYZ", b"rXYZ").replace(b"????", b"gXYZ")
-    return raw
+    return raw.replace(b"rXYZ", b"????").replace(b"gXYZ", b"rXYZ").replace(b"????", b"gXYZ")
 
 
 def test_colour_spaces_become_srgb(project):

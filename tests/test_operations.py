@@ -254,6 +254,7 @@ def test_two_ray_workers_fill_the_cache_as_one_process_does_though_one_is_killed
                     ]
 
                 wait_for(lambda: run.poll() is not None or len(encoding()) == 2)
+                assert run.poll() is None, run.stdout.read()
                 encoding()[0].parent().send_signal(signal.SIGKILL)
                 assert json.loads(run.communicate()[0])["status"] == "done"
         finally:

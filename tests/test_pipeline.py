@@ -75,6 +75,6 @@ def test_known_keys(project):
         "scan": "7f45dd2e4a9a3bf177e0eb2732d118b5",
         "bucket": "2a5e53ac690b4f9c34a63bed8cd84a31",
         "latents": "2b442d64ec3951d594f7565617e2fbdb",
-        "text": "f795f74c21ad4e4024782a208e02536f",
-        "train": "TRAINKEY",
+        "text": "994fe224941d0042bd1c2080a97eaa2d",
+        "train": "aba58063a60692abce3de757ab4603d0",
     }
