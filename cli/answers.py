@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -30,6 +31,11 @@ def _message(error: BaseException) -> str:
         return (
             f"{error.filename or 'A file or connection failed'}: {error.strerror}. Mend that, "
             f"and run the same command again."
+        )
+    if re.search(r"No space left|File too large|quota exceeded", str(error)):
+        return (
+            f"A file could not be written ({error}). Make room, for instance with `safelight "
+            f"gc`, and run the same command again."
         )
     return f"{error or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
 

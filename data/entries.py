@@ -39,15 +39,18 @@ class LatentKeys:
 
     def of(self, example: Example, flip: bool) -> dict[str, str]:
         """The key of the image's entry, and of its control's and mask's if it has them."""
-        item, sources = example.item, {"image": [example.item.image]}
+        item, geometry = example
+        sources = {"image": item.image}
         if item.control:
-            sources["control"] = [item.control, str(item.control_orientation)]
+            sources["control"] = f'{item.control}","{item.control_orientation}'
         if item.mask:
             sources["mask"] = (
-                [ALPHA, item.image] if item.mask == ALPHA else [item.mask, str(item.mask_orientation)]
+                f'{ALPHA}","{item.image}' if item.mask == ALPHA else f'{item.mask}","{item.mask_orientation}'
             )
+        # Canonical JSON, spelt out: the encoder would take a second for each 100,000 images of a plan.
+        rest = "[{},{},{},{},{},{}],{}]".format(*geometry, "true" if flip else "false")
         return {
-            role: key_of([self.space, role, source, example.geometry, flip])
+            role: digest(f'["{self.space}","{role}",["{source}"],{rest}'.encode())
             for role, source in sources.items()
         }
 

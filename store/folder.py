@@ -135,13 +135,13 @@ class Folder:
                 for entry in entries:
                     if skip(entry.name):
                         continue
-                    with contextlib.suppress(OSError):  # a link to nowhere or to itself, or just deleted
+                    try:
                         if entry.is_file():
                             found[folder + entry.name] = _local_stat(entry.stat(), now)
-                        elif entry.is_symlink() and entry.is_dir():
-                            links.append(f"{folder}{entry.name}/")
                         elif entry.is_dir():
-                            folders.append(f"{folder}{entry.name}/")
+                            (links if entry.is_symlink() else folders).append(f"{folder}{entry.name}/")
+                    except OSError:  # a link to nowhere or to itself, or a file just deleted
+                        continue
             # Links wait their turn, so that a folder is known by its real name. One that leads
             # to a parent would take in everything around the folder.
             pending.extendleft(sorted(folders))

@@ -136,6 +136,7 @@ def test_full_fine_tuning(stars):
     )
 
 
+@pytest.mark.thorough
 def test_lllite_follows_an_unseen_silhouette(stars):
     subject.write_silhouette_pairs(stars.data, stars.root / "control", 256)
     stars.set(dataset={"control": "control"}, method={"kind": "lllite"})

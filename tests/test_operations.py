@@ -138,6 +138,7 @@ def test_two_ranks_match_one_process_at_twice_the_batch(uneven):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_second_node_waits_for_the_caches_and_joins(uneven, served):
     uneven.set(cluster={"nodes": 2, "address": f"127.0.0.1:{servers.free_port()}"})
     uneven.write()
@@ -215,6 +216,7 @@ def test_a_served_recipe_runs_on_schedule_and_by_stage_and_a_cancel_saves(filled
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_ray_workers_fill_the_cache_as_one_process_does_though_one_is_killed(
     project, served, tmp_path_factory
 ):
