@@ -16,6 +16,7 @@ test-quick: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/installed-dev
+	$(PIP) --no-compile --editable ".[ray]"
 	$(PYTEST)
 
 # mypy knows a package by its folder's name, so it sees the checkout through a link.
@@ -36,5 +37,5 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(PIP) --editable ".[dev]"
+	$(PIP) --no-compile --editable ".[dev]"
 	touch $@

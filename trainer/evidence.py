@@ -98,7 +98,10 @@ def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
     """Only signs and standard errors decide, since real models move the loss far less than toy ones."""
     gain = Difference.of_ratios(base["loss"], tuned["loss"])
     where = f"{gain.count} {'held-out' if held_out else 'training'} image{'s' * (gain.count > 1)}"
-    told = f"The loss on {where} is {gain.percent(-1)} against the base model's."
+    told = (
+        f"The loss on {where} is {gain.percent(-1)[1:]} "
+        f"{'below' if gain.mean > 0 else 'above'} the base model's."
+    )
     if gain.is_nothing:
         return Verdict("none", f"No learning. {NOT_MOVING}")
     if "wrong" in tuned:
