@@ -130,7 +130,8 @@ class Folder:
             if real in seen or not os.path.isdir(real):
                 continue
             seen.add(real)
-            links, folders = [], []
+            links: list[str] = []
+            folders: list[str] = []
             with contextlib.suppress(FileNotFoundError), os.scandir(real) as entries:
                 for entry in entries:
                     if skip(entry.name):
