@@ -23,6 +23,7 @@ datasets = [{ path = "data" }]
 buckets = { resolution = 32, step = 8 }
 train = { steps = 2, batch_size = 4 }
 evaluate.prompts = []
+cache.latents = false  # as many entries and as large an index, without the time in the VAE
 """
 CAPTIONS = 1000  # distinct ones; each takes 25 kB in the cache
 

@@ -7,12 +7,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from .. import configs
 from ..configs import UserError
 from ..configs.locations import absolute, contains, is_url
 from .terminal import Display, out, say, table
 
-RECIPES = Path(configs.__file__).with_name("recipes")
+RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
 
 
 def check_is_new(recipe: Path) -> None:
