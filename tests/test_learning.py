@@ -64,11 +64,8 @@ def test_lora_on_flux(stars):
     stars.set(
         model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, "timestep_bias": 1}
     )
-    assert_learnt(
-        stock.grade(
-            stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"]), **stock.FLUX_GUIDANCE
-        )
-    )
+    pipe = stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"])
+    assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
 
 
 def test_demo(project, served):

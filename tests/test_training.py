@@ -116,9 +116,10 @@ def test_only_the_latest_checkpoints_are_kept(filled):
     assert len(steps) <= 3
 
 
-def test_a_nan_loss_fails_keeps_the_last_good_state_and_exports_nothing(filled):
-    with pytest.raises(SafelightError, match=r"NaN or infinite at step \d.*learning_rate") as raised:
-        filled.run(train={"steps": 9, "learning_rate": 1e20, "save_every": 1})
+def test_a_nan_loss_fails_keeps_the_last_good_state_and_exports_nothing(filled, monkeypatch):
+    monkeypatch.setattr(loop, "rate_factor", lambda settings, step, length: 1 if step < 2 else 1e23)
+    with pytest.raises(SafelightError, match=r"NaN or infinite at step 4.*learning_rate") as raised:
+        filled.run(train={"steps": 9, "save_every": 2})
     assert raised.value.exit_status == 1
     saved = list(filled.store.glob("results/checkpoint-*/*/*/weights.safetensors"))
     assert saved
