@@ -179,6 +179,7 @@ def test_an_overfitted_run_does_not_recommend_its_last_checkpoint(project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_shuffled_controls_are_told_of_early_and_fail_the_gate(project):
     subject.write_silhouette_pairs(project.data, project.root / "control", 256, shuffled=True)
     project.set(dataset={"control": "control"}, method={"kind": "lllite"}, buckets={"resolution": 128})

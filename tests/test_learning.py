@@ -100,15 +100,9 @@ def test_prior_preservation_keeps_the_class(stars):
     assert orange <= 6
 
 
-@pytest.mark.parametrize(
-    ("model", "kind"),
-    [
-        ("sdxl", "textual_inversion"),
-        pytest.param("sd15", "textual_inversion", marks=pytest.mark.thorough),
-        pytest.param("sdxl", "pivotal", marks=pytest.mark.thorough),
-        pytest.param("sd15", "pivotal", marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["sd15", "sdxl"])
+@pytest.mark.parametrize("kind", ["textual_inversion", "pivotal"])
 def test_new_tokens(stars, model, kind):
     method, rate = ({"rank": 8, "embedding_learning_rate": 1e-2}, 2e-3) if kind == "pivotal" else ({}, 1e-2)
     subject.write_pictures(stars.data, TOKEN_PROMPT)

@@ -45,6 +45,7 @@ def test_recipes_in_the_manual_are_valid():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_documented_commands_run(project, served):
     for index in range(3):
         project.add_image(f"../photos/{index}.jpg", index, size=(128, 128))

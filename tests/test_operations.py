@@ -149,6 +149,7 @@ def test_a_second_node_waits_for_the_caches_and_joins(uneven, served):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_served_recipe_runs_on_schedule_and_by_stage_and_a_cancel_saves(filled):
     filled.write(evaluate={"prompts": ["a star"]}, export={"formats": ["kohya"]})
     port = servers.free_port()
