@@ -8,6 +8,7 @@ Each measurement is a process of its own, so that its peak memory is its own too
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -73,9 +74,11 @@ def count_opened_in_plan(recipe: str) -> None:
     sys.addaudithook(
         lambda event, args: event == "open" and str(args[0]).startswith(data) and opened.append(args[0])
     )
-    from safelight.cli.main import app
+    from safelight.cli.main import main as command
 
-    app(["plan", recipe, "--json"], standalone_mode=False)
+    sys.argv = ["safelight", "plan", recipe, "--json"]
+    with contextlib.suppress(SystemExit):
+        command()
     print(len(opened))
 
 

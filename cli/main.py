@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc as collector
 import io
 import signal
 import sys
@@ -314,9 +315,8 @@ def schema(
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(
-                errors="backslashreplace"
-            )  # a console that lacks a character is no reason to fail
+            stream.reconfigure(errors="backslashreplace")  # a console may lack a character
+    collector.set_threshold(100_000)  # a listing makes tuples by the million, and none is in a cycle
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a termination ends a command as Ctrl-C does
     try:
         app(prog_name="safelight")

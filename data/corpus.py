@@ -16,7 +16,7 @@ from ..store.keys import digest, seed_of
 from .captions import cached_variants
 from .images import Geometry
 from .items import Item
-from .order import BatchOrder
+from .order import BatchOrder, Epoch
 
 _CONTENT = ("image", "control", "mask", "is_class", "width", "height", "caption")
 
@@ -102,20 +102,32 @@ class Corpus:
         return rows[np.argsort(self._ids[rows], kind="stable")]
 
     @functools.cached_property
-    def training_rows(self) -> np.ndarray:
-        rows = self._by_content(~self.held_out & ~self.column("is_class"))
-        if not len(rows):
+    def trained(self) -> np.ndarray:
+        """Whether each example is one of the subject's that is not held out."""
+        chosen = ~self.held_out & ~self.column("is_class")
+        if not chosen.any():
             raise UserError("validation.share holds out every image. Lower it, or add images.")
-        return rows
+        return chosen
+
+    @functools.cached_property
+    def training_rows(self) -> np.ndarray:
+        return self._by_content(self.trained)
 
     @functools.cached_property
     def validation_rows(self) -> np.ndarray:
         return self._by_content(self.held_out)[: self._recipe.validation.max_items]
 
-    def _order(self, rows: np.ndarray, stream: str) -> BatchOrder:
+    def _buckets_and_repeats(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         buckets = self.column("width").astype(np.int64) << 20 | self.column("height")
+        return buckets[rows], self.column("repeats")[rows]
+
+    def _order(self, rows: np.ndarray, stream: str) -> BatchOrder:
         size, seed = self._recipe.whole_batch, seed_of(self._recipe.seed, stream)
-        return BatchOrder(rows, self._ids[rows], buckets[rows], self.column("repeats")[rows], size, seed)
+        return BatchOrder(rows, self._ids[rows], *self._buckets_and_repeats(rows), size, seed)
+
+    @functools.cached_property
+    def epoch(self) -> Epoch:
+        return Epoch.of(*self._buckets_and_repeats(self.trained), self._recipe.whole_batch)
 
     @functools.cached_property
     def order(self) -> BatchOrder:
@@ -133,7 +145,7 @@ class Corpus:
         return self._recipe.train.steps or self.steps_in(self._recipe.train.epochs or 1)
 
     def steps_in(self, epochs: int) -> int:
-        return math.ceil(epochs * self.order.batches / self._recipe.train.accumulation)
+        return math.ceil(epochs * self.epoch.batches / self._recipe.train.accumulation)
 
 
 def distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:

@@ -31,6 +31,20 @@ def _rank_in_run(values: np.ndarray) -> np.ndarray:
     return positions - np.maximum.accumulate(np.where(starts, positions, 0))
 
 
+class Epoch(NamedTuple):
+    """How much one pass over some examples is. It takes no order to tell, which keeps a plan quick."""
+
+    views: int
+    batches: int
+    fullest: int
+    """The images in the fullest batch."""
+
+    @classmethod
+    def of(cls, buckets: np.ndarray, repeats: np.ndarray, size: int) -> Epoch:
+        counts = np.bincount(np.unique(buckets, return_inverse=True)[1], repeats)
+        return cls(int(counts.sum()), int(np.ceil(counts / size).sum()), int(min(size, counts.max())))
+
+
 class BatchOrder:
     """An endless sequence of batches. Each epoch shows each example `repeats` times, none left over."""
 
@@ -48,12 +62,7 @@ class BatchOrder:
         ids = np.repeat(ids, repeats)
         self._ids = _mix(ids + _mix(_rank_in_run(ids).astype(np.uint64)))
         self._seed = seed
-        counts = np.unique(self._buckets, return_counts=True)[1]
-        self.views = len(self._rows)
-        self.size = int(min(size, counts.max()))
-        """The fullest batch. A shorter one weighs less in proportion, so that every image counts alike."""
-        self.batches = int(np.ceil(counts / size).sum())
-        """In one epoch."""
+        _, self.batches, self.size = Epoch.of(buckets, repeats, size)
         self._epoch: tuple[int, np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def _shuffled(self, epoch: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:

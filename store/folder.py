@@ -184,9 +184,7 @@ class Folder:
             aside.unlink(missing_ok=True)
 
     def _make_room(self, name: str) -> None:
-        if (
-            self.url.partition(":")[0] not in _EXTRAS
-        ):  # object stores have no folders, and would make a bucket
+        if self.url.partition(":")[0] not in _EXTRAS:  # an object store would make a bucket
             self._system.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
 
     def write(self, name: str, data: bytes) -> None:

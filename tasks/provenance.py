@@ -64,7 +64,7 @@ def file_metadata(run: Run, checkpoint: Mapping[str, Any]) -> dict[str, str]:
         "ss_learning_rate": recipe.train.learning_rate,
         "ss_resolution": recipe.buckets.size,
         "ss_clip_skip": recipe.captions.clip_skip,
-        "ss_num_train_images": corpus.order.views,
+        "ss_num_train_images": corpus.epoch.views,
         "ss_training_started_at": train.info["started"],
         "ss_tag_frequency": json.dumps(_tag_frequency(run)),
         "ss_bucket_info": json.dumps({"buckets": buckets}),

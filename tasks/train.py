@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
 from ..configs.errors import UserError
@@ -31,6 +32,10 @@ VERSION = 1
 _LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
 _HOW_NOT_WHAT = ("executor", "device", "gradient_checkpointing", "sample_every", "tensorboard")
 _SAVING = ("save_every", "save_every_epochs", "keep_checkpoints")
+
+
+def _rounded(number: float) -> float:
+    return round(number, 2) if number >= 1 else float(f"{number:.2g}")
 
 
 class TrainStage(Stage):
@@ -114,14 +119,13 @@ class TrainStage(Stage):
     def figures(self) -> dict[str, Any]:
         """The length of the run, which needs no key."""
         corpus, train = self.run.corpus, self.recipe.train
-        steps, order = corpus.steps * train.cycles, corpus.order
-        epochs = steps * train.accumulation / order.batches
-        pictures = len(set(corpus.column("item")[corpus.training_rows].tolist()))
+        steps, items = corpus.steps * train.cycles, corpus.column("item")
+        epochs = steps * train.accumulation / corpus.epoch.batches
         return {
             "steps": steps,
-            "epochs": round(epochs, 2),
-            "views_per_image": round(epochs * order.views / pictures, 2),
-            "held_out": len(set(corpus.column("item")[corpus.held_out].tolist())),
+            "epochs": _rounded(epochs),
+            "views_per_image": _rounded(epochs * corpus.epoch.views / len(np.unique(items[corpus.trained]))),
+            "held_out": len(np.unique(items[corpus.held_out])),
         }
 
     def _checkpoint_bytes(self) -> int:

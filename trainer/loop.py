@@ -48,6 +48,7 @@ class Syllabus:
         for index in range((step - 1) * self._accumulation, step * self._accumulation):
             for order, weight, is_class in self._streams:
                 if (visits := order[index])[self._share]:  # a short batch leaves some ranks nothing
+                    # By the fullest batch, so that an image in a short one counts no more than the others.
                     yield self._loader.views(visits), weight / (order.size * self._accumulation), is_class
 
     def lessons(self, phase: Phase, step: int) -> list[Lesson]:
