@@ -29,6 +29,13 @@ _CLIP_G = {
     "projection_dim": 1280,
     "hidden_act": "gelu",
 }
+_T5_XXL = {
+    "d_model": 4096,
+    "d_ff": 10240,
+    "num_layers": 24,
+    "num_heads": 64,
+    "feed_forward_proj": "gated-gelu",
+}
 _VAE = {
     "down_block_types": ("DownEncoderBlock2D",) * 4,
     "up_block_types": ("UpDecoderBlock2D",) * 4,
@@ -60,6 +67,12 @@ ARCHITECTURES: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
         "vae": (diffusers.AutoencoderKL, _VAE),
         "text_encoder": (transformers.CLIPTextModel, _CLIP_L),
         "text_encoder_2": (transformers.CLIPTextModelWithProjection, _CLIP_G),
+    },
+    "flux": {
+        "transformer": (diffusers.FluxTransformer2DModel, {"guidance_embeds": True}),
+        "vae": (diffusers.AutoencoderKL, {**_VAE, "latent_channels": 16, "shift_factor": 0.1159}),
+        "text_encoder": (transformers.CLIPTextModel, _CLIP_L),
+        "text_encoder_2": (transformers.T5EncoderModel, _T5_XXL),
     },
 }
 

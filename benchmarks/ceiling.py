@@ -17,12 +17,12 @@ from functools import partial
 
 import torch
 from architectures import build
+from baselines import DEVICE, TARGETS
 from diffusers import UNet2DConditionModel
 from peft import LoraConfig
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from train_speed import DEVICE, TARGETS
 
 
 def report(label: str, work: Callable[[], object], repeats: int = 12) -> None:

@@ -64,7 +64,7 @@ def stages(recipe: str, until: str) -> None:
     print(
         ", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in outcome.stages if stage.state == "ran")
     )
-    if peak := outcome.stages[4].details.get("peak_memory"):
+    if peak := outcome.stages[4].details.get("peak_memory", {}).get("host"):
         print(f"{'':28} the trainer's peak: {peak / 2**20:.0f} MB")
 
 

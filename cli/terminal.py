@@ -101,17 +101,13 @@ def _training_lines(outcome: Outcome) -> Iterable[str]:
         return
     found = train.details
     held_out = f"; {found['held_out']:,} held out" if found["held_out"] else ""
-    yield (
-        f"\n{found['steps']:,} steps: {found['epochs']:g} epochs, "
-        f"{found['views_per_image']:g} views of each image{held_out}."
-    )
+    epochs, views = (f"{found[name]:,f}".rstrip("0").rstrip(".") for name in ("epochs", "views_per_image"))
+    yield f"\n{found['steps']:,} steps: {epochs} epochs, {views} views of each image{held_out}."
     if train.state == "ran" and (pace := found["pace"]):
-        peak = f"; peak memory {size_text(found['peak_memory'])}" if found["peak_memory"] else ""
-        speed = (
-            f"{pace['images'] / pace['seconds']:.3g} images a second on {found['device']} "
-            f"({found['executor']})"
-        )
-        yield f"{speed}; {pace.get('waiting', 0) / pace['seconds']:.1%} waiting for data{peak}."
+        ways = f" with {', '.join(found['ways'])}" if found["ways"] else ""
+        yield f"{pace['images'] / pace['seconds']:.3g} images a second on {found['device']}{ways}."
+        peaks = (f"; peak {place} memory {size_text(size)}" for place, size in found["peak_memory"].items())
+        yield f"{pace.get('waiting', 0) / pace['seconds']:.1%} of the time waiting for data{''.join(peaks)}."
         for cache, check in found["compared"].items():
             yield (
                 f"Read {found['reads'].get(cache, 0):,} entries from the {cache} cache; {check['items']} "

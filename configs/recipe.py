@@ -97,10 +97,18 @@ class Train(Section):
     """Above 1 favours high noise, where layout and colour are settled; below 1, fine detail."""
     precision: Precision = "auto"
     """Of the frozen weights. `auto`: bfloat16 on cards that have it, float16 on other cards, else float32."""
+    float8: bool = False
+    """Keep the denoiser's frozen blocks in 8 bits, which halves their memory and changes results a little."""
+    memory_gib: Annotated[float, Field(ge=2)] | None = None
+    """The most of the card's memory that any stage takes. Default: all that is free."""
     gradient_checkpointing: bool | None = None
-    """Trades time for memory. Default: on, except on the CPU and on cards with ample memory."""
+    """Trades time for memory. Default: on if one image does not fit without it."""
     executor: Literal["auto", "eager", "graph"] = "auto"
     """`auto` replays CUDA graphs on CUDA and runs eagerly elsewhere."""
+    fuse: bool | None = None
+    """Run adapters and attention's projections in fewer kernels. Default: with CUDA graphs."""
+    compile: bool | None = None
+    """Compile the transformer blocks. Default: with CUDA graphs, if the run is long enough to repay it."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where every stage runs its models."""
     save_every: Count | None = None
@@ -202,6 +210,10 @@ class Recipe(Section):
             raise ValueError('export.formats: the LoRA is of no use without its tokens; add "embedding"')
         if self.export.bundle_embeddings and kind != "pivotal":
             raise ValueError('export.bundle_embeddings needs method.kind = "pivotal"')
+        if self.method.trains_base and (self.train.float8 or self.train.fuse):
+            raise ValueError(
+                f"train.float8 and train.fuse are for frozen weights, and {kind} has none; remove them"
+            )
         if self.prior and self.method.needs_control:
             raise ValueError("[prior] cannot go with lllite, as class images have no control; remove it")
         if not self.method.needs_control:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
+from .behind import Behind
 from .keys import digest, digest_chunks
 from .nearby import Nearby
 from .results import Store, new_generation
@@ -135,7 +136,7 @@ class ItemCache:
         try:
             yield writer
         finally:
-            writer.commit()
+            writer.close()
 
 
 class PackWriter:
@@ -143,6 +144,7 @@ class PackWriter:
         self._cache = cache
         self._items: dict[str, Arrays] = {}
         self._bytes = 0
+        self._behind = Behind()
 
     def add(self, key: str, arrays: Arrays) -> None:
         # safetensors sorts by type and then by name, so one type keeps an item in one range of bytes.
@@ -153,12 +155,18 @@ class PackWriter:
         self._items[key] = {name: np.ascontiguousarray(arrays[name]) for name in sorted(arrays)}
         self._bytes += sum(array.nbytes for array in arrays.values())
         if self._bytes >= PACK_BYTES or len(self._items) >= PACK_ITEMS:
-            self.commit()
+            self._commit()
 
-    def commit(self) -> None:
+    def close(self) -> None:
+        self._commit()
+        self._behind.finish()
+
+    def _commit(self) -> None:
         items, self._items, self._bytes = self._items, {}, 0
-        if not items:
-            return
+        if items:
+            self._behind.start(lambda: self._write(items))
+
+    def _write(self, items: dict[str, Arrays]) -> None:
         data = safetensors.numpy.save(
             {f"{key}.{name}": array for key, arrays in items.items() for name, array in arrays.items()}
         )

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from ..configs import errors
+from ..store.nearby import cache_home
 from ..trainer.job import Job
 
 _QUIET = {
@@ -74,6 +75,7 @@ class Child:
         # Whatever launched this process, the child is a rank only if it is told so here.
         env = {
             **_QUIET,
+            "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "compiled"),  # its own choice is lost at a reboot
             **{name: value for name, value in os.environ.items() if name not in _RANKS},
             **self._env,
         }

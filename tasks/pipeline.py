@@ -74,17 +74,28 @@ def _make(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work]
         return stage.store.publish(stage.name, decision.key, decision.inputs, draft), work
 
 
+def _memory_advice(stage: Stage) -> str:
+    train, method = stage.recipe.train, stage.recipe.method
+    remedies = {
+        "remove train.gradient_checkpointing = false": train.gradient_checkpointing is False,
+        "raise train.memory_gib": train.memory_gib,
+        "set train.float8 = true": not (
+            train.float8 or method.trains_base or stage.name in ("latents", "text")
+        ),
+        'set train.optimizer = "adafactor"': method.trains_base and train.optimizer != "adafactor",
+        "lower train.batch_size": train.device == "cpu" and train.batch_size > 1,
+        "lower buckets.resolution": True,
+    }
+    listed = ", ".join(remedy for remedy, applies in remedies.items() if applies)
+    return f"{stage.name} ran out of memory. You can {listed}, or close other programs that take memory."
+
+
 def _built(stage: Stage, draft: Draft) -> Work:
     try:
         return stage.build(draft)
     except ChildFailed as error:
         if error.out_of_memory:
-            raise SafelightError(
-                f"{stage.name} ran out of memory. Set train.gradient_checkpointing = true, "
-                f"lower train.batch_size "
-                "(train.accumulation makes up for it) or buckets.resolution, and close other "
-                "programs that use the card."
-            ) from error
+            raise SafelightError(_memory_advice(stage)) from error
         raise
 
 

@@ -30,7 +30,8 @@ from .text import notes_on_cut_captions
 VERSION = 1
 # These decide where phases end. `Trajectory` keys each checkpoint on as much of that as lies behind it.
 _LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
-_HOW_NOT_WHAT = ("executor", "device", "gradient_checkpointing", "sample_every", "tensorboard")
+_HOW = ("executor", "fuse", "compile", "device", "memory_gib", "gradient_checkpointing")
+_WATCHING = ("sample_every", "tensorboard")
 _SAVING = ("save_every", "save_every_epochs", "keep_checkpoints")
 
 
@@ -68,7 +69,7 @@ class TrainStage(Stage):
             "model": model_inputs(recipe, run.model, digests),
             "method": method_inputs(run),
             "train": {
-                **recipe.train.keyed(*_LENGTHS, *_HOW_NOT_WHAT, *_SAVING),
+                **recipe.train.keyed(*_LENGTHS, *_HOW, *_WATCHING, *_SAVING),
                 "batch_size": recipe.whole_batch,
             },
             "seed": recipe.seed,
@@ -215,6 +216,6 @@ class TrainStage(Stage):
                 raise
             cause = str(error).splitlines()[0]
             run.note(f"Training with CUDA graphs failed ({cause}). It goes on eagerly in a new process.")
-        train = run.recipe.train.model_copy(update={"executor": "eager"})
+        train = run.recipe.train.model_copy(update={"executor": "eager", "fuse": False, "compile": False})
         run.recipe = run.recipe.model_copy(update={"train": train})
         return run.in_ranks("loop.train", kind=self._kind, pause=pause, start=start and start["manifest"])

@@ -180,6 +180,20 @@ class Project:
         loader = Loader(workspace, family_of(workspace.model, workspace.recipe, torch.device("cpu")))
         return [loader.batch(loader.views(workspace.corpus.order[index])) for index in range(steps)]
 
+    def learner(self):
+        """That of the last run, at its start, and what it is shown."""
+        from safelight.trainer.batches import Loader
+        from safelight.trainer.families import family_of
+        from safelight.trainer.learner import Learner
+        from safelight.trainer.runtime import Runtime
+        from safelight.trainer.syllabus import Syllabus
+
+        workspace = self.workspace()
+        runtime = Runtime.of(workspace.recipe)
+        family = family_of(workspace.model, workspace.recipe, runtime.device)
+        syllabus = Syllabus(workspace, Loader(workspace, family), runtime, slice(None))
+        return Learner(workspace, family, runtime), syllabus
+
     def checkpoint(self, index=-1):
         return self.last.store.required(self.last.results["train"].info["checkpoints"][index]["manifest"])
 

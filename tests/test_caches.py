@@ -215,7 +215,7 @@ def test_an_image_that_changes_after_the_scan_is_scanned_again(filled):
 def test_a_whole_but_wrong_cache_is_caught_before_training(filled, monkeypatch):
     encode = ImageCoder.encode
     with monkeypatch.context() as patch:
-        patch.setattr(ImageCoder, "encode", lambda self, pixels: encode(self, 255 - pixels))
+        patch.setattr(ImageCoder, "encode", lambda self, images: encode(self, [255 - i for i in images]))
         filled.run("text")
     with pytest.raises(SafelightError, match=r"latents cache differs from a fresh encode.*--force latents"):
         filled.run("train")

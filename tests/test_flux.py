@@ -68,7 +68,9 @@ def test_stock_diffusers_draws_what_evaluate_drew_and_t5_never_meets_the_transfo
         make_dev(flux)
     loads, load = [], base.Family.load
     monkeypatch.setattr(
-        base.Family, "load", lambda self, names, dtype: loads.append(list(names)) or load(self, names, dtype)
+        base.Family,
+        "load",
+        lambda self, names, *a, **k: loads.append(list(names)) or load(self, names, *a, **k),
     )
     flux.set(
         evaluate={"prompts": [{"prompt": "a star", "size": [96, 64]}]},

@@ -61,9 +61,7 @@ def test_lora_on_sd15(stars):
 @pytest.mark.thorough
 def test_lora_on_flux(stars):
     subject.write_pictures(stars.data)
-    stars.set(
-        model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, "timestep_bias": 1}
-    )
+    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500})
     pipe = stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"])
     assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
 

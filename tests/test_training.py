@@ -9,12 +9,9 @@ from PIL import Image
 from project import flip_byte, same
 from safetensors.torch import load_file
 
-from safelight.configs import SafelightError, UserError
+from safelight.configs import SafelightError
 from safelight.configs.errors import Stopped
-from safelight.trainer import learner, loop, readiness
-from safelight.trainer.batches import Loader
-from safelight.trainer.families import family_of
-from safelight.trainer.runtime import GIB, Runtime
+from safelight.trainer import learner, loop
 
 TOKENS = [{"token": "<a>", "init": "red star", "vectors": 2}]
 EMBEDDINGS = {
@@ -47,6 +44,7 @@ CASES = {
         "dataset": {"mask": "alpha"},
         "train": {"gradient_checkpointing": True},
     },
+    "fused in float8": {"train": {"fuse": True, "float8": True}},
     "prodigy": {"train": {"optimizer": "prodigy", "learning_rate": 1}},
     "8-bit": {"train": {"optimizer": "adamw8bit"}, "method": {"rank": 64}},
     "float16": {"train": {"precision": "float16"}},
@@ -58,13 +56,6 @@ CASES = {
 def tokened(filled):
     filled.set(captions={"trigger": "<a>"})
     return filled
-
-
-def open_learner(project):
-    workspace = project.workspace()
-    runtime = Runtime.of(workspace.recipe)
-    family = family_of(workspace.model, workspace.recipe, runtime.device)
-    return learner.Learner(workspace, family, runtime), loop.Syllabus(workspace, Loader(workspace, family))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -154,7 +145,7 @@ def test_a_short_batch_weighs_each_image_as_a_full_one_does(project):
     project.add_images(5)
     project.add_image("wide.png", 9, "x", (120, 40))
     project.run("text", train={"batch_size": 4})
-    _, syllabus = open_learner(project)
+    _, syllabus = project.learner()
     phase = loop.Phase(0, 3, frozenset(), True)
     lessons = [lesson for step in (1, 2, 3) for lesson in syllabus.lessons(phase, step)]
     assert sorted((len(lesson.batch["latents"]), lesson.weight) for lesson in lessons) == [
@@ -185,13 +176,13 @@ def test_each_objective_setting_reaches_the_loss(filled, setting):
 
 def test_textual_inversion_moves_new_rows_in_both_encoders_and_no_old_one(tokened):
     tokened.run("text", method={"kind": "textual_inversion", "tokens": TOKENS}, train={"weight_decay": 0.5})
-    student, syllabus = open_learner(tokened)
+    student, syllabus = tokened.learner()
     phase = loop.Phase(0, 2, frozenset(["embeddings"]), True)
     before = {
         name: {key: t.clone() for key, t in net.state_dict().items()}
         for name, net in student._networks.items()
     }
-    student.enter(phase, list)
+    student.enter(phase, list, 1)
     student.update(1, syllabus.lessons(phase, 1), 1)
     moved = [
         (name, key)
@@ -206,7 +197,7 @@ def test_textual_inversion_moves_new_rows_in_both_encoders_and_no_old_one(tokene
 
 def test_new_tokens_start_from_their_words_and_do_not_hijack_the_pooled_state(tokened):
     tokened.run("text", method={"kind": "textual_inversion", "tokens": TOKENS})
-    student, _ = open_learner(tokened)
+    student, _ = tokened.learner()
     ids, ends = (torch.from_numpy(array)[None] for array in tokened.last.tokenizers.encode("a <A> on white"))
     ours = student._family.encode_text(student._networks, ids, ends)
     states, _, pooled, _ = stock.pipeline("sdxl").encode_prompt("a red star on white")
@@ -222,7 +213,7 @@ def test_embedding_decay_pulls_norms_to_the_target(tokened):
 
 def test_vector_shuffle_and_dropout_stop_with_the_regularised_cycles(tokened):
     tokened.run("text", method={"kind": "textual_inversion", **EMBEDDINGS})
-    _, syllabus = open_learner(tokened)
+    _, syllabus = tokened.learner()
 
     def arrangements(regularised):
         batches = [
@@ -301,7 +292,7 @@ def test_all_class_images_are_used_evenly_and_weighed_apart(project):
     assert Counter(
         Counter(visit.row for index in range(15) for visit in corpus.class_order[index]).values()
     ) == {3: 10}
-    _, syllabus = open_learner(project)
+    _, syllabus = project.learner()
     lessons = syllabus.lessons(loop.Phase(0, 1, frozenset(), True), 1)
     assert [(lesson.is_class, lesson.weight) for lesson in lessons] == [(False, 0.5), (True, 0.25)]
     assert all(project.metrics("class_loss"))
@@ -319,7 +310,7 @@ def test_lllite_starts_as_the_base_model_and_caches_change_nothing(filled):
         curves.append(filled.metrics())
     assert stages.having("ran") == ["train"]
     assert curves[0] == curves[1] == curves[2]
-    student, syllabus = open_learner(filled)
+    student, syllabus = filled.learner()
     batch = syllabus.lessons(loop.Phase(0, 1, frozenset(), True), 1)[0].batch
     plain = student._family.loss(student._family.load(["unet"], torch.float32), batch)
     assert student.measure(batch).equal(plain)
@@ -337,29 +328,6 @@ def test_lllite_trains_on_new_pairs_under_old_names(filled):
     new = filled.metrics()
     filled.run("train", store="fresh")
     assert old != new == filled.metrics()
-
-
-def test_a_full_fine_tune_that_cannot_fit_is_refused_with_the_estimate(filled, monkeypatch):
-    monkeypatch.setattr(readiness, "parameter_count", lambda component: 2_570_000_000)  # SDXL's UNet
-    monkeypatch.setattr(Runtime, "memory", 24 * GIB)
-    with pytest.raises(UserError, match=r"needs about 3[89]\.\d GiB, and the card has 24.0 GiB.*adafactor"):
-        filled.run(method={"kind": "full"})
-    assert not filled.packs("latents")
-
-
-def test_sdxl_turns_checkpointing_on_where_memory_is_short(filled, monkeypatch):
-    monkeypatch.setattr(readiness, "parameter_count", lambda component: 2_570_000_000)
-    run = filled.open(buckets={"resolution": 1024})
-    for size, dtype, wanted in (
-        (12, torch.bfloat16, True),
-        (24, torch.bfloat16, False),
-        (24, torch.float32, True),
-    ):
-        monkeypatch.setattr(Runtime, "memory", size * GIB)
-        assert (
-            readiness.wants_checkpointing(run.recipe, run.model, Runtime(torch.device("cpu"), dtype, dtype))
-            == wanted
-        )
 
 
 def test_the_loop_names_no_method_and_no_family():

@@ -20,7 +20,7 @@ from ..data.order import Visit
 from ..store.keys import seed_of
 from ..store.packs import Arrays
 from . import objectives
-from .encoders import ImageCoder, TextCoder, image_tensor
+from .encoders import ImageCoder, TextCoder, image_tensor, padded, tensors_of
 from .families.base import Batch, Family
 from .job import Workspace
 
@@ -124,9 +124,8 @@ class Loader:
         if self._recipe.cache.latents:
             posterior = self._entry(keys["image"], "mean", (channels, *small), np.float32)
         else:
-            posterior = self._workspace.kept(ImageCoder).encode(
-                self._entry(keys["image"], "image", full, np.uint8)["image"]
-            )
+            pixels = self._entry(keys["image"], "image", full, np.uint8)["image"]
+            (posterior,) = self._workspace.kept(ImageCoder).encode([pixels])
         picture = self.noisy_inputs(view, posterior)
         if "control" in keys:
             picture["control"] = image_tensor(
@@ -153,25 +152,21 @@ class Loader:
     def _encoded(self, text: str) -> Batch:
         if self._texts:
             arrays = self._texts.read(self._workspace.text_keys.of(text))
-            if len(arrays["states"]) != self._workspace.tokenizers.length * self._workspace.text_keys.chunks(
-                text
-            ):
+            length = self._workspace.tokenizers.length * self._workspace.text_keys.chunks(text)
+            if len(arrays["states"]) != length:
                 raise Stale("a cached caption has the wrong shape; run with --force text", "")
             self._count("text")
         else:
-            arrays = self._workspace.kept(TextCoder).encode(text)
-        return {name: torch.from_numpy(array).float() for name, array in arrays.items()}
+            (arrays,) = self._workspace.kept(TextCoder).encode([text])
+        return tensors_of(arrays)
 
     @functools.cached_property
     def _empty_states(self) -> Tensor:
         return self._encoded("")["states"]
 
     def _states(self, views: Sequence[View], chunks: int) -> list[Batch]:
-        texts = [self._encoded(view.text) for view in views]
-        for text in texts:
-            while len(text["states"]) < chunks * self._workspace.tokenizers.length:
-                text["states"] = torch.cat([text["states"], self._empty_states])
-        return texts
+        length = chunks * self._workspace.tokenizers.length
+        return [padded(self._encoded(view.text), length, lambda: self._empty_states) for view in views]
 
     def _token_ids(self, views: Sequence[View], chunks: int, regularised: bool) -> list[Batch]:
         method, tokenizers = self._recipe.method, self._workspace.tokenizers

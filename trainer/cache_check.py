@@ -8,7 +8,7 @@ from torch import Tensor
 from ..configs.errors import SafelightError, Stale
 from ..data.order import Visit
 from .batches import Loader, View
-from .encoders import ImageCoder, TextCoder, image_tensor
+from .encoders import ImageCoder, TextCoder, image_tensor, tensors_of
 from .job import Workspace
 from .runtime import free_memory
 
@@ -36,7 +36,7 @@ def _picture_differences(
             }
         except Stale:
             continue  # training needs the store alone, so a dataset that has moved on is no fault
-        fresh = {"latents": loader.noisy_inputs(view, coder.encode(pixels["image"]))["latents"]}
+        fresh = {"latents": loader.noisy_inputs(view, coder.encode([pixels["image"]])[0])["latents"]}
         if "control" in pixels:
             fresh["control"] = image_tensor(pixels["control"])
         if "mask" in pixels:
@@ -51,8 +51,8 @@ def _text_differences(
     coder = TextCoder(workspace)
     return [
         max(
-            _difference(batch[name][0], torch.from_numpy(array).float(), by_row=True)
-            for name, array in coder.encode(view.text).items()
+            _difference(batch[name][0], fresh, by_row=True)
+            for name, fresh in tensors_of(coder.encode([view.text])[0]).items()
         )
         for view, batch in zip(views, batches, strict=True)
     ]

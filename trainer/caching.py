@@ -2,46 +2,75 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.corpus import Example
 from ..data.images import Geometry
 from ..data.items import Item
-from ..store.packs import ItemCache
+from ..store.packs import Arrays, ItemCache
 from .ahead import ahead
 from .encoders import ImageCoder, TextCoder
 from .job import Workspace
+from .portions import alike
 
-_REMOTE_READERS = 16
+_MOST_READERS = 16
+
+
+class _Decoded(NamedTuple):
+    key: str
+    role: str
+    pixels: np.ndarray
+
+
+def _fill(workspace: Workspace, cache: ItemCache, made: Iterable[tuple[str, Arrays]], total: int) -> None:
+    with cache.writer() as writer:
+        for done, (key, arrays) in enumerate(made, 1):
+            writer.add(key, arrays)
+            workspace.progress(done, total)
+            workspace.end_if_stopped()
 
 
 def cache_latents(workspace: Workspace, space: str, entries: dict[str, list[Any]]) -> None:
-    """Each entry has its role, its item and geometry, and whether it is flipped."""
-    pixels, coder = workspace.pixels, None
+    """Each entry has its role, its item and geometry, and whether it is flipped.
 
-    def read(key: str) -> tuple[str, str, np.ndarray]:
+    Threads decode ahead of the VAE, which takes batches of one bucket, and packs are written behind it.
+    """
+    pixels = workspace.pixels
+
+    def read(key: str) -> _Decoded:
         role, item, geometry, flip = entries[key]
-        return key, role, pixels.of(Example(Item(*item), Geometry(*geometry)), role, flip)
+        return _Decoded(key, role, pixels.of(Example(Item(*item), Geometry(*geometry)), role, flip))
 
-    threads = min(8, os.cpu_count() or 1) if pixels.are_local else _REMOTE_READERS
-    with ItemCache(workspace.store, "latents", space).writer() as writer:
-        for done, (key, role, array) in enumerate(ahead(read, entries, threads), 1):
-            if role == "image" and workspace.recipe.cache.latents:
-                coder = coder or workspace.kept(ImageCoder)
-                writer.add(key, coder.encode(array))
+    def is_encoded(entry: _Decoded) -> bool:
+        return entry.role == "image" and workspace.recipe.cache.latents
+
+    def most(entry: _Decoded) -> int:
+        return workspace.kept(ImageCoder).at_once(entry.pixels) if is_encoded(entry) else 1
+
+    def made(decoded: Iterable[_Decoded]) -> Iterator[tuple[str, Arrays]]:
+        for group in alike(decoded, lambda entry: (entry.role, entry.pixels.shape), most):
+            if is_encoded(group[0]):
+                encoded = workspace.kept(ImageCoder).encode([entry.pixels for entry in group])
+                yield from zip((entry.key for entry in group), encoded, strict=True)
             else:
-                writer.add(key, {role: array})
-            workspace.progress(done, len(entries))
-            workspace.end_if_stopped()
+                yield from ((entry.key, {entry.role: entry.pixels}) for entry in group)
+
+    threads = min(_MOST_READERS, os.cpu_count() or 1) if pixels.are_local else _MOST_READERS
+    with contextlib.closing(ahead(read, entries, threads)) as decoded:
+        _fill(workspace, ItemCache(workspace.store, "latents", space), made(decoded), len(entries))
 
 
 def cache_text(workspace: Workspace, space: str, entries: dict[str, str]) -> None:
-    coder = workspace.kept(TextCoder)
-    with ItemCache(workspace.store, "text", space).writer() as writer:
-        for done, (key, text) in enumerate(entries.items(), 1):
-            writer.add(key, coder.encode(text))
-            workspace.progress(done, len(entries))
-            workspace.end_if_stopped()
+    coder, chunks = workspace.kept(TextCoder), workspace.text_keys.chunks
+    groups = alike(entries, lambda key: chunks(entries[key]), lambda key: coder.at_once(entries[key]))
+    made = (
+        pair
+        for keys in groups
+        for pair in zip(keys, coder.encode([entries[key] for key in keys]), strict=True)
+    )
+    _fill(workspace, ItemCache(workspace.store, "text", space), made, len(entries))

@@ -33,9 +33,7 @@ def _metrics_bytes(metrics: Sequence[Mapping[str, Any]]) -> bytes:
 def resume(
     trajectory: Trajectory, learner: Learner, start: str | None, note: Callable[[str], None]
 ) -> tuple[int, Metrics]:
-    """Restore the last whole checkpoint, or else begin at `start`. Returns the step and the metrics so
-    far.
-    """
+    """Restore the last whole checkpoint, or else begin at `start`. Returns the step and its metrics."""
     store = trajectory.store
     for checkpoint in reversed(trajectory.checkpoints()):
         try:
@@ -60,19 +58,24 @@ def resume(
     return 0, []
 
 
-def save(
+def snapshot(
     trajectory: Trajectory, learner: Learner, step: int, metrics: Metrics, role: str, milestone: bool = False
-) -> None:
-    """`role` is why it is saved."""
-    weights = {name: weight.detach().cpu().contiguous() for name, weight in learner.weights.items()}
-    if not all(weight.isfinite().all() for weight in weights.values()):
-        raise diverged(step)
-    with trajectory.store.draft() as draft:
-        save_file(weights, draft.folder / WEIGHTS)
-        tensors: dict[str, Tensor] = {}
-        (draft.folder / "state.json").write_text(json.dumps(flattened(learner.state(), tensors)))
-        save_file(tensors, draft.folder / "state.safetensors")
-        (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(metrics))
-        draft.info.update(step=step, role=role, milestone=milestone)
-        trajectory.store.publish(trajectory.kind, trajectory.key(step), {}, draft)
-    trajectory.prune()
+) -> Callable[[], None]:
+    """Copy the state, and return what writes it, on any thread. `role` is why it is saved."""
+    weights = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in learner.weights.items()}
+    tensors: dict[str, Tensor] = {}
+    state, rows = flattened(learner.state(), tensors), list(metrics)
+
+    def write() -> None:
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            raise diverged(step)
+        with trajectory.store.draft() as draft:
+            save_file(weights, draft.folder / WEIGHTS)
+            (draft.folder / "state.json").write_text(json.dumps(state))
+            save_file(tensors, draft.folder / "state.safetensors")
+            (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(rows))
+            draft.info.update(step=step, role=role, milestone=milestone)
+            trajectory.store.publish(trajectory.kind, trajectory.key(step), {}, draft)
+        trajectory.prune()
+
+    return write

@@ -80,10 +80,7 @@ def _trained(
     Method(family, networks, [part]).load(weights)
     encoded = map(tokenizers_of(workspace.model, recipe).encode, _prompts(family, part))
     with runtime.autocast():
-        tensors = (
-            [torch.from_numpy(array)[None].to(runtime.device) for array in tokens] for tokens in encoded
-        )
-        texts = [family.encode_text(networks, *pair) for pair in tensors]
+        texts = [family.encode_tokens(networks, [tokens]) for tokens in encoded]
     found = _lora_evidence(networks)
     networks.clear()
     free_memory()

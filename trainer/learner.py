@@ -12,26 +12,35 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..configs.errors import SafelightError, UserError
+from ..configs.recipe import Train
 from ..store.keys import seed_of
+from .executors.choosing import Choice, Options
+from .executors.compiling import CompiledBlocks
 from .executors.eager import EagerExecutor
-from .executors.graph import CudaRecorder, GraphExecutor
+from .executors.graph import CudaRecorder, Recorder
 from .families.base import Batch, Family
+from .fusion import fusion_of
 from .job import Workspace
 from .methods import Method
-from .optimizers import learning_rates, make_optimizer
+from .optimizers import STATE_BYTES, learning_rates, make_optimizer
+from .portions import Portions
 from .ranks import Ranks
-from .readiness import wants_checkpointing
 from .runtime import Runtime, free_memory
+from .syllabus import Lesson
 from .timeline import Phase
 
+# How far fused or compiled gradients may lie from the plain ones. Half precision rounds differently in each.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.1}
 
-class Lesson(NamedTuple):
-    """One batch of an update."""
 
-    batch: Batch
-    weight: float
-    """Of each of its samples."""
-    is_class: bool
+class Update(NamedTuple):
+    metrics: dict[str, float]
+    is_asked_to_stop: bool
+    """On any rank."""
+
+
+def _recorder(train: Train, runtime: Runtime) -> Callable[[], Recorder] | None:
+    return CudaRecorder if train.executor != "eager" and runtime.device.type == "cuda" else None
 
 
 class Learner:
@@ -42,8 +51,12 @@ class Learner:
         if self._ranks.agree(str(runtime.dtype)) != str(runtime.dtype):
             raise UserError('train.precision: "auto" differs between the nodes\' cards. Set it.')
         names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
+        self._recorder = _recorder(recipe.train, runtime)
+        wish = recipe.train.fuse
+        self._fuses = not recipe.method.trains_base and bool(self._recorder if wish is None else wish)
         # Weights that will themselves be trained must not pass through half precision.
-        self._networks = family.load(names, torch.float32 if recipe.method.trains_base else runtime.dtype)
+        dtype = torch.float32 if recipe.method.trains_base else runtime.dtype
+        self._networks = family.load(names, dtype, joined=self._fuses)
         self.method = Method(family, self._networks)
         self._optimizers = {
             role: make_optimizer(recipe, role, list(group.values()))
@@ -51,13 +64,11 @@ class Learner:
         }
         self._scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
         self._average: dict[str, Tensor] = {}
-        self._checkpointing = wants_checkpointing(recipe, workspace.model, runtime)
+        self._measured = Portions()
         self._roles: list[str] = []
         self._stance: tuple[frozenset[str], bool] | None = None
         self._draws = False
-        self.is_asked_to_stop = False
-        """As of the last update, on any rank."""
-        self.executor: EagerExecutor
+        self.executor: Choice
 
     def start(self, weights: Mapping[str, Tensor] | None) -> None:
         if weights is None:
@@ -104,13 +115,19 @@ class Learner:
     @torch.no_grad()
     def measure(self, batch: Batch) -> Tensor:
         """Each sample's plain loss, without dropout."""
-        self.method.regularise(False)
-        losses = self._loss({name: t.to(self._runtime.device) for name, t in batch.items()}, weighted=False)
-        self.method.regularise(self._draws)
-        return losses.cpu()
 
-    def enter(self, phase: Phase, shapes: Callable[[], Iterable[Batch]]) -> None:
-        """Train the phase's weights from now on, and no others."""
+        def losses(rows: Sequence[int]) -> Tensor:
+            part = {name: t[rows[0] : rows[-1] + 1].to(self._runtime.device) for name, t in batch.items()}
+            return self._loss(part, weighted=False).cpu()
+
+        self.method.regularise(False)
+        try:
+            return torch.stack(self._measured.map(losses, range(len(batch["latents"]))))
+        finally:
+            self.method.regularise(self._draws)
+
+    def enter(self, phase: Phase, shapes: Callable[[], Iterable[Batch]], passes: int) -> None:
+        """Train the phase's weights from now on, and no others. `shapes` gives a batch of each shape."""
         if self._stance == (phase.roles, phase.regularised):
             return
         self._stance, self._roles = (phase.roles, phase.regularised), sorted(phase.roles)
@@ -120,82 +137,103 @@ class Learner:
                 if self._average and role not in phase.roles:  # the rest must learn beside what is exported
                     weight.data.copy_(self._average[name])
         self._draws = self.method.regularise(phase.regularised)
-        if self._checkpointing:
-            # Without the saved generator, a recomputed block would draw another dropout mask.
-            recompute = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=self._draws)
-            self._networks[self._family.denoiser].enable_gradient_checkpointing(recompute)
         vars(self).pop("executor", None)  # its graphs must go before the next ones are captured
         free_memory()
-        self.executor = self._executor([w for role in self._roles for w in self.method.groups[role].values()])
-        self.executor.prepare(shapes)
+        eager = EagerExecutor(
+            self._loss, [w for role in self._roles for w in self.method.groups[role].values()]
+        )
+        options = self._options()
+        if options.recorder:
+            self._workspace.send({"graphs": True})  # if this process now fails, the next one does without
+        has_choice = options.has_budget or options.recorder or options.fusion or options.compiler
+        self.executor = Choice(
+            eager, options, list(shapes()) if has_choice else [], passes, self._workspace.note
+        )
+        if options.has_budget:
+            self._workspace.note(f"Steps run with {', '.join(self.executor.ways) or 'plain passes'}.")
 
-    def _executor(self, parameters: list[torch.nn.Parameter]) -> EagerExecutor:
-        if self._recipe.train.executor == "eager" or self._runtime.device.type != "cuda":
-            return EagerExecutor(self._loss, parameters)
-        if self._draws:
+    def _options(self) -> Options:
+        train, family, dtype = self._recipe.train, self._family, self._runtime.dtype
+        recorder, fuses = self._recorder, self._fuses
+        compiles = bool(recorder if train.compile is None else train.compile)
+        if self._draws and (recorder or fuses or compiles):
             self._workspace.note(
-                "method.dropout draws inside the model, so these steps run without CUDA graphs."
+                "method.dropout draws inside the model, so these steps run plainly, and slower."
             )
-            return EagerExecutor(self._loss, parameters)
-        self._workspace.send({"graphs": True})  # if this process now fails, the next one does without
-        return GraphExecutor(self._loss, parameters, CudaRecorder(), self._workspace.note)
+            recorder, fuses, compiles = None, False, False
+        unborn = (self.method.groups[role] for role in self._roles if not self._optimizers[role].state)
+        return Options(
+            recorder=recorder,
+            fusion=functools.partial(fusion_of, family, self._networks, dtype) if fuses else None,
+            compiler=functools.partial(CompiledBlocks, self._networks[family.denoiser]) if compiles else None,
+            always_compile=bool(train.compile),
+            checkpointing=train.gradient_checkpointing,
+            set_checkpointing=self._set_checkpointing,
+            tolerance=_TOLERANCES[dtype],
+            has_budget=self._runtime.memory is not None,
+            reserved=STATE_BYTES[train.optimizer]
+            * sum(w.numel() for group in unborn for w in group.values()),
+            measure=self.measure,
+        )
 
-    def update(self, step: int, lessons: Sequence[Lesson], rate_factor: float) -> dict[str, float]:
-        """The `step`-th update, counted from 1. Returns its metrics."""
+    def _set_checkpointing(self, on: bool) -> None:
+        denoiser = self._networks[self._family.denoiser]
+        if on:  # without the saved generator, a recomputed block would draw another dropout mask
+            recompute = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=self._draws)
+            denoiser.enable_gradient_checkpointing(recompute)
+        else:
+            denoiser.disable_gradient_checkpointing()
+
+    def update(self, step: int, lessons: Sequence[Lesson], rate_factor: float) -> Callable[[], Update]:
+        """Start the `step`-th update, counted from 1. Nothing waits for it until the answer is called."""
         self.executor.gradients.zero_()
         scale = self._scaler.scale(torch.ones((), device=self._runtime.device))
-        # The sums of the subject's and the class's losses, their counts, whether to stop, and the
-        # gradient's norm.
+        # The sums of the subject's and the class's losses, their counts, a stop, and the gradient's norm.
         tally = torch.zeros(6, device=self._runtime.device)
-        tally[4] = self._workspace.stop.is_set()
+        tally[4].fill_(self._workspace.stop.is_set())
         for index, lesson in enumerate(lessons):
             if self._draws:
                 torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index, self._ranks.index))
-            tally[int(lesson.is_class)] += self.executor.backward(
-                {**lesson.batch, "weight": scale * lesson.weight}
-            )
-            tally[2 + lesson.is_class] += len(lesson.batch["latents"])
+            tally[int(lesson.is_class)].add_(self.executor.backward(lesson.batch, scale * lesson.weight))
+            tally[2 + lesson.is_class].add_(len(lesson.batch["latents"]))
         gradients = self._ranks.add_up(self.executor.gradients)
         optimizers = {role: self._optimizers[role] for role in self._roles}
         for optimizer in optimizers.values():
             self._scaler.unscale_(optimizer)
         if self._ranks.is_main:  # one norm for all: unlike cards sum in other orders
-            tally[5] = gradients.norm()
-        *losses, subjects, classes, stops, norm = self._ranks.add_up(tally).tolist()
-        self.is_asked_to_stop = stops > 0
-        # Under loss scaling an overflow in the gradients is routine: the scaler skips the step and backs off.
-        if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or self._scaler.is_enabled()):
-            raise diverged(step)
-        if 0 < (limit := self._recipe.train.max_grad_norm) < norm:
-            gradients.mul_(limit / norm)
+            tally[5].copy_(gradients.norm())
+        totals = self._runtime.read_later(self._ranks.add_up(tally))
+        if limit := self._recipe.train.max_grad_norm:
+            gradients.mul_((limit / tally[5]).clamp(max=1))
         rates = {role: learning_rates(self._recipe)[role] * rate_factor for role in optimizers}
         for role, optimizer in optimizers.items():
             optimizer.param_groups[0]["lr"] = rates[role]
             self._scaler.step(optimizer)
         self._scaler.update()
-        if math.isfinite(norm):
-            self.method.after_update(rates)
-            self._move_average(step)
+        self.method.after_update(rates)
+        self._move_average(step)
+        return functools.partial(self._finished, step, totals, rates[self._roles[0]])
+
+    def _finished(self, step: int, totals: Callable[[], list[float]], rate: float) -> Update:
+        *losses, subjects, classes, stops, norm = totals()
+        # Under loss scaling an overflow in the gradients is routine: the scaler skips the step and backs off.
+        if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or self._scaler.is_enabled()):
+            raise diverged(step)
         means = {"loss": losses[0] / subjects, **({"class_loss": losses[1] / classes} if classes else {})}
-        return {
-            **means,
-            "learning_rate": rates[self._roles[0]],
-            "gradient_norm": norm,
-        }
+        return Update({"step": step, **means, "learning_rate": rate, "gradient_norm": norm}, stops > 0)
 
     @torch.no_grad()
     def _move_average(self, step: int) -> None:
         if self._average:
             # The warm-up keeps a short run's average from being mostly its starting point.
             decay = min(self._recipe.method.ema or 0, step / (step + 9))
-            for role in self._roles:
-                for name, weight in self.method.groups[role].items():
-                    self._average[name].lerp_(weight, 1 - decay)
+            trained = {name: w for role in self._roles for name, w in self.method.groups[role].items()}
+            torch._foreach_lerp_([self._average[name] for name in trained], list(trained.values()), 1 - decay)
 
 
 def diverged(step: int) -> SafelightError:
     return SafelightError(
-        f"The loss became NaN or infinite at step {step}. Nothing was exported, and earlier "
-        f"checkpoints are kept. "
+        f"The loss became NaN or infinite at step {step}. "
+        "Nothing was exported, and earlier checkpoints are kept. "
         'Lower train.learning_rate, or set train.precision to "bfloat16" or "float32".'
     )

@@ -40,6 +40,7 @@ def model_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str
         "noise schedule": key_of(model.scheduler),
         "clip_skip": recipe.captions.clip_skip or 1,
         "precision": recipe.train.precision,
+        **({"float8": True} if recipe.train.float8 else {}),
     }
 
 

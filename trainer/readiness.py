@@ -17,17 +17,6 @@ from .optimizers import STATE_BYTES, optimizer_class
 from .runtime import GIB, Runtime
 
 
-def _megapixels(recipe: Recipe) -> float:
-    return math.prod(recipe.buckets.size) * recipe.train.batch_size / 1024**2
-
-
-def wants_checkpointing(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> bool:
-    if recipe.train.gradient_checkpointing is not None or runtime.memory is None:
-        return bool(recipe.train.gradient_checkpointing)
-    activations = model.family.activations * _megapixels(recipe) * runtime.dtype.itemsize / 2
-    return _weight_bytes(recipe, model, runtime) + (2 + activations) * GIB > runtime.memory
-
-
 def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int:
     """The weights, and for a full fine-tune their gradients, optimizer state and average."""
     count = parameter_count(model.components[model.family.denoiser])
@@ -37,7 +26,7 @@ def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int
         else sum(parameter_count(model.components[name]) for name in model.family.encoders)
     )
     if not recipe.method.trains_base:
-        return (count + text) * runtime.dtype.itemsize
+        return count * (1 if recipe.train.float8 else runtime.dtype.itemsize) + text * runtime.dtype.itemsize
     trained = count + text * recipe.method.text_encoders
     return 4 * (count + text) + trained * (
         4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0)
@@ -46,17 +35,18 @@ def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int
 
 def _refuse_what_cannot_fit(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> None:
     """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
-    needed = _weight_bytes(recipe, model, runtime) + (0.5 + 1.5 * _megapixels(recipe)) * GIB
+    megapixels = math.prod(recipe.buckets.size) / 1024**2
+    needed = _weight_bytes(recipe, model, runtime) + (0.5 + 1.5 * megapixels) * GIB
     if runtime.memory and needed > runtime.memory:
-        advice = (
-            "Lower train.batch_size or buckets.resolution, set a half train.precision, or "
-            "use a smaller model."
-        )
+        advice = "Lower buckets.resolution, set a half train.precision, or use a smaller model."
         if recipe.method.trains_base:
             advice = 'Use train.optimizer = "adafactor", no method.ema, or method.kind = "lora".'
+        elif not recipe.train.float8 and runtime.device.type == "cuda":
+            advice = "Set train.float8 = true, lower buckets.resolution, or use a smaller model."
+        limit = "train.memory_gib allows" if runtime.budget == runtime.memory else "the card has"
         raise UserError(
-            f"Training this recipe needs about {needed / GIB:.1f} GiB, and the card has "
-            f"{runtime.memory / GIB:.1f} GiB. {advice}"
+            f"Training this recipe needs about {needed / GIB:.1f} GiB, "
+            f"and {limit} {runtime.memory / GIB:.1f} GiB. {advice}"
         )
 
 
@@ -64,9 +54,10 @@ def check(workspace: Workspace) -> None:
     recipe, runtime = workspace.recipe, Runtime.of(workspace.recipe)
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
-    if runtime.device.type != "cpu" and recipe.cluster.processes > (
-        cards := max(1, torch.cuda.device_count())
-    ):
+    if recipe.train.float8 and runtime.device.type == "mps":
+        raise UserError("train.float8: Apple's GPUs have no such type. Remove it.")
+    cards = max(1, torch.cuda.device_count())
+    if runtime.device.type != "cpu" and recipe.cluster.processes > cards:
         raise UserError(f"cluster.processes: this machine has only {cards} GPU{'s' * (cards > 1)}. Lower it.")
     optimizer_class(recipe.train.optimizer)
     if recipe.train.tensorboard:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 
 GIB = 2**30
+_CONTEXT = 0.8 * GIB  # an allowance for what the driver, its libraries and graphs hold outside torch's count
+_HEADROOM = 0.25 * GIB  # of which this much may be taken after the start
+_MOST_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Runtime:
     """Of the frozen weights that are trained on and sampled with."""
     cache_dtype: torch.dtype
     """Of the VAE and of frozen text encoders."""
+    budget: int | None = None
 
     @classmethod
     def of(cls, recipe: Recipe) -> Runtime:
@@ -32,8 +39,10 @@ class Runtime:
             raise UserError(
                 f'train.device: torch finds no {name} device here. Use "auto", or check the driver.'
             )
-        fast = torch.float32
+        device, fast = torch.device(name), torch.float32
         if name == "cuda":
+            device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            torch.cuda.set_device(device)
             fast = (
                 torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
             )
@@ -42,29 +51,72 @@ class Runtime:
         def chosen(precision: str, default: torch.dtype) -> torch.dtype:
             return default if precision == "auto" else getattr(torch, precision)
 
-        return cls(
-            torch.device(name), chosen(recipe.train.precision, fast), chosen(recipe.cache.precision, safe)
+        budget = int(recipe.train.memory_gib * GIB) if recipe.train.memory_gib else None
+        runtime = cls(
+            device, chosen(recipe.train.precision, fast), chosen(recipe.cache.precision, safe), budget
         )
+        runtime._keep_within_memory()
+        return runtime
+
+    @property
+    def _capacity(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return torch.mps.recommended_max_memory()
 
     @property
     def memory(self) -> int | None:
-        """The accelerator's bytes; None on the CPU."""
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_properties(self.device).total_memory
-        return torch.mps.recommended_max_memory() if self.device.type == "mps" else None
+        """The accelerator's bytes that a stage may take; None on the CPU."""
+        return None if self.device.type == "cpu" else min(self._capacity, self.budget or self._capacity)
+
+    def _keep_within_memory(self) -> None:
+        """Also without a budget: Windows and macOS would page to the host, and crawl instead of failing."""
+        if self.memory is None:
+            return
+        if self.device.type == "mps":
+            torch.mps.set_per_process_memory_fraction(self.memory / self._capacity)
+            return
+        usable = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        limit = min(self.memory - _CONTEXT, usable - _HEADROOM)
+        torch.cuda.set_per_process_memory_fraction(max(limit, 0) / self._capacity, self.device)
+
+    def at_once(self, share: float) -> int:
+        """How many items to give a frozen model together, if each is `share` of what keeps a card busy.
+
+        On the CPU it is one, so that no result depends on its neighbours.
+        """
+        return 1 if self.device.type == "cpu" else max(1, min(_MOST_AT_ONCE, round(1 / share)))
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """So that copying it to the card does not hold up the host."""
+        if self.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(self.device):  # a new thread starts on the first card
+            return tensor.pin_memory()
+
+    def read_later(self, tensor: Tensor) -> Callable[[], list[float]]:
+        """Its values as they are now. Asking for them waits for no work that is queued after this."""
+        if self.device.type != "cuda":
+            return tensor.clone().tolist
+        host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def values() -> list[float]:
+            copied.synchronize()
+            return host.tolist()
+
+        return values
 
     @property
-    def peak_memory(self) -> int | None:
-        """The most bytes that this process has reserved on the card, or without one has held of the
-        host's.
-        """
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_reserved(self.device)
+    def peak_memory(self) -> dict[str, int]:
+        """The most bytes that this process has held of the host's memory, and torch of the card's."""
+        peaks = {"card": torch.cuda.max_memory_reserved(self.device)} if self.device.type == "cuda" else {}
         if sys.platform == "win32":
-            return None
+            return peaks
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        unit = 1 if sys.platform == "darwin" else 1024
+        return {**peaks, "host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
 
     def autocast(self) -> torch.autocast:
         # Cached casts would be frozen into a CUDA graph.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,24 @@ from PIL import Image
 from torch import Tensor
 
 from ..configs.errors import SafelightError
-from ..store.packs import Arrays, ItemCache, ItemReader
+from ..store.packs import ItemCache, ItemReader
 from .checkpoints import read_tensors
-from .encoders import ImageCoder, TextCoder, image_tensor
+from .encoders import ImageCoder, TextCoder, image_tensor, padded, tensors_of
 from .families import family_of
 from .families.base import Batch, Family, Networks
 from .formats import FORMATS, as_exported
 from .job import Workspace
 from .methods import Method
 from .pictures import Picture
+from .portions import Portions, alike
 from .runtime import Runtime, free_memory
 
 _ROUND = 64  # pictures between two loads of the models, and the most that an interruption loses
-
-
-def _tensors(arrays: Arrays) -> Batch:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+_BUSY_PIXELS = 8 * 1024**2  # fewer, and a step waits for the host to launch its kernels
 
 
 def cached_prompts(workspace: Workspace, texts: set[str]) -> dict[str, Batch]:
-    """Under the text cache's keys, but in packs of their own: the captions' index can have millions of
-    rows.
-    """
+    """Under the text cache's keys, but in packs of their own: the captions' can be millions."""
     keys = {text: workspace.text_keys.of(text) for text in texts}
     cache = ItemCache(workspace.store, "prompts", workspace.text_keys.space)
     survey = cache.mended(workspace.job.since)
@@ -43,24 +39,24 @@ def cached_prompts(workspace: Workspace, texts: set[str]) -> dict[str, Batch]:
         coder = TextCoder(workspace)
         with cache.writer() as writer:
             for text in missing:
-                found[text] = coder.encode(text)
+                (found[text],) = coder.encode([text])
                 writer.add(keys[text], found[text])
-    return {text: _tensors(arrays) for text, arrays in found.items()}
+    return {text: tensors_of(arrays) for text, arrays in found.items()}
 
 
-def conditions_for(family: Family, picture: Picture, encoded: dict[str, Batch]) -> Batch:
-    """The negative prompt's row and the prompt's, the shorter padded with the empty text's chunks."""
-    rows = [dict(encoded[text]) for text in (picture.negative or "", picture.prompt)]
-    for row in rows:
-        while len(row["states"]) < max(len(other["states"]) for other in rows):
-            row["states"] = torch.cat([row["states"], encoded[""]["states"]])
-    conditions = {
-        name: torch.stack([row[name].float() for row in rows]).to(family.device) for name in rows[0]
-    }
-    if picture.negative is None and family.model.zeroes_negative:
-        for tensor in conditions.values():
-            tensor[0] = 0
-    return conditions
+def _length(picture: Picture, encoded: dict[str, Batch]) -> int:
+    return max(len(encoded[text]["states"]) for text in (picture.negative or "", picture.prompt))
+
+
+def _conditions(family: Family, pictures: Sequence[Picture], encoded: dict[str, Batch]) -> Batch:
+    """The negative prompts' rows, then the prompts', for pictures whose longer texts have one length."""
+    texts = [*(picture.negative for picture in pictures), *(picture.prompt for picture in pictures)]
+    length = _length(pictures[0], encoded)
+    rows = [padded(encoded[text or ""], length, lambda: encoded[""]["states"]) for text in texts]
+    if family.model.zeroes_negative:
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in rows[0].items()}
+        rows = [zeros if text is None else row for text, row in zip(texts, rows, strict=True)]
+    return {name: torch.stack([row[name].float() for row in rows]).to(family.device) for name in rows[0]}
 
 
 class Painter:
@@ -70,6 +66,7 @@ class Painter:
         self._workspace, self._tuned, self._weights = workspace, tuned, weights
         self._runtime = Runtime.of(workspace.recipe)
         self._family = family_of(workspace.model, workspace.recipe, self._runtime.device)
+        self._portions = Portions()
 
     def _loaded(self, names: Sequence[str]) -> tuple[Networks, Method]:
         free_memory()
@@ -79,55 +76,48 @@ class Painter:
             method.load(self._weights)
         return networks, method
 
-    def _conditions(self, pictures: Sequence[Picture]) -> dict[tuple[str, str | None], Batch]:
-        texts = {
-            "",
-            *(picture.prompt for picture in pictures),
-            *(picture.negative or "" for picture in pictures),
-        }
-        if self._tuned and self._workspace.recipe.method.changes_text:
-            encoded = self._encoded_by_tuned(texts)
-        else:
-            encoded = cached_prompts(self._workspace, texts)
-        return {(p.prompt, p.negative): conditions_for(self._family, p, encoded) for p in pictures}
-
-    def _encoded_by_tuned(self, texts: set[str]) -> dict[str, Batch]:
-        networks, _ = self._loaded(self._family.encoders)
-        encoded = {}
-        for text in texts:
-            ids, ends = (
-                torch.from_numpy(a)[None].to(self._runtime.device)
-                for a in self._workspace.tokenizers.encode(text)
-            )
-            with self._runtime.autocast():
-                encoded[text] = {
-                    name: t[0] for name, t in self._family.encode_text(networks, ids, ends).items()
-                }
-        return encoded
+    def _encoded(self, pictures: Sequence[Picture]) -> dict[str, Batch]:
+        texts = {"", *(text or "" for picture in pictures for text in (picture.prompt, picture.negative))}
+        if not (self._tuned and self._workspace.recipe.method.changes_text):
+            return cached_prompts(self._workspace, texts)
+        networks, tokenizers = self._loaded(self._family.encoders)[0], self._workspace.tokenizers
+        with self._runtime.autocast():
+            rows = {text: self._family.encode_tokens(networks, [tokenizers.encode(text)]) for text in texts}
+        return {text: {name: tensor[0] for name, tensor in row.items()} for text, row in rows.items()}
 
     @torch.no_grad()
     def latents(
-        self, pictures: Sequence[Picture], controls: ItemReader, tick: Callable[[], None]
-    ) -> list[Tensor]:
-        conditions = self._conditions(pictures)
+        self, pictures: Mapping[str, Picture], controls: ItemReader, tick: Callable[[int], None]
+    ) -> dict[str, Tensor]:
+        """By their keys; fewer, if the work is stopped."""
+        encoded = self._encoded(list(pictures.values()))
         networks, method = self._loaded([self._family.denoiser])
-        with self._runtime.autocast():
-            drawn = []
-            for picture in pictures:
-                if picture.control:
-                    control = image_tensor(controls.read(picture.control)["image"])
-                    method.receive({"control": control[None].to(self._runtime.device)})
-                drawn.append(
-                    self._family.sample(networks, picture, conditions[picture.prompt, picture.negative])
+
+        def sample(portion: Sequence[Picture]) -> Iterable[Tensor]:
+            if pixels := [image_tensor(controls.read(p.control)["image"]) for p in portion if p.control]:
+                method.receive({"control": torch.stack(pixels).to(self._runtime.device)})
+            with self._runtime.autocast():
+                latents = self._family.sample(networks, portion, _conditions(self._family, portion, encoded))
+            if not latents.isfinite().all():
+                raise SafelightError(
+                    "Sampling gave NaN, so the weights have diverged. Nothing was exported. "
+                    'Lower train.learning_rate, or set train.precision to "bfloat16" or "float32".'
                 )
-                if not drawn[-1].isfinite().all():
-                    raise SafelightError(
-                        "Sampling gave NaN, so the weights have diverged. Nothing was exported. "
-                        'Lower train.learning_rate, or set train.precision to "bfloat16" or "float32".'
-                    )
-                tick()
-                if self._workspace.stop.is_set():
-                    break
+            return latents.split(1)
+
+        def kind(key: str) -> tuple:
+            picture = pictures[key]
+            return picture.width, picture.height, picture.steps, picture.guidance, _length(picture, encoded)
+
+        def most(key: str) -> int:
+            return self._runtime.at_once(pictures[key].width * pictures[key].height / _BUSY_PIXELS)
+
+        drawn: dict[str, Tensor] = {}
+        for keys in alike(pictures, kind, most):
+            drawn.update(zip(keys, self._portions.map(sample, [pictures[key] for key in keys]), strict=True))
+            tick(len(keys))
+            if self._workspace.stop.is_set():
+                break
         return drawn
 
 
@@ -138,9 +128,9 @@ def draw(workspace: Workspace, kind: str, space: str, orders: list[dict[str, Any
     controls = ItemReader(store, cache.survey().select(control_keys))
     total, done = sum(len(order["pictures"]) for order in orders), 0
 
-    def tick() -> None:
+    def tick(count: int) -> None:
         nonlocal done
-        workspace.progress(done := done + 1, total)
+        workspace.progress(done := done + count, total)
 
     workspace.progress(0, total)
     for order in orders:
@@ -150,12 +140,12 @@ def draw(workspace: Workspace, kind: str, space: str, orders: list[dict[str, Any
         painter = Painter(workspace, order["tuned"], weights)
         keys = list(order["pictures"])
         for start in range(0, len(keys), _ROUND):
-            part = keys[start : start + _ROUND]
-            drawn = painter.latents([Picture(**order["pictures"][key]) for key in part], controls, tick)
+            pictures = {key: Picture(**order["pictures"][key]) for key in keys[start : start + _ROUND]}
+            drawn = painter.latents(pictures, controls, tick)
             free_memory()
             coder = ImageCoder(workspace)
             with cache.writer() as writer:
-                for key, latents in zip(part, drawn, strict=False):
+                for key, latents in drawn.items():
                     writer.add(key, {"image": coder.decode(latents)})
             del coder
             workspace.end_if_stopped()
@@ -174,7 +164,9 @@ def draw_from_exports(
     encoded = None
     if not workspace.recipe.method.changes_text:  # then the text encoders need not stay in memory
         coder = TextCoder(workspace)
-        encoded = {text: _tensors(coder.encode(text)) for text in ("", wanted.prompt, wanted.negative or "")}
+        encoded = {
+            text: tensors_of(coder.encode([text])[0]) for text in ("", wanted.prompt, wanted.negative or "")
+        }
         del coder
         free_memory()
     first, path = next(iter(chosen.values()))
@@ -184,7 +176,7 @@ def draw_from_exports(
             method.receive({"control": image_tensor(np.array(Image.open(control)))[None].to(runtime.device)})
     with runtime.autocast():
         if encoded:
-            latents = family.sample(pipeline.components, wanted, conditions_for(family, wanted, encoded))
+            latents = family.sample(pipeline.components, [wanted], _conditions(family, [wanted], encoded))
         else:
             latents = family.stock_sample(pipeline, wanted)
     del pipeline, method

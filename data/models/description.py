@@ -29,10 +29,6 @@ class Family:
     """Whether it matches flows, and so has none of diffusion's noise schedule."""
     has_t5: bool = False
     """T5 reads a fixed length, is too large to train, and is never loaded beside the denoiser."""
-    activations: float = 12
-    """GiB that a step keeps for each 1024² image in half precision, without checkpointing, with room to
-    spare.
-    """
     patch: int = 1
     """The side of the square of latents that the denoiser takes as one."""
 
@@ -79,7 +75,6 @@ FAMILIES = {
         denoiser="transformer",
         is_flow=True,
         has_t5=True,
-        activations=55,
         patch=2,
     ),
 }

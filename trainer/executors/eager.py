@@ -1,8 +1,10 @@
-"""The plain executor, which every other is checked against."""
+"""The plain executor. Without shortcuts, it is what everything else is checked against."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +12,36 @@ from torch import Tensor, nn
 from ..families.base import Batch
 
 
-class EagerExecutor:
-    name = "eager"
+class Shortcut(Protocol):
+    """A quicker way through the networks to the same gradients."""
 
+    name: str
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        """Around one forward and backward pass."""
+
+
+class EagerExecutor:
     def __init__(self, loss: Callable[[Batch], Tensor], parameters: Sequence[nn.Parameter]) -> None:
         """`loss` gives one value for each sample. A batch's `weight` scales their sum's gradient."""
         self._loss, self.parameters = loss, parameters
         self.device = parameters[0].device
+        self.shortcuts: list[Shortcut] = []
         # Backward only ever adds to this buffer, so accumulation and clipping work outside any graph.
         sizes = [parameter.numel() for parameter in parameters]
         self.gradients = torch.zeros(sum(sizes), device=self.device)
         for parameter, part in zip(parameters, self.gradients.split(sizes), strict=True):
             parameter.grad = part.view_as(parameter)
 
-    def prepare(self, batches: Callable[[], Iterable[Batch]]) -> None:
-        """`batches` gives one batch of each shape that is to come."""
-
     def backward(self, batch: Batch) -> Tensor:
         """The sum of the samples' losses, on the device."""
-        return self.run({name: tensor.to(self.device) for name, tensor in batch.items()})
+        cuda = self.device.type == "cuda"
+        return self.run({name: tensor.to(self.device, non_blocking=cuda) for name, tensor in batch.items()})
 
     def run(self, batch: Batch) -> Tensor:
-        total = self._loss(batch).sum()
-        (total * batch["weight"]).backward()
+        with contextlib.ExitStack() as stack:
+            for shortcut in self.shortcuts:
+                stack.enter_context(shortcut.applied())
+            total = self._loss(batch).sum()
+            (total * batch["weight"]).backward()
         return total.detach()

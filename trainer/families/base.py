@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +14,16 @@ from ...configs.recipe import Recipe
 from ...data.models.description import BaseModelInfo
 from ..pictures import Picture
 from .components import load_component
+from .layout import arrange
 
 Networks = dict[str, Any]
 """Loaded components by name. Only those that the work at hand needs are present."""
 Batch = dict[str, Tensor]
+
+
+def split(batch: Batch, size: int) -> list[Batch]:
+    starts = range(0, len(batch["latents"]), size)
+    return [{name: tensor[start : start + size] for name, tensor in batch.items()} for start in starts]
 
 
 class KohyaPlace(NamedTuple):
@@ -40,23 +47,49 @@ class Family(ABC):
 
     classes: ClassVar[dict[str, Any]]
     """Of each component."""
+    siblings: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The ends of the paths of layers that read one input, in the order in which they are called."""
+    text_readers: ClassVar[tuple[str, ...]] = ()
+    """The ends of the paths of all layers that read the denoiser's `encoder_hidden_states` unchanged."""
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
         self.model, self.recipe, self.device = model, recipe, device
         self.denoiser, self.encoders = model.family.denoiser, model.family.encoders
 
-    def load(self, names: Iterable[str], dtype: torch.dtype) -> Networks:
-        """Frozen, on the device."""
-        return {name: self._load(name, dtype).requires_grad_(False).eval().to(self.device) for name in names}
+    def load(self, names: Iterable[str], dtype: torch.dtype, *, joined: bool = False) -> Networks:
+        """Frozen, on the device. `joined` lays the layers out for fusion."""
+        return {name: self._load(name, dtype, joined) for name in names}
 
-    def _load(self, name: str, dtype: torch.dtype) -> nn.Module:
-        return load_component(self.classes[name], name, self.model.components[name], dtype, self.device)
+    def _load(self, name: str, dtype: torch.dtype, joined: bool) -> nn.Module:
+        float8 = self.recipe.train.float8 and name == self.denoiser
+        # What will be rearranged stays in its file until then: the whole of it may not fit on the card.
+        waits = (joined or float8) and self.device.type != "cpu"
+        component = self.model.components[name]
+        network = load_component(self.classes[name], name, component, dtype, None if waits else self.device)
+        return self.placed(network, joined=joined, float8=float8)
 
-    def starting_noise(self, picture: Picture) -> Tensor:
-        """What a stock pipeline draws from a CPU generator with the picture's seed."""
-        size = (picture.height // self.model.downscale, picture.width // self.model.downscale)
-        generator = torch.Generator().manual_seed(picture.seed)
-        return torch.randn((1, self.model.latent_channels, *size), generator=generator).to(self.device)
+    def placed(self, network: nn.Module, *, joined: bool, float8: bool) -> nn.Module:
+        network.requires_grad_(False)
+        if joined or float8:
+            groups = (self.siblings, self.text_readers) if joined else ((), ())
+            arrange(network, self.device, *groups, float8=float8)
+        return network.eval().to(self.device)
+
+    def starting_noise(self, pictures: Sequence[Picture]) -> Tensor:
+        """What a stock pipeline draws from a CPU generator with each picture's seed."""
+        height, width = (side // self.model.downscale for side in (pictures[0].height, pictures[0].width))
+        generators = (torch.Generator().manual_seed(picture.seed) for picture in pictures)
+        shape = (self.model.latent_channels, height, width)
+        return torch.stack([torch.randn(shape, generator=generator) for generator in generators]).to(
+            self.device
+        )
+
+    def encode_tokens(self, networks: Networks, tokens: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+        """Of texts with as many chunks, as `Tokenizers.encode` gives them."""
+        ids, ends = (
+            torch.from_numpy(np.stack(arrays)).to(self.device) for arrays in zip(*tokens, strict=True)
+        )
+        return self.encode_text(networks, ids, ends)
 
     @abstractmethod
     def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:
@@ -70,8 +103,11 @@ class Family(ABC):
         """For each sample."""
 
     @abstractmethod
-    def sample(self, networks: Networks, picture: Picture, conditions: Batch) -> Tensor:
-        """The picture's latents. `conditions` hold the negative prompt's row, then the prompt's."""
+    def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
+        """The latents of pictures with one size, guidance and number of steps.
+
+        `conditions` hold the negative prompts' rows, then the prompts'.
+        """
 
     @abstractmethod
     def pipeline(self, networks: Networks) -> Any:

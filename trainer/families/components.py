@@ -26,7 +26,9 @@ def _tensors(component: Component) -> dict[str, Tensor]:
     return tensors
 
 
-def _from_folder(kind: Any, component: Component, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def _from_folder(
+    kind: Any, component: Component, dtype: torch.dtype, device: torch.device | None
+) -> nn.Module:
     """From exactly the files that were hashed; `from_pretrained` would make its own choice."""
     tensors = _tensors(component)
     is_text = issubclass(kind, transformers.PreTrainedModel)
@@ -41,15 +43,13 @@ def _from_folder(kind: Any, component: Component, dtype: torch.dtype, device: to
     if not is_text:
         network._fix_state_dict_keys_on_load(tensors)  # old VAEs name their attention layers otherwise
 
-    def kept_as(
-        name: str,
-    ) -> torch.dtype:  # T5 clamps what overflows in float16, and so would be wrong in silence
-        return torch.float32 if dtype == torch.float16 and name.endswith(".wo.weight") else dtype
+    def kept(name: str, tensor: Tensor) -> Tensor:
+        # T5 clamps what overflows in float16, and so would be wrong in silence.
+        wide = dtype == torch.float16 and name.endswith(".wo.weight")
+        # A copy, since the tensors map the file, and a checkpoint may be overwritten while it is in use.
+        return tensor.to(device, torch.float32 if wide else dtype, copy=device is not None)
 
-    # A copy, since the tensors map the file, and a checkpoint may be overwritten while it is in use.
-    network.load_state_dict(
-        {n: t.to(device, kept_as(n), copy=True) for n, t in tensors.items()}, strict=False, assign=True
-    )
+    network.load_state_dict({name: kept(name, t) for name, t in tensors.items()}, strict=False, assign=True)
     if hasattr(network, "shared"):  # T5 saves its embeddings once, and has them under two names
         network.encoder.embed_tokens.weight = network.shared.weight
     return network
@@ -70,8 +70,9 @@ def _from_single_file(kind: Any, component: Component, dtype: torch.dtype) -> nn
 
 
 def load_component(
-    kind: Any, name: str, component: Component, dtype: torch.dtype, device: torch.device
+    kind: Any, name: str, component: Component, dtype: torch.dtype, device: torch.device | None
 ) -> nn.Module:
+    """Without a device, the weights may still be the file's own pages."""
     advice = f"does not fit {component.folder}/config.json. Check that the files belong together."
     try:
         network = (

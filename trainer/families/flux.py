@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import diffusers
@@ -46,6 +46,7 @@ class Flux(Family):
         "text_encoder": transformers.CLIPTextModel,
         "text_encoder_2": transformers.T5EncoderModel,
     }
+    siblings = (_DOUBLE["img_attn_qkv"], _DOUBLE["txt_attn_qkv"])
 
     @property
     def _width(self) -> int:
@@ -97,21 +98,20 @@ class Flux(Family):
         )
         return objectives.squared_error(predicted, noise - latents, batch.get("mask"))
 
-    def sample(self, networks: Networks, picture: Picture, conditions: Batch) -> Tensor:
-        latents, scheduler = self.starting_noise(picture), self._scheduler()
-        sigmas = np.linspace(1, 1 / picture.steps, picture.steps)
+    def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
+        latents, scheduler = self.starting_noise(pictures), self._scheduler()
+        count, steps, guidance = len(pictures), pictures[0].steps, pictures[0].guidance
+        sigmas = np.linspace(1, 1 / steps, steps)
         scheduler.set_timesteps(sigmas=sigmas, mu=math.log(self._shift(latents)), device=self.device)
         # dev was distilled to take guidance as an input; the others need a second pass to have any.
-        passes = 1 if self.model.takes_guidance or picture.guidance <= 1 else 2
-        conditions = {name: tensor[-passes:] for name, tensor in conditions.items()}
-        conditions["guidance"] = torch.full((passes,), picture.guidance, device=self.device)
+        passes = 1 if self.model.takes_guidance or guidance <= 1 else 2
+        conditions = {name: tensor[-passes * count :] for name, tensor in conditions.items()}
+        conditions["guidance"] = torch.full((passes * count,), guidance, device=self.device)
         for timestep in scheduler.timesteps:
-            flow = self.predict(
-                networks, latents.repeat(passes, 1, 1, 1), timestep.expand(passes), conditions
-            ).float()
-            latents = scheduler.step(
-                flow[:1] + picture.guidance * (flow[-1:] - flow[:1]), timestep, latents
-            ).prev_sample
+            noisy = latents.repeat(passes, 1, 1, 1)
+            flow = self.predict(networks, noisy, timestep.expand(len(noisy)), conditions).float()
+            guided = flow[:count] + guidance * (flow[-count:] - flow[:count])
+            latents = scheduler.step(guided, timestep, latents).prev_sample
         return latents
 
     def _scheduler(self) -> Any:

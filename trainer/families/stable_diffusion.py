@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import diffusers
@@ -33,6 +33,8 @@ def _run_clip(encoder: Any, ids: Tensor) -> Any:
 
 class StableDiffusion1(Family):
     classes = _CLASSES
+    siblings = (("attn1.to_q", "attn1.to_k", "attn1.to_v"), ("q_proj", "k_proj", "v_proj"))
+    text_readers = ("attn2.to_k", "attn2.to_v")
     _text_prefixes: tuple[str, ...] = ("lora_te",)
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
@@ -49,7 +51,7 @@ class StableDiffusion1(Family):
         return {"states": encoder.final_layer_norm(hidden).reshape(len(ids), -1, hidden.shape[-1])}
 
     def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
-        return networks["unet"](noisy, timesteps, conditions["states"], return_dict=False)[0]
+        return networks["unet"](noisy, timesteps, encoder_hidden_states=conditions["states"]).sample
 
     def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:
         if "ids" in batch:
@@ -67,15 +69,20 @@ class StableDiffusion1(Family):
             )
         return loss
 
-    def sample(self, networks: Networks, picture: Picture, conditions: Batch) -> Tensor:
+    def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
+        picture, rows = pictures[0], 2 * len(pictures)
         scheduler = diffusers.EulerDiscreteScheduler(**self.model.scheduler)
         scheduler.set_timesteps(picture.steps, self.device)
-        height, width = picture.height, picture.width
-        latents = self.starting_noise(picture) * scheduler.init_noise_sigma
-        placement = torch.tensor([[height, width, 0, 0, height, width]] * 2, device=self.device).float()
+        latents, size = (
+            self.starting_noise(pictures) * scheduler.init_noise_sigma,
+            [picture.height, picture.width],
+        )
+        placement = torch.tensor([[*size, 0, 0, *size]] * rows, device=self.device).float()
         for timestep in scheduler.timesteps:
             noisy = scheduler.scale_model_input(latents, timestep).repeat(2, 1, 1, 1)
-            both = self.predict(networks, noisy, timestep.expand(2), {**conditions, "placement": placement})
+            both = self.predict(
+                networks, noisy, timestep.expand(rows), {**conditions, "placement": placement}
+            )
             without, with_prompt = both.float().chunk(2)
             guided = without + max(picture.guidance, 1) * (with_prompt - without)
             latents = scheduler.step(guided, timestep, latents).prev_sample
@@ -110,9 +117,7 @@ class StableDiffusion1(Family):
         return {"states": pipeline.encode_prompt(prompt, self.device, 1, False)[0]}
 
     def stock_sample(self, pipeline: Any, picture: Picture) -> Tensor:
-        if (
-            skipped := (self.recipe.captions.clip_skip or 1) - 1
-        ) > 0:  # the pipeline's own `clip_skip` raises
+        if skipped := (self.recipe.captions.clip_skip or 1) - 1:  # the pipeline's own `clip_skip` raises
             del pipeline.text_encoder.encoder.layers[-skipped:]
         return pipeline(
             picture.prompt,
@@ -200,7 +205,8 @@ class StableDiffusionXL(StableDiffusion1):
 
     def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
         added = {"text_embeds": conditions["pooled"], "time_ids": conditions["placement"]}
-        return networks["unet"](noisy, timesteps, conditions["states"], added_cond_kwargs=added).sample
+        unet, states = networks["unet"], conditions["states"]
+        return unet(noisy, timesteps, encoder_hidden_states=states, added_cond_kwargs=added).sample
 
     def _pipeline_options(self) -> dict[str, Any]:
         return {"force_zeros_for_empty_prompt": self.model.zeroes_negative, "add_watermarker": False}

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
 from ..families.base import Batch, Family, Networks
 from ..timeline import DENOISER, TEXT
+
+
+class Slot:
+    """Hands a tensor to a layer that its caller would not pass it to."""
+
+    value: Any = None
 
 
 class Part:

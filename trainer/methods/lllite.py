@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from ...store.keys import seed_of
 from ..families.base import Batch, Family, Networks
 from ..families.original_names import unet_path
 from ..timeline import DENOISER
-from .base import Part
+from .base import Part, Slot
 
 _PATCHED = re.compile(r"(down_blocks\.(\d+)|mid_block)\..*\.(attn1\.to_[qkv]|attn2\.to_q)")
 _KERNELS = {1: (4, 2), 2: (4, 4), 3: (4, 4, 2)}  # by depth: to an eighth, a sixteenth, a thirty-second
@@ -34,36 +35,53 @@ class ControlModule(nn.Module):
         for parameter in self.up.parameters():  # the bias too, or step 0 would not be the base model
             nn.init.zeros_(parameter)
 
-    def forward(self, hidden: Tensor, control: Tensor) -> Tensor:
-        embedded = self.conditioning1(control).flatten(2).transpose(1, 2)
-        embedded = embedded.repeat(
-            len(hidden) // len(embedded), 1, 1
-        )  # one control serves both halves of guidance
+    @property
+    def convolutions(self) -> list[Any]:
+        return list(self.conditioning1)[::2]
+
+    def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
+        if len(embedded) != len(hidden):  # one control serves both halves of guidance
+            embedded = embedded.repeat(len(hidden) // len(embedded), 1, 1)
         return hidden + self.up(self.mid(torch.cat([embedded, self.down(hidden)], -1)))
 
 
-def _patched_layers(unet: nn.Module, config: dict) -> Iterator[tuple[str, nn.Linear, int]]:
-    for path, layer in unet.named_modules():
+class Controlled(nn.Module):
+    """A layer with a module in front. Not a hook, which a compiled block would not notice."""
+
+    def __init__(self, layer: nn.Module, module: ControlModule, slot: Slot) -> None:
+        super().__init__()
+        self.layer, self.module, self.slot = layer, module, slot
+
+    def embedding(self) -> Tensor:
+        return self.module.conditioning1(self.slot.value).flatten(2).transpose(1, 2)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.layer(self.module(hidden, self.embedding()))
+
+
+def patched_layers(unet: nn.Module, config: dict) -> Iterator[tuple[str, nn.Linear, int]]:
+    for path, layer in list(unet.named_modules()):
         if (match := _PATCHED.fullmatch(path)) and isinstance(layer, nn.Linear):
-            depth = int(match[2]) + 1 if match[2] else len(config["block_out_channels"])
-            yield f"lllite_unet_{unet_path(path, config)}".replace(".", "_"), layer, depth
+            yield path, layer, int(match[2]) + 1 if match[2] else len(config["block_out_channels"])
 
 
 class LLLite(Part):
     def __init__(self, family: Family, networks: Networks) -> None:
         super().__init__(family, networks)
-        self._control: Tensor | None = None
+        self._control = Slot()
         if "unet" not in networks:
             return
         torch.manual_seed(seed_of(family.recipe.seed, "lllite"))
-        group = self.groups[DENOISER] = {}
-        for name, layer, depth in _patched_layers(networks["unet"], family.model.components["unet"].config):
+        group, config = self.groups.setdefault(DENOISER, {}), family.model.components["unet"].config
+        for path, layer, depth in patched_layers(networks["unet"], config):
             module = ControlModule(
                 layer.in_features, depth, self.settings.control_dim, self.settings.rank or 64
             )
-            module.to(layer.weight.device)
-            layer.register_forward_pre_hook(lambda _, inputs, module=module: module(inputs[0], self._control))
-            group.update({f"{name}.{path}": weight for path, weight in module.named_parameters()})
+            networks["unet"].set_submodule(
+                path, Controlled(layer, module.to(layer.weight.device), self._control)
+            )
+            stem = f"lllite_unet_{unet_path(path, config)}".replace(".", "_")
+            group.update({f"{stem}.{name}": weight for name, weight in module.named_parameters()})
 
     def receive(self, batch: Batch) -> None:
-        self._control = batch["control"]
+        self._control.value = batch["control"]

@@ -55,9 +55,7 @@ class Lora(Part):
             peft.inject_adapter_in_model(config, network)
             for path, layer in adapted_layers(network):
                 self._layers[name, path] = layer
-                layer.cast_input_dtype_enabled = (
-                    False  # autocast does it; PEFT would copy each input to float32
-                )
+                layer.cast_input_dtype_enabled = False  # PEFT would copy each input to float32
                 for half in ("lora_A", "lora_B"):
                     group[f"{name}.{path}.{half}.weight"] = getattr(layer, half)["default"].float().weight
         self.regularise(False)

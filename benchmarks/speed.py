@@ -1,0 +1,247 @@
+"""The real stages beside plain diffusers + PEFT loops, in one run. Needs no Prefect.
+
+    python benchmarks/speed.py                   # every row, at full size with random weights; needs a GPU
+    python benchmarks/speed.py sdxl latents      # some rows
+    python benchmarks/speed.py --miniature       # the same on any computer, with the miniatures at 128²
+
+Both sides of a step train the same layers on the same shapes, from cached latents and text, with AdamW and
+clipping and without gradient checkpointing. Each side is a process of its own. The card's memory is what
+nvidia-smi shows above its idle level, so nothing else may use the card meanwhile.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import resource
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import baselines
+import numpy as np
+import torch
+from architectures import write_random_model
+from baselines import DEVICE, Size, mean_item, median_step
+from PIL import Image
+
+from safelight.configs import SafelightError, load_recipe
+from safelight.data.models.sources import MINIATURES
+from safelight.tasks.pipeline import execute
+from safelight.tasks.reports import Observer, StageReport
+from safelight.tasks.run import Run
+
+ASPECTS = (1, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 5 / 12)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    measure: Callable[[Row, Path, Path], str]
+    model: str = "sdxl"
+    side: int = 1024
+    steps: int = 64
+    method: dict[str, Any] = dataclasses.field(default_factory=dict)
+    train: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Times(Observer):
+    def __init__(self) -> None:
+        self.ends: dict[str, list[float]] = defaultdict(list)
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
+        self.ends[stage] += [time.perf_counter()] * (done - len(self.ends[stage]))
+
+    def note(self, stage: str, message: str) -> None:
+        print(f"    {stage}: {message}", flush=True)
+
+
+@dataclasses.dataclass
+class Measured:
+    stages: dict[str, StageReport]
+    ends: dict[str, list[float]]
+    buckets: list[Size]
+    tokens: int
+    memory: str
+
+
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
+@contextlib.contextmanager
+def card_readings() -> Iterator[list[int]]:
+    """MiB in use, fifty times a second. The list fills at the end."""
+    readings: list[int] = []
+    if DEVICE != "cuda":
+        yield readings
+        return
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    query = ["nvidia-smi", f"--id={card}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    readings.append(int(subprocess.check_output(query)))
+    with tempfile.TemporaryFile() as log, subprocess.Popen([*query, "--loop-ms=20"], stdout=log) as watcher:
+        try:
+            yield readings
+        finally:
+            watcher.terminate()
+        log.seek(0)
+        readings += map(int, log.read().split())
+
+
+def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured:
+    control = {"control": folder / "photos"} if row.method.get("kind") == "lllite" else {}
+    recipe = {
+        "store": folder / "store",
+        "model": {"source": model},
+        "datasets": [{"path": folder / "photos", "caption": "a photo of <a>", **control}],
+        "buckets": {"resolution": row.side},
+        "method": row.method,
+        "train": {"steps": row.steps, **row.train},
+        "check": {"gate": False},  # random weights learn nothing
+        "evaluate": {"subject_model": "", "prompt_model": "", "prompts": ["a photo"] if not until else []},
+        "export": {"to": folder / "out"},
+    }
+    run = Run(load_recipe(recipe), times := Times())
+    with card_readings() as used:
+        stages = {stage.name: stage for stage in execute(run, until=until).stages}
+    host = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    card = f"{(max(used) - used[0]) / 1024:.1f} GiB of the card, " if used else ""
+    buckets = sorted({*zip(*(run.corpus.column(side).tolist() for side in ("width", "height")), strict=True)})
+    tokens = run.recipe.captions.max_tokens or 0
+    return Measured(stages, dict(times.ends), buckets, tokens, f"peak {card}{host:.1f} GiB of the host")
+
+
+def write_photos(folder: Path, sizes: list[Size]) -> None:
+    """Smooth, with grain, so that they take as long to decode as photos do."""
+    rng = np.random.default_rng(0)
+    (folder / "photos").mkdir()
+    for index, size in enumerate(sizes):
+        smooth = np.array(Image.fromarray(rng.integers(0, 240, (8, 8, 3), np.uint8)).resize(size))
+        grainy = smooth + rng.integers(0, 16, smooth.shape, np.uint8)
+        Image.fromarray(grainy).save(folder / f"photos/{index}.jpg", quality=92)
+
+
+def write_buckets(row: Row, folder: Path) -> None:
+    sizes = [(round(row.side * aspect**0.5), round(row.side / aspect**0.5)) for aspect in ASPECTS]
+    write_photos(folder, sizes * row.train.get("batch_size", 1))
+
+
+def training_line(found: Measured) -> str:
+    details = found.stages["train"].details
+    waiting = details["pace"]["waiting"] / details["pace"]["seconds"]
+    ways = ", ".join(details["ways"]) or "plain passes"
+    return f"{len(found.buckets)} buckets; {ways}; {waiting:.1%} waiting for data; {found.memory}"
+
+
+def compared(ours: float, plain: float, unit: str) -> str:
+    return f"{ours * 1e3:.1f} ms {unit} against {plain * 1e3:.1f} ms: {plain / ours:.2f}×"
+
+
+def step(row: Row, model: Path, folder: Path) -> str:
+    """A step of a run that is long enough to compile."""
+    write_buckets(row, folder)
+    settings = {"gradient_checkpointing": False, "compile": DEVICE == "cuda", "save_every": row.steps}
+    row = dataclasses.replace(row, train={**settings, **row.train})
+    found = apart(pipeline, row, model, folder, "train")
+    kind, shapes = row.method.get("kind", "lora"), (found.buckets, row.train.get("batch_size", 1), row.steps)
+    if row.model == "flux":
+        plain = apart(baselines.flux_step, model, found.tokens, *shapes)
+    elif kind == "textual_inversion" or row.method.get("text_encoders"):
+        # Here the baseline is the stage with every shortcut off. The decay only makes it train again.
+        settings = {"executor": "eager", "fuse": False, "compile": False, "weight_decay": 0}
+        eager = dataclasses.replace(row, train={**row.train, **settings})
+        plain = median_step(apart(pipeline, eager, model, folder, "train").ends["train"])
+    else:
+        plain = apart(baselines.unet_step, model, kind, *shapes)
+    return f"{compared(median_step(found.ends['train']), plain, 'a step')}; {training_line(found)}"
+
+
+def latents(row: Row, model: Path, folder: Path) -> str:
+    write_photos(folder, [(2 * row.side, 2 * row.side)] * 128)
+    found = apart(pipeline, row, model, folder, "latents")
+    plain = apart(baselines.encode_image, model, folder / "photos", row.side, folder)
+    return f"{compared(mean_item(found.ends['latents']), plain, 'an image')}; {found.memory}"
+
+
+def job(row: Row, model: Path, folder: Path) -> str:
+    """Every stage at its defaults, with nothing compiled beforehand."""
+    write_buckets(row, folder)
+    began = time.perf_counter()
+    with environment(TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled")):
+        found = apart(pipeline, row, model, folder, None)
+    parts = ", ".join(f"{name} {s.seconds:.0f} s" for name, s in found.stages.items() if s.seconds >= 1)
+    return (
+        f"{row.steps:,} steps in {time.perf_counter() - began:.0f} s ({parts}); "
+        f"{median_step(found.ends['train']) * 1e3:.1f} ms a step; {training_line(found)}"
+    )
+
+
+@contextlib.contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+ROWS = {
+    "sdxl": Row(step),
+    "sdxl-batch-4": Row(step, train={"batch_size": 4}),
+    "lllite": Row(step, method={"kind": "lllite"}),
+    "text-lora": Row(step, method={"text_encoders": True}),
+    "inversion": Row(step, method={"kind": "textual_inversion", "tokens": [{"token": "<a>"}]}),
+    "latents": Row(latents),
+    "10-gib": Row(job, train={"memory_gib": 10}),
+    "7.5-gib": Row(job, train={"memory_gib": 7.5}),
+    "whole-job": Row(job, steps=1000),
+    "sd15": Row(step, "sd15", 512),
+    "flux": Row(step, "flux", steps=32),
+    "flux-24-gib": Row(job, "flux", steps=32, train={"memory_gib": 24, "float8": True}),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
+    parser.add_argument("--miniature", action="store_true")
+    parser.add_argument("--steps", type=int, help="instead of each row's own number")
+    parser.add_argument("--fuse", action="store_true", help="also where that is not the default")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    if DEVICE != "cuda" and not args.miniature:
+        parser.error("full-size models need a CUDA GPU; try --miniature")
+    hardware = apart(torch.cuda.get_device_name) if DEVICE == "cuda" else "no GPU"
+    print(f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as models:
+        for name in args.rows or ROWS:
+            row = ROWS[name]
+            row = dataclasses.replace(
+                row,
+                side=128 if args.miniature else row.side,
+                steps=args.steps or row.steps,
+                train={**row.train, **({"fuse": True} if args.fuse else {})},
+            )
+            model = (MINIATURES if args.miniature else Path(models)) / row.model
+            if not model.exists():
+                apart(write_random_model, row.model, model, DEVICE)
+            with tempfile.TemporaryDirectory() as scratch:
+                try:
+                    print(f"{name}: {row.measure(row, model, Path(scratch))}", flush=True)
+                except (SafelightError, torch.OutOfMemoryError) as error:
+                    print(f"{name}: FAILED. {error}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

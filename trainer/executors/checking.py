@@ -1,0 +1,84 @@
+"""The self-check: no quicker way is used until it has given the gradients of the slower one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..families.base import Batch
+from ..runtime import is_out_of_memory
+from .eager import EagerExecutor
+
+_COMPARED_VALUES = 2**22
+_WEIGHT = 64.0  # lifts float16 gradients clear of underflow, as loss scaling does
+
+
+class Disagreement(Exception):
+    pass
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    gradients: Tensor
+    """Evenly spread over all weights; the whole buffer for forty shapes would fill the host's memory."""
+
+    @classmethod
+    def of(cls, backward: Callable[[Batch], Tensor], batch: Batch, gradients: Tensor) -> Outcome:
+        gradients.zero_()
+        loss = backward(weighted(batch))
+        return cls(loss.cpu(), gradients[:: len(gradients) // _COMPARED_VALUES | 1].to("cpu", copy=True))
+
+    def confirm(self, expected: Outcome, batch: Batch, tolerance: float) -> None:
+        for what, found, wanted in zip(self._fields, self, expected, strict=True):
+            error = float((found - wanted).norm() / wanted.norm())
+            if not error <= tolerance:  # also when it is not a number: a check that proves nothing has failed
+                shape = "×".join(map(str, batch["latents"].shape))
+                raise Disagreement(f"the {what} at shape {shape} came out {error:.1%} different")
+
+
+def weighted(batch: Batch) -> Batch:
+    return {**batch, "weight": torch.tensor(_WEIGHT)}
+
+
+class Failure(NamedTuple):
+    """Not the error itself, whose frames would hold on to the memory that the next attempt needs."""
+
+    reason: str
+    lacks_memory: bool
+
+
+def attempt(work: Callable[[], object]) -> Failure | None:
+    try:
+        work()
+    except Disagreement as error:
+        return Failure(str(error), False)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return Failure("memory ran out", True)
+        first_line = str(error).strip().partition("\n")[0]
+        return Failure(f"{type(error).__name__}: {first_line}", False)
+    return None
+
+
+@contextlib.contextmanager
+def perturbed(executor: EagerExecutor) -> Iterator[None]:
+    """At an adapter's zero start most gradients vanish, and would agree whatever was done to find them."""
+    gradients = executor.gradients.to("cpu", copy=True) if executor.gradients.any() else None
+    small = [p.data for p in executor.parameters if p.detach().square().mean() < 1e-5]
+    originals = [weight.to("cpu", copy=True) for weight in small]
+    generator = torch.Generator().manual_seed(0)
+    for weight in small:
+        weight.add_(torch.randn(weight.shape, generator=generator).to(executor.device), alpha=0.01)
+    try:
+        yield
+    finally:
+        for weight, original in zip(small, originals, strict=True):
+            weight.copy_(original)
+        if gradients is None:
+            executor.gradients.zero_()
+        else:
+            executor.gradients.copy_(gradients)

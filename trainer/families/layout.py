@@ -1,0 +1,91 @@
+"""How a frozen network's linear layers lie in memory: side by side if they read one input, perhaps in float8.
+
+It is settled on the way to the device. Rearranging there would leave holes that a CUDA graph cannot use.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .float8 import Float8Linear
+
+_MOST_JOINED = 24  # bounds what float8 widens at once
+
+
+class Joint(NamedTuple):
+    """Layers of one shape that read one input."""
+
+    paths: tuple[str, ...]
+    whole: nn.Linear
+    """Gives their outputs side by side, and shares their memory."""
+    reads_text: bool
+
+
+def joints_of(network: nn.Module) -> list[Joint]:
+    return vars(network).get("joints", [])
+
+
+def _with_weights(layer: nn.Linear, weights: Mapping[str, Tensor]) -> nn.Linear:
+    tensors = {id(getattr(layer, name)): nn.Parameter(weight, False) for name, weight in weights.items()}
+    twin = copy.deepcopy(layer, tensors)
+    twin.out_features = len(twin.weight)
+    return twin
+
+
+def _joined(layers: Sequence[nn.Linear]) -> nn.Linear:
+    names = [name for name, _ in layers[0].named_parameters()]
+    return _with_weights(layers[0], {name: torch.cat([getattr(x, name) for x in layers]) for name in names})
+
+
+def _split(whole: nn.Linear, count: int) -> Iterator[nn.Linear]:
+    for index in range(count):
+        yield _with_weights(whole, {name: w.chunk(count)[index] for name, w in whole.named_parameters()})
+
+
+def _groups(
+    linears: Mapping[str, nn.Linear], siblings: Iterable[tuple[str, ...]], text_readers: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], bool]]:
+    for ends in siblings:
+        for stem in (path.removesuffix(ends[0]) for path in linears if path.endswith(f".{ends[0]}")):
+            paths = tuple(stem + end for end in ends)
+            if len({path in linears and linears[path].weight.shape for path in paths}) == 1:
+                yield paths, False
+    by_shape = defaultdict(list)
+    for path in (path for path in linears if path.endswith(text_readers)):
+        by_shape[linears[path].weight.shape].append(path)
+    for found in by_shape.values():
+        for start in range(0, len(found), _MOST_JOINED):
+            yield tuple(found[start : start + _MOST_JOINED]), True
+
+
+@torch.no_grad()
+def arrange(
+    network: nn.Module,
+    device: torch.device,
+    siblings: Iterable[tuple[str, ...]],
+    text_readers: tuple[str, ...],
+    *,
+    float8: bool,
+) -> None:
+    """Move the layers that are joined or narrowed to the device. `Family` explains the two lists."""
+    linears = {path: layer for path, layer in network.named_modules() if isinstance(layer, nn.Linear)}
+
+    def placed(path: str, layer: nn.Linear) -> nn.Linear:
+        # The few layers outside the blocks are small, and every value passes through them.
+        narrow = float8 and "transformer_blocks." in path
+        return Float8Linear(layer.to(device)) if narrow else layer.to(device)
+
+    joints = vars(network)["joints"] = []
+    for paths, reads_text in list(_groups(linears, siblings, text_readers)):
+        whole = placed(paths[0], _joined([linears.pop(path) for path in paths]))
+        joints.append(Joint(paths, whole, reads_text))
+        for path, part in zip(paths, _split(whole, len(paths)), strict=True):
+            network.set_submodule(path, part)
+    for path in list(linears):
+        network.set_submodule(path, placed(path, linears.pop(path)))
