@@ -11,6 +11,7 @@ from __future__ import annotations
 import tempfile
 import weakref
 from typing import Any
+from unittest import mock
 
 import torch
 from architectures import build
@@ -61,6 +62,15 @@ class Tally(TorchDispatchMode):
         return outputs
 
 
+def converted(module: torch.nn.Module, convert: Any, recurse: bool = True) -> torch.nn.Module:
+    """What `Module.to` does. Its own way swaps tensors, which fakes do not allow."""
+    for layer in module.modules():
+        for name, weight in layer.named_parameters(recurse=False):
+            if (dtype := convert(weight).dtype) != weight.dtype:
+                setattr(layer, name, torch.nn.Parameter(weight.detach().to(dtype), weight.requires_grad))
+    return module
+
+
 def full_size_family(name: str, kind: str) -> Family:
     dataset = {"path": tempfile.gettempdir(), **({"control": "control"} if kind == "lllite" else {})}
     settings = {"model": {"source": f"miniature:{name}"}, "datasets": [dataset], "method": {"kind": kind}}
@@ -87,8 +97,8 @@ def batch_of(name: str, side: int) -> Batch:
 
 def one_pass(name: str, kind: str, side: int, *, float8: bool, fused: bool, checkpointing: bool) -> Tally:
     family, tally = full_size_family(name, kind), Tally()
-    network = build(name, family.denoiser, "meta").to(torch.bfloat16)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    network = build(name, family.denoiser, "meta").bfloat16()
+    with FakeTensorMode(allow_non_fake_inputs=True), mock.patch("torch.nn.Module._apply", converted):
         fakes = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in network.state_dict().items()}
         network.load_state_dict(fakes, assign=True)
         del fakes

@@ -36,6 +36,14 @@ class ChildFailed(RuntimeError):
         self.log, self.out_of_memory = log, out_of_memory
 
 
+def _torch_settings() -> dict[str, str]:
+    settings = {"TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "compiled")}  # its own is lost at a reboot
+    # Segments that grow leave no holes between weights and buckets. Windows' driver, also in WSL, has none.
+    if sys.platform == "linux" and not {"WSL_DISTRO_NAME", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+        settings["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return settings
+
+
 def start_python(
     module: str, *arguments: str, env: dict[str, str], **options: Any
 ) -> subprocess.Popen[bytes]:
@@ -75,7 +83,7 @@ class Child:
         # Whatever launched this process, the child is a rank only if it is told so here.
         env = {
             **_QUIET,
-            "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "compiled"),  # its own choice is lost at a reboot
+            **_torch_settings(),
             **{name: value for name, value in os.environ.items() if name not in _RANKS},
             **self._env,
         }

@@ -120,14 +120,17 @@ def test_portions_halve_until_they_fit_and_stay_so():
     assert sizes == [9, 4, 2, 2, 2, 2, 1, 2, 1]
 
 
-def test_float8_is_near_the_weights_and_keeps_no_wide_copy_for_the_backward_pass():
+@pytest.mark.parametrize(
+    "backend", [None, pytest.param("aot_eager_decomp_partition", marks=pytest.mark.slow)]
+)
+def test_float8_is_near_the_weights_and_keeps_no_wide_copy_for_the_backward_pass(backend):
     torch.manual_seed(0)
     layer, inputs, kept = torch.nn.Linear(64, 32), torch.randn(5, 64, requires_grad=True), []
     layer.weight.data *= torch.logspace(-4, 4, 32)[:, None]
     layer.weight.data[0] = 0
     narrow = Float8Linear(layer.requires_grad_(False))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        outputs = narrow(inputs)
+        outputs = (torch.compile(narrow, backend=backend) if backend else narrow)(inputs)
     assert sum(tensor.nbytes for tensor in kept) == 32 * 64 + 32 * 4
     widened = narrow(torch.eye(64)).T - narrow(torch.zeros(64, 64)).T
     assert ((widened - layer.weight).norm(dim=1) <= 0.04 * layer.weight.norm(dim=1))[[0, *range(4, 32)]].all()

@@ -110,7 +110,8 @@ def test_forty_buckets_short_batches_long_captions_and_priors_compile_each_block
         prior={"prompt": "a star", "path": "class"},
         train={"steps": None, "epochs": 1, "batch_size": 2, "fuse": True, "compile": True},
     )
-    assert "41 buckets" in stages["bucket"].reason or "40 buckets" in stages["bucket"].reason
+    corpus = project.last.corpus
+    assert {*zip(corpus.column("width"), corpus.column("height"), strict=True)} == set(sizes)
     assert "compiled blocks" in stages["train"].details["ways"]
     assert counter.frame_count == 2 * 2  # for each width: one image, and more
 

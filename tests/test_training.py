@@ -174,6 +174,23 @@ def test_each_objective_setting_reaches_the_loss(filled, setting):
     assert filled.metrics() != plain
 
 
+@pytest.mark.parametrize("optimizer", ["adamw8bit", "prodigy"])
+def test_an_optimizer_that_waits_for_each_tensor_gets_one_and_moves_every_weight(tokened, optimizer):
+    method = {"kind": "pivotal", "tokens": TOKENS, "text_encoders": True, "continue_embeddings": True}
+    tokened.run("text", method=method, train={"optimizer": optimizer, "learning_rate": 0.5})
+    student, syllabus = tokened.learner()
+    for weight in student.weights.values():
+        weight.data.add_(0.01)
+    before = {name: weight.clone() for name, weight in student.weights.items()}
+    student.enter(phase := loop.Phase(0, 1, frozenset(student.method.groups), True), list, 1)
+    student.update(1, syllabus.lessons(phase, 1), 1)
+    assert [len(own.state) for own in student._optimizers.values()] == [1, 1, 1]
+    moved = {name for name, weight in student.weights.items() if not weight.equal(before[name])}
+    assert (
+        moved >= {name for name, weight in student.weights.items() if weight.grad.abs().max() > 1e-6} > set()
+    )
+
+
 def test_textual_inversion_moves_new_rows_in_both_encoders_and_no_old_one(tokened):
     tokened.run("text", method={"kind": "textual_inversion", "tokens": TOKENS}, train={"weight_decay": 0.5})
     student, syllabus = tokened.learner()

@@ -22,15 +22,16 @@ from .families.base import Batch, Family
 from .fusion import fusion_of
 from .job import Workspace
 from .methods import Method
-from .optimizers import STATE_BYTES, learning_rates, make_optimizer
+from .optimizers import STATE_BYTES, attach, learning_rates, make_optimizer
 from .portions import Portions
 from .ranks import Ranks
 from .runtime import Runtime, free_memory
 from .syllabus import Lesson
 from .timeline import Phase
 
-# How far fused or compiled gradients may lie from the plain ones. Half precision rounds differently in each.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.1}
+# How far fused or compiled gradients may lie from the plain ones. Half precision rounds differently in each,
+# and so does the TF32 in which a card convolves float32.
+_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 
 
 class Update(NamedTuple):
@@ -137,11 +138,15 @@ class Learner:
                 if self._average and role not in phase.roles:  # the rest must learn beside what is exported
                     weight.data.copy_(self._average[name])
         self._draws = self.method.regularise(phase.regularised)
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad()
         vars(self).pop("executor", None)  # its graphs must go before the next ones are captured
         free_memory()
-        eager = EagerExecutor(
-            self._loss, [w for role in self._roles for w in self.method.groups[role].values()]
-        )
+        groups = [list(self.method.groups[role].values()) for role in self._roles]
+        eager = EagerExecutor(self._loss, [weight for group in groups for weight in group])
+        sizes = [sum(weight.numel() for weight in group) for group in groups]
+        for role, gradients in zip(self._roles, eager.gradients.split(sizes), strict=True):
+            attach(self._optimizers[role], gradients)
         options = self._options()
         if options.recorder:
             self._workspace.send({"graphs": True})  # if this process now fails, the next one does without

@@ -23,9 +23,8 @@ _EXTRAS = {
 def optimizer_class(name: str) -> Any:
     if name == "adamw":
         return torch.optim.AdamW
-    if (
-        name == "adafactor"
-    ):  # torch's own scales its steps by the weights' size, and an adapter starts at zero
+    if name == "adafactor":
+        # torch's own scales its steps by the weights' size, and an adapter starts at zero.
         return importlib.import_module("transformers.optimization").Adafactor
     module, attribute, extra = _EXTRAS[name]
     try:
@@ -43,6 +42,20 @@ def learning_rates(recipe: Recipe) -> dict[str, float]:
     }
 
 
+def _joined(parameters: list[nn.Parameter]) -> nn.Parameter:
+    """One that the others become views of."""
+    whole = nn.Parameter(nn.utils.parameters_to_vector(parameters).detach())
+    nn.utils.vector_to_parameters(whole.data, parameters)
+    return whole
+
+
+def attach(optimizer: torch.optim.Optimizer, gradients: Tensor) -> None:
+    """Have it step by `gradients`, which are those of all its weights, flat and in their order."""
+    parameters = optimizer.param_groups[0]["params"]
+    for parameter, part in zip(parameters, gradients.split([p.numel() for p in parameters]), strict=True):
+        parameter.grad = part.view_as(parameter)
+
+
 def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     """Each role has its own, so that one which is frozen gets no step and no decay."""
     name = recipe.train.optimizer
@@ -51,6 +64,8 @@ def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) ->
         "adafactor": {"relative_step": False, "scale_parameter": False},
         "prodigy": {"use_bias_correction": True, "safeguard_warmup": True},
     }.get(name, {})
+    if name in _EXTRAS and not recipe.method.trains_base:
+        parameters = [_joined(parameters)]  # these wait for the device after each tensor, and SDXL has 1,444
     rate, decay = learning_rates(recipe)[role], recipe.train.weight_decay
     return optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)
 

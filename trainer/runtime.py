@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ GIB = 2**30
 _CONTEXT = 0.8 * GIB  # an allowance for what the driver, its libraries and graphs hold outside torch's count
 _HEADROOM = 0.25 * GIB  # of which this much may be taken after the start
 _MOST_AT_ONCE = 16
+# cuDNN tries one plan after another as each runs out of memory, and then says only that it found none.
+_LACK = re.compile("out of memory|unable to find an engine|ALLOC(ATION)?_FAILED")
 
 
 @dataclass(frozen=True)
@@ -135,4 +138,4 @@ def free_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_LACK.search(str(error)))

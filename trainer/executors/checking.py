@@ -14,11 +14,15 @@ from ..runtime import is_out_of_memory
 from .eager import EagerExecutor
 
 _COMPARED_VALUES = 2**22
-_WEIGHT = 64.0  # lifts float16 gradients clear of underflow, as loss scaling does
+_WEIGHT = 1024.0  # lifts float16 gradients clear of underflow, as loss scaling does
 
 
 class Disagreement(Exception):
     pass
+
+
+class Spoilt(RuntimeError):
+    """The device was left in a state that only a new process mends."""
 
 
 class Outcome(NamedTuple):
@@ -54,6 +58,8 @@ class Failure(NamedTuple):
 def attempt(work: Callable[[], object]) -> Failure | None:
     try:
         work()
+    except Spoilt:
+        raise
     except Disagreement as error:
         return Failure(str(error), False)
     except Exception as error:

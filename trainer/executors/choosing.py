@@ -157,6 +157,7 @@ class Choice:
         def check() -> None:
             eager.shortcuts = []
             expected = [Outcome.of(eager.backward, batch, self.gradients) for batch in batches]
+            free_memory()  # or its lasting buffers would pin the memory that those passes left
             eager.shortcuts = [*kept, make()]
             for batch, outcome in zip(batches, expected, strict=True):
                 Outcome.of(eager.backward, batch, self.gradients).confirm(

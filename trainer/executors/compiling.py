@@ -25,9 +25,9 @@ class CompiledBlocks:
     name = "compiled blocks"
 
     def __init__(self, denoiser: Any, shapes: int) -> None:
-        """With one shape they are compiled for that alone, and once more, for any, if another comes."""
+        """With one shape they are compiled for that alone, which is quicker."""
         blocks = [block for block in denoiser.modules() if type(block).__name__ in denoiser._repeated_blocks]
-        dynamic = shapes > 1 or None
+        dynamic = shapes > 1
         self._forwards = [(b, torch.compile(b.forward, dynamic=dynamic, backend=BACKEND)) for b in blocks]
 
     @contextlib.contextmanager

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..families.base import Batch
 from ..runtime import free_memory
-from .checking import Outcome, attempt, perturbed, weighted
+from .checking import Outcome, Spoilt, attempt, perturbed, weighted
 from .eager import EagerExecutor
 
 _TOLERANCE = 0.03  # attention's backward pass is not deterministic, and differs by about 0.003 in bfloat16
@@ -46,9 +46,14 @@ class CudaRecorder:
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        # The loader's thread goes on pinning memory, which would otherwise spoil the capture.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            work()
+        try:
+            # The loader's thread goes on pinning memory, which would otherwise spoil the capture.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                work()
+        except Exception as error:
+            if torch.cuda.current_stream() == self._stream:  # ending the capture failed too
+                raise Spoilt(f"a capture could not be ended: {error}") from error
+            raise
         return graph.replay
 
 

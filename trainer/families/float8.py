@@ -24,7 +24,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient @ _widened(*ctx.saved_tensors), None, None, None
+        # Transposed, or the compiler would see the forward pass's widening again, and keep its result.
+        weight, scale = ctx.saved_tensors
+        return gradient @ _widened(weight.T, scale.T).T, None, None, None
 
 
 class Float8Linear(nn.Linear):

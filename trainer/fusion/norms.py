@@ -22,5 +22,5 @@ class _Uncast(nn.Module):
 
 def fuse_norms(fusion: Fusion, network: nn.Module) -> None:
     for path, layer in network.named_modules():
-        if fusion.dtype != torch.float32 and type(layer) in (nn.LayerNorm, nn.GroupNorm):
+        if fusion.dtype != torch.float32 and type(layer) in (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm):
             fusion.swap(network, path, _Uncast(layer, fusion.dtype))
