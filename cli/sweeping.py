@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ..configs import Recipe, SafelightError, UserError, load_recipe
 from ..store.keys import key_of
+from ..store.results import Store
+from ..store.sweeps import note_sweep
 from ..tasks.reports import Outcome, observer
 from ..tasks.scores import SCORES
 from .running import flow_session
@@ -16,6 +19,14 @@ from .terminal import Display, err, out, say, table
 
 _LOWER_IS_BETTER = ("validation_loss", "copying", "class_drift")
 _MOST_RUNS = 256
+
+
+class _Variant(NamedTuple):
+    settings: list[str]
+    """What sets it apart."""
+    recipe: Recipe
+    origin: str
+    """The name of the recipe that it varies."""
 
 
 def split_values(text: str) -> list[str]:
@@ -30,17 +41,15 @@ def split_values(text: str) -> list[str]:
     return list(dict.fromkeys(value.strip() for value in values))
 
 
-def _variants(location: str, overrides: Sequence[str]) -> list[tuple[list[str], Recipe]]:
-    """What sets each apart, and its recipe. All are checked before any runs."""
-    choices = [
-        [f"{name}{sign}{v}" for v in split_values(text)]
-        for name, sign, text in (o.partition("=") for o in overrides)
-    ]
+def _variants(location: str, overrides: Sequence[str]) -> list[_Variant]:
+    """All are checked before any runs."""
+    assignments = (override.partition("=") for override in overrides)
+    choices = [[name + sign + value for value in split_values(text)] for name, sign, text in assignments]
     combinations = list(itertools.islice(itertools.product(*choices), _MOST_RUNS + 1))
     if not 1 < len(combinations) <= _MOST_RUNS:
         raise UserError(
-            f"A sweep has 2 to {_MOST_RUNS} runs. List values with commas: --set "
-            f"train.learning_rate=1e-4,3e-4"
+            f"A sweep has 2 to {_MOST_RUNS} runs. "
+            "List values with commas: --set train.learning_rate=1e-4,3e-4"
         )
     variants = []
     for chosen in combinations:
@@ -49,52 +58,44 @@ def _variants(location: str, overrides: Sequence[str]) -> list[tuple[list[str], 
         export = recipe.export.model_copy(update={"to": f"{recipe.export.to}/sweep/{tag}"})
         varied = [setting for setting, among in zip(chosen, choices, strict=True) if len(among) > 1]
         names = {"name": f"{recipe.name}-{tag}", "compare_with": recipe.compare_with or recipe.name}
-        variants.append((varied, recipe.model_copy(update={**names, "export": export})))
+        variants.append(_Variant(varied, recipe.model_copy(update={**names, "export": export}), recipe.name))
     return variants
 
 
-def sweep(location: str, overrides: Sequence[str], score: str, answer: dict[str, Any]) -> None:
-    if score not in SCORES:
-        raise UserError(f"--rank-by: there is no score {score!r}. Choose from {', '.join(SCORES)}.")
-    variants = _variants(location, overrides)
-    runs: list[dict[str, Any]] = answer.setdefault("runs", [])
-    with flow_session() as finetune:
-        for number, (settings, recipe) in enumerate(variants, 1):
-            say(f"Run {number} of {len(variants)}: {' '.join(settings)}", "bold", err)
-            error = None
-            with Display() as display:
-                observer.set(display)
-                try:
-                    finetune(recipe)
-                except Exception as raised:
-                    say(error := str(raised), "red", err)
-            outcome = display.outcome or Outcome()
-            judgement = outcome.evaluation
-            scores = judgement.scores[f"step-{judgement.checkpoint}"] if judgement else {}
-            found = {
-                "checkpoint": judgement and judgement.checkpoint,
-                "scores": scores,
-                "exports": outcome.exports,
-            }
-            states = {stage.name: stage.state for stage in outcome.stages}
-            runs.append(
-                {
-                    "settings": settings,
-                    "status": outcome.status,
-                    "error": error,
-                    "states": states,
-                    "folder": recipe.export.to,
-                    **found,
-                }
-            )
+def _run(finetune: Callable[[Recipe], Outcome], variant: _Variant, names: Sequence[str]) -> dict[str, Any]:
+    """A failure is part of the answer. `names` are those of all the sweep's variants."""
+    error = None
+    with Display() as display:
+        observer.set(display)
+        try:
+            finetune(variant.recipe)
+        except Exception as raised:
+            say(error := str(raised), "red", err)
+        finally:
+            # Only the run can make the store. A record that is lost only makes `gc` keep more.
+            with contextlib.suppress(Exception):
+                if display.outcome and (store := Store(variant.recipe.store)).exists:
+                    note_sweep(store, variant.origin, names)
+    outcome = display.outcome or Outcome()
+    judgement = outcome.evaluation
+    return {
+        "settings": variant.settings,
+        "status": outcome.status,
+        "error": error,
+        "states": {stage.name: stage.state for stage in outcome.stages},
+        "folder": variant.recipe.export.to,
+        "checkpoint": judgement and judgement.checkpoint,
+        "scores": judgement.scores[f"step-{judgement.checkpoint}"] if judgement else {},
+        "exports": outcome.exports,
+    }
+
+
+def _standing(run: dict[str, Any], score: str) -> tuple[bool, bool, float]:
     sign = 1 if score in _LOWER_IS_BETTER else -1
-    runs.sort(
-        key=lambda run: (
-            run["status"] != "done",
-            score not in run["scores"],
-            sign * run["scores"].get(score, 0),
-        )
-    )
+    return run["status"] != "done", score not in run["scores"], sign * run["scores"].get(score, 0)
+
+
+def _show(runs: Sequence[dict[str, Any]], score: str) -> None:
     rows = [
         (
             rank if run["status"] == "done" else "",
@@ -106,6 +107,20 @@ def sweep(location: str, overrides: Sequence[str], score: str, answer: dict[str,
         for rank, run in enumerate(runs, 1)
     ]
     out.print(table(("", "Settings", score, "Step", "Files"), rows, (score, "Step")))
+
+
+def sweep(location: str, overrides: Sequence[str], score: str, answer: dict[str, Any]) -> None:
+    if score not in SCORES:
+        raise UserError(f"--rank-by: there is no score {score!r}. Choose from {', '.join(SCORES)}.")
+    variants = _variants(location, overrides)
+    names = [variant.recipe.name for variant in variants]
+    runs: list[dict[str, Any]] = answer.setdefault("runs", [])
+    with flow_session() as finetune:
+        for number, variant in enumerate(variants, 1):
+            say(f"Run {number} of {len(variants)}: {' '.join(variant.settings)}", "bold", err)
+            runs.append(_run(finetune, variant, names))
+    runs.sort(key=lambda run: _standing(run, score))
+    _show(runs, score)
     if runs[0]["status"] != "done":
         raise SafelightError("Every run of the sweep failed.")
     answer["status"] = "done"

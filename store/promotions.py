@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 from ..configs.errors import SafelightError
 from .keys import key_of
 from .results import Store
+
+
+def pointer_file(name: str) -> str:
+    return f"promoted/{key_of(name)}.json"
 
 
 def _read(store: Store, file: str) -> dict[str, Any] | None:
@@ -23,9 +27,10 @@ def _read(store: Store, file: str) -> dict[str, Any] | None:
         ) from None
 
 
-def recent_versions(store: Store, keep: int) -> Iterator[dict[str, Any]]:
-    """Every recipe's published version, and the `keep` before it that one can go back to."""
-    for file in store.folder.walk("promoted", skip=lambda name: name.startswith(".")):
+def recent_versions(store: Store, keep: int, without: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Each published version and the `keep` before it, but for those of the recipes named in `without`."""
+    files = store.folder.walk("promoted", skip=lambda name: name.startswith("."))
+    for file in files.keys() - set(map(pointer_file, without)):
         pointer = _read(store, file) or {"versions": []}
         for version in pointer["versions"]:
             if version["version"] >= pointer["current"] - keep:
@@ -34,7 +39,7 @@ def recent_versions(store: Store, keep: int) -> Iterator[dict[str, Any]]:
 
 class Promotions:
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._file = store, f"promoted/{key_of(name)}.json"
+        self._store, self._file = store, pointer_file(name)
         self._pointer = _read(store, self._file) or {"name": name, "current": 0, "versions": []}
 
     @property

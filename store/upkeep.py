@@ -6,13 +6,14 @@ import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from .journal import is_live, records
 from .packs import ItemCache
-from .promotions import recent_versions
+from .promotions import pointer_file, recent_versions
 from .results import Store, is_manifest
+from .sweeps import old_sweeps
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,14 @@ def _files(store: Store, under: str, depth: int) -> list[str]:
     return [name for name in store.folder.walk(under) if name.count("/") == depth - 1]
 
 
-def _wanted(store: Store, keep: int) -> tuple[set[str], set[str]]:
-    """The files, and the whole folders, that kept runs and live runs need."""
+def _wanted(store: Store, keep: int, dropped: Collection[str]) -> tuple[set[str], set[str]]:
+    """The files, and the whole folders, that kept runs and live runs need. `dropped` recipes need none."""
     files: set[str] = set()
     folders: set[str] = set()
     seen: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
     for name, record in records(store):
+        if record["name"] in dropped:
+            continue
         live = kept = is_live(record)
         # Runs that found everything cached, ended early or failed do not push out a finished one.
         for stage, entry in record["stages"].items():
@@ -72,10 +75,9 @@ def _wanted(store: Store, keep: int) -> tuple[set[str], set[str]]:
                 folders.update(entry["claims"])
             if result := store.latest(stage, entry["key"]):
                 files.update([result.manifest, *result.needs])
-    for version in recent_versions(store, keep):
-        for result in filter(
-            None, (store.latest("export", version["export"]), store.manifest(version["checkpoint"]))
-        ):
+    for version in recent_versions(store, keep, without=dropped):
+        published = store.latest("export", version["export"]), store.manifest(version["checkpoint"])
+        for result in filter(None, published):
             files.update([result.manifest, *result.needs])
     return files, folders
 
@@ -85,10 +87,16 @@ def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     listing = {}
     for under in ("results", "packs", "runs", "scratch", "leases"):
         listing.update(store.folder.walk(under))
-    files, folders = _wanted(store, keep)
-    if any(is_live(record) for _, record in records(store)):
-        folders.update(["scratch", "leases"])
     recent = time.time() - grace_seconds
+    live = {record["name"] for _, record in records(store) if is_live(record)}
+    sweeps, variants = old_sweeps(store, keep, recent)
+    variants -= live
+    for name in (*sweeps, *map(pointer_file, variants)):
+        if stat := store.folder.stat(name):
+            listing[name] = stat
+    files, folders = _wanted(store, keep, variants)
+    if live:
+        folders.update(["scratch", "leases"])
     units = {_unit(name) for name in files}
     units.update(_unit(name) for name, stat in listing.items() if stat.modified > recent)
     prefixes = tuple(f"{folder}/" for folder in folders)
@@ -105,9 +113,17 @@ def _unit(name: str) -> str:
     return "/".join([*folders, last.partition(".")[0] or last])
 
 
+def _turn(name: str) -> int:
+    """An interruption must leave nothing that points at a deleted file, nor a variant without its sweep."""
+    if name.startswith("promoted/"):
+        return 0
+    if is_manifest(name) or name.endswith(".arrow"):
+        return 1
+    return 3 if name.startswith("sweeps/") else 2
+
+
 def delete(store: Store, names: Iterable[str]) -> None:
-    # Manifests and indexes first: an interruption must not leave one that points at nothing.
-    for name in sorted(names, key=lambda name: not (is_manifest(name) or name.endswith(".arrow"))):
+    for name in sorted(names, key=_turn):
         store.folder.remove(name)
         store.digests.forget(store.folder.location(name))
         if store.folder.is_local:

@@ -1,11 +1,13 @@
+import contextlib
 import json
 import os
 import time
 
 import numpy as np
 import pytest
-from project import flip_byte
+from project import InProcess, flip_byte
 
+from safelight.cli import sweeping
 from safelight.configs import UserError
 from safelight.configs.errors import Stale, Stopped
 from safelight.store import upkeep
@@ -14,7 +16,9 @@ from safelight.store.keys import changes, key_of
 from safelight.store.packs import ItemCache, ItemReader
 from safelight.store.promotions import Promotions
 from safelight.store.results import Store
-from safelight.tasks.reports import Observer
+from safelight.tasks.pipeline import execute
+from safelight.tasks.reports import Observer, observer
+from safelight.tasks.run import Run
 
 
 def collect(project, keep=1, grace_seconds=0):
@@ -146,6 +150,38 @@ def test_gc_spares_a_live_run(filled):
         "checkp",
         "export",
     ]  # published
+
+
+def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monkeypatch):
+    def finetune(recipe):
+        run = Run(recipe, observer.get())
+        run.child = InProcess()
+        return execute(run)
+
+    def sweep(seeds):
+        """The state of each variant's training."""
+        sweeping.sweep(str(filled.write()), [f"seed={seeds}"], "validation_loss", answer := {})
+        return {run["settings"][0]: run["states"]["train"] for run in answer["runs"]}
+
+    def count(pattern):
+        return len(list(filled.store.glob(pattern)))
+
+    monkeypatch.setattr(sweeping, "flow_session", lambda: contextlib.nullcontext(finetune))
+    filled.set(train={"steps": 1}, export={"formats": ["kohya"]})
+    filled.run()
+    for seeds in ("1,2", "2,3", "2,3"):
+        sweep(seeds)
+    collect(filled, keep=2)  # the repeated sweep counts once
+    assert count("promoted/*") == count("results/export/*") == 4
+    assert not collect(filled, keep=0, grace_seconds=3600)
+    collect(filled, keep=1)
+    assert count("promoted/*") == count("results/export/*") == count("results/checkpoint-*") == 3
+    assert len(list(filled.root.glob("out/sweep/*/*.safetensors"))) == 3
+    assert not upkeep.verify(Store(str(filled.store))).problems
+    assert not filled.run().having("ran")
+    assert sweep("1,2") == {"seed=1": "ran", "seed=2": "cached"}
+    collect(filled, keep=0)
+    assert (count("promoted/*"), count("results/export/*"), count("sweeps/*")) == (1, 1, 0)
 
 
 def test_going_back_passes_over_a_withdrawn_version(tmp_path):
