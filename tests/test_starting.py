@@ -191,6 +191,15 @@ def test_a_training_file_with_its_dataset_and_prompts(project, imported):
     assert set(answer["unsupported"]) == {"keep_tokens = 2", "random_crop", "ss in a sample prompt"}
 
 
+def test_a_zero_that_differs_from_the_default_is_carried_over(project, imported):
+    options = {"pretrained_model_name_or_path": "a/b", "train_data_dir": "img", "reg_data_dir": "reg"}
+    zeros = dict.fromkeys(["max_grad_norm", "prior_loss_weight", "min_snr_gamma"], 0)
+    (project.root / "train.json").write_text(json.dumps(options | zeros))
+    settings, answer = imported("train.json")
+    assert (settings["train"]["max_grad_norm"], settings["prior"]["weight"]) == (0, 0)
+    assert answer["not_needed"] == {"min_snr_gamma": "it is off"}
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

@@ -8,6 +8,9 @@ from typing import Any
 
 from .options import flag
 
+# For the others, 0 is how GUIs write that an option is switched off.
+_TAKE_ZERO = ("seed", "train.max_grad_norm", "prior.weight")
+
 
 @dataclass
 class Ledger:
@@ -29,7 +32,7 @@ class Ledger:
         if option not in self.options:
             return
         given = self.options.pop(option)
-        if given in (False, "", None) and setting != "seed":  # as GUIs write what is switched off; 0 too
+        if given is False or given in ("", None) or (given == 0 and setting not in _TAKE_ZERO):
             self.not_needed[option] = "it is off"
             return
         try:
@@ -37,7 +40,7 @@ class Ledger:
         except (KeyError, ValueError, TypeError, OverflowError):
             self.unsupported[option] = f"the value {given!r} has no equivalent"
             return
-        if value == 0 and not isinstance(value, bool) and setting not in ("seed", "train.max_grad_norm"):
+        if value == 0 and not isinstance(value, bool) and setting not in _TAKE_ZERO:
             self.not_needed[option] = "it is off"
         else:
             self.put(setting, value)
