@@ -37,7 +37,7 @@ def _message(error: BaseException) -> str:
             f"A file could not be written ({error}). Make room, for instance with `safelight "
             f"gc`, and run the same command again."
         )
-    return f"{error or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
+    return f"{str(error) or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
 
 
 @contextlib.contextmanager

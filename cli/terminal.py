@@ -41,7 +41,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], right: Sequenc
 
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.5:  # or it would be rounded to 1e+03
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"

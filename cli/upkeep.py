@@ -26,9 +26,8 @@ def open_store(location: str, overrides: Sequence[str]) -> Store:
 
 def verify_store(store: Store, repair: bool, answer: dict[str, Any]) -> None:
     verdict = upkeep.verify(store, repair=repair)
-    problems = [
-        dict(zip(("path", "message"), problem.split(" ", 1), strict=True)) for problem in verdict.problems
-    ]
+    parts = (problem.rpartition(" is ") for problem in verdict.problems)
+    problems = [{"path": path, "message": f"is {how}"} for path, _, how in parts]
     answer.update(
         status="repaired" if problems else "whole",
         results=verdict.results,

@@ -38,8 +38,8 @@ def verify(store: Store, *, repair: bool = False) -> Verdict:
     for key_folder, name in newest.items():
         result = store.manifest(name)
         damage = store.damage(result) if result else [f"{name} is damaged"]
-        told = {problem.partition(" is ")[0] for problem in problems}
-        problems += [problem for problem in damage if problem.partition(" is ")[0] not in told]
+        told = {problem.rpartition(" is ")[0] for problem in problems}
+        problems += [problem for problem in damage if problem.rpartition(" is ")[0] not in told]
         if damage and repair:
             for file in sorted(store.folder.walk(key_folder), key=lambda file: not is_manifest(file)):
                 store.folder.remove(file)

@@ -8,6 +8,7 @@ import pytest
 from project import InProcess, flip_byte
 
 from safelight.cli import sweeping
+from safelight.cli.upkeep import verify_store
 from safelight.configs import UserError
 from safelight.configs.errors import Stale, Stopped
 from safelight.store import upkeep
@@ -110,6 +111,16 @@ def test_verify_names_damage_and_repairs_it(filled):
     assert pack.name in filled.cli("verify", "recipe.toml", "--repair").stdout
     assert filled.json("verify", "recipe.toml")["problems"] == []
     assert filled.run("text").counts("latents") == (1, 3)
+
+
+def test_verify_gives_a_whole_path_that_has_spaces(tmp_path):
+    store = Store(str(tmp_path))
+    with store.draft() as draft:
+        (draft.folder / "this is my dog.md").write_text("x")
+        result = store.publish("export", "key", {}, draft)
+    flip_byte(tmp_path / (path := f"{result.folder}/this is my dog.md"))
+    verify_store(store, True, answer := {})
+    assert answer["problems"] == [{"path": path, "message": "is damaged"}]
 
 
 def test_gc_deletes_old_runs_and_spares_the_kept_one(filled):
