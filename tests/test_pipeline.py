@@ -4,6 +4,8 @@ import pytest
 from project import same
 
 from safelight.configs import UserError
+from safelight.data.entries import LatentKeys
+from safelight.store.keys import key_of
 
 
 def test_each_change_reruns_what_follows_it_and_says_why(filled):
@@ -77,4 +79,23 @@ def test_known_keys(project):
         "latents": "2b442d64ec3951d594f7565617e2fbdb",
         "text": "994fe224941d0042bd1c2080a97eaa2d",
         "train": "aba58063a60692abce3de757ab4603d0",
+    }
+
+
+@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize("mask", ["masks", "alpha"])
+def test_latent_keys_are_the_hashes_of_canonical_json(project, mask, flip):
+    project.add_image("a.png", 0, "a star", (100, 70))
+    project.add_image("../masks/a.png", 1, size=(100, 70))
+    project.add_controls()
+    run = project.open(planning=True, method={"kind": "lllite"}, dataset={"mask": mask})
+    keys, (example,) = LatentKeys(run.recipe, {"vae": "digest"}), run.corpus
+    item = example.item._replace(control_orientation=6, mask_orientation=3)
+    sources = {
+        "image": [item.image],
+        "control": [item.control, "6"],
+        "mask": ["alpha", item.image] if mask == "alpha" else [item.mask, "3"],
+    }
+    assert keys.of(example._replace(item=item), flip) == {
+        role: key_of([keys.space, role, source, example.geometry, flip]) for role, source in sources.items()
     }
