@@ -191,6 +191,15 @@ def test_a_training_file_with_its_dataset_and_prompts(project, imported):
     assert set(answer["unsupported"]) == {"keep_tokens = 2", "random_crop", "ss in a sample prompt"}
 
 
+def test_a_rate_and_a_weight_that_are_used_are_listed_as_carried_over(imported):
+    _, answer = imported(
+        "train_network.py --pretrained_model_name_or_path a/b --train_data_dir img --reg_data_dir reg "
+        "--text_encoder_lr 5e-5 --prior_loss_weight 0.5"
+    )
+    assert {"text_encoder_lr", "prior_loss_weight"} <= answer["carried_over"].keys()
+    assert not answer["not_needed"]
+
+
 def test_a_zero_that_differs_from_the_default_is_carried_over(project, imported):
     options = {"pretrained_model_name_or_path": "a/b", "train_data_dir": "img", "reg_data_dir": "reg"}
     zeros = dict.fromkeys(["max_grad_norm", "prior_loss_weight", "min_snr_gamma"], 0)

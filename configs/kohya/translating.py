@@ -79,7 +79,8 @@ def _method(ledger: Ledger, kind: str, is_flux: bool) -> None:
     for option in ("text_encoder_lr", "learning_rate_te", "learning_rate_te1"):
         if trains_text:
             ledger.carry(option, "method.text_encoder_learning_rate", float)
-        ledger.skip(option, "the text encoders are not trained")
+        else:
+            ledger.skip(option, "the text encoders are not trained")
     if trains_text:
         ledger.put("method.text_encoders", True)
         if "unet_lr" in ledger.options and "learning_rate" in ledger.options:
@@ -142,7 +143,8 @@ def translate(script: str, options: dict[str, Any], launcher: list[str], find: F
     ledger.carry("clip_skip", "captions.clip_skip", whole)
     if "prior" in ledger.settings:  # sd-scripts takes one mean over both kinds of image, to the same ratio
         ledger.carry("prior_loss_weight", "prior.weight", float)
-    ledger.skip("prior_loss_weight", "there are no class images")
+    else:
+        ledger.skip("prior_loss_weight", "there are no class images")
     for option, (setting, convert) in CARRIED.items():
         ledger.carry(option, setting, convert)
     for winner, loser, option in (
