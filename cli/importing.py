@@ -12,6 +12,7 @@ from typing import Any
 import tomli_w
 
 from ..configs import UserError, load_recipe
+from ..configs.data import ALPHA
 from ..configs.kohya import reading
 from ..configs.kohya.options import location
 from ..configs.kohya.translating import translate
@@ -47,7 +48,7 @@ def _rebased(value: Any, folder: Path, name: str = "") -> Any:
         return [_rebased(item, folder) for item in value]
     if (
         name not in _LOCATIONS
-        or value == "alpha"
+        or value == ALPHA
         or is_url(value)
         or re.match(r"/|~|[a-zA-Z]:/|miniature:", value)
     ):

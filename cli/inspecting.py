@@ -8,10 +8,12 @@ from typing import Any
 from ..configs import Recipe, UserError
 from ..tasks.inspection import inspect
 from ..tasks.run import Run
-from ..tasks.scan import check_data
+from ..tasks.scan import check_data, problem_line
 from .terminal import Display, out, say, table
 
-_SHOWN_ITEMS, _SHOWN_CAPTION, _BAR = 50, 160, 30
+_SHOWN_ITEMS = 50
+_SHOWN_CAPTION = 160
+_BAR = 30
 
 
 def inspect_recipe(recipe: Recipe, previews: Path | None, answer: dict[str, Any], *, quiet: bool) -> None:
@@ -21,16 +23,20 @@ def inspect_recipe(recipe: Recipe, previews: Path | None, answer: dict[str, Any]
         answer.update(inspect(run, previews), status="done")
     if not quiet and (answer["items"] or answer["problems"]):
         _show(answer)
-    if not answer["items"]:
-        check_data(run)
-        answer["refusal"] = "No image fits a bucket."
-        say(f"A run would be refused. {answer['refusal']}", "red")
-        return
+    if refusal := _refusal(run, has_items=bool(answer["items"])):
+        answer["refusal"] = refusal
+        say(f"A run would be refused. {refusal}", "red")
+
+
+def _refusal(run: Run, *, has_items: bool) -> str | None:
+    """Why a run would be refused. With no item to show, a fault in the data fails this command too."""
     try:
         check_data(run)
     except UserError as error:
-        answer["refusal"] = str(error).partition("\n")[0].replace("; `safelight inspect` lists them all", "")
-        say(f"A run would be refused. {answer['refusal']}", "red")
+        if not has_items:
+            raise
+        return str(error).partition("\n")[0].replace("; `safelight inspect` lists them all", "")
+    return None if has_items else "No image fits a bucket."
 
 
 def _size(size: list[int]) -> str:
@@ -68,6 +74,6 @@ def _show(found: dict[str, Any]) -> None:
         )
     say(f"\nProblems: {len(found['problems']):,}" if found["problems"] else "No problems.", "bold")
     for problem in found["problems"]:
-        say(f"{problem['path']} {problem['message']}{' (skipped)' if problem['skipped'] else ''}", "yellow")
+        say(problem_line(problem), "yellow")
     if found["contact_sheet"]:
         say(f"\nContact sheet: {found['contact_sheet']}")

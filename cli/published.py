@@ -33,21 +33,22 @@ def show_report(recipe: Recipe, copy: Path | None, browse: bool, answer: dict[st
 
 
 def promote(recipe: Recipe, version: int | None, back: bool, answer: dict[str, Any]) -> None:
-    current = Promotions(Store(recipe.store), recipe.name).current
-    if current is None:
+    promotions = Promotions(Store(recipe.store), recipe.name)
+    if promotions.current is None:
         raise UserError(f"{recipe.name} has not been published yet. Run the recipe.")
     if back and version is not None:
         raise UserError("--back and --to cannot go together. Keep one.")
-    if back and (version := Promotions(Store(recipe.store), recipe.name).previous()) is None:
+    if back and (version := promotions.previous()) is None:
         raise UserError(f"{recipe.name} has no earlier version to go back to.")
     if version is not None:
         publish_version(recipe, version)
-    promotions = Promotions(Store(recipe.store), recipe.name)
+        promotions = Promotions(Store(recipe.store), recipe.name)
+    assert promotions.current
     versions = [
         {**v, "scores": {n: overall(n, values) for n, values in v["scores"].items()}}
         for v in promotions.versions
     ]
-    answer.update(status="done", current=(promotions.current or current)["version"], versions=versions)
+    answer.update(status="done", current=promotions.current["version"], versions=versions)
     rows = [
         (
             v["version"],

@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 
 from .section import Count, Location, Precision, Section, Share, Side
 
+ALPHA = "alpha"  # in place of a folder of masks: each image's own transparency
+
 
 class Columns(Section):
     """Column names in a table, or member suffixes in a tar. The usual names are found without this."""

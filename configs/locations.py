@@ -7,13 +7,14 @@ import posixpath
 import re
 from typing import Any
 
+from .data import ALPHA
 from .errors import UserError
 from .recipe import Recipe
 
+PICKLES = (".ckpt", ".bin", ".pt", ".pth")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _CREDENTIALS = re.compile(r"://[^/@]*:[^@]*@|://[^?]*\?.*(sig|token|key|credential)", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_WEIGHT_SUFFIXES = (".safetensors", ".ckpt", ".bin", ".pt", ".pth")
 
 
 def is_url(location: str) -> bool:
@@ -62,7 +63,7 @@ def _names_a_model(source: str, base: str) -> bool:
     if source.startswith("miniature:"):
         return True
     on_disk = not is_url(base) and os.path.exists(os.path.join(base, source))
-    return is_hub_id(source) and not on_disk and not source.endswith(_WEIGHT_SUFFIXES)
+    return is_hub_id(source) and not on_disk and not source.endswith((".safetensors", *PICKLES))
 
 
 def anchored(recipe: Recipe, base: str) -> Recipe:
@@ -82,7 +83,7 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
         if name in ("source", "vae", "configs") and not _names_a_model(source, base):
             anchor(settings["model"], "model.", name)
     for index, dataset in enumerate(settings["datasets"]):
-        mask = () if dataset.get("mask") == "alpha" else ("mask",)
+        mask = () if dataset.get("mask") == ALPHA else ("mask",)
         anchor(dataset, f"datasets.{index}.", "path", "images", "control", *mask)
     for name, source in settings.get("evaluate", {}).items():
         if name.endswith("_model") and not _names_a_model(source, base):

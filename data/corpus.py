@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..store.keys import digest, seed_of
-from .captions import cached_variants
+from .captions import cached_variants, triggered
 from .images import Geometry
 from .items import Item
 from .order import BatchOrder, Epoch
@@ -148,15 +148,19 @@ class Corpus:
         return math.ceil(epochs * self.epoch.batches / self._recipe.train.accumulation)
 
 
-def distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:
+def _distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:
     """Each caption once, with whether it is a class image's."""
     names = ("caption", "is_class")
     return _rows(items.select(names).group_by(names, use_threads=False).aggregate([]), names)
 
 
+def triggered_captions(items: pa.Table, recipe: Recipe) -> Iterator[str]:
+    return (triggered(text, recipe.captions, is_class) for text, is_class in _distinct_captions(items))
+
+
 def texts_to_cache(items: pa.Table, recipe: Recipe) -> list[str]:
     """The empty caption is always among them: dropout uses it, and it pads a short caption's chunks."""
     texts = {""}
-    for caption, is_class in distinct_captions(items):
+    for caption, is_class in _distinct_captions(items):
         texts |= cached_variants(caption, recipe.captions, is_class)
     return sorted(texts)

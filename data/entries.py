@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ..configs.data import ALPHA
 from ..configs.errors import Stale
 from ..configs.locations import is_url
 from ..configs.recipe import Recipe
 from ..store.keys import digest, key_of
 from . import images
 from .corpus import Example
-from .items import ALPHA
 from .models.description import BaseModelInfo
 from .models.tokens import CHUNK, Tokenizers, tokenizer_digest, tokenizers_of
 from .readers.source import Blob, Source

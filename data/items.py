@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from ..configs.data import ALPHA
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
 from ..configs.text import composed, tidy
@@ -18,7 +19,6 @@ from .readers.source import Blob, Record, Source, Unusable, is_image, split_suff
 
 MAX_CAPTION_CHARACTERS = 20_000
 _SHAPE_TOLERANCE = 0.02
-ALPHA = "alpha"
 
 
 class Item(NamedTuple):

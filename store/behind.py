@@ -1,8 +1,10 @@
-"""Writing on another thread, while the caller goes on with its work."""
+"""Writing on other threads, while the caller goes on with its work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 
@@ -22,3 +24,22 @@ class Behind:
         running, self._running = self._running, None
         if running:
             running.result()
+
+
+@contextlib.contextmanager
+def repeating(write: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Show that this process is alive. A write that fails is left to the next one."""
+    over = threading.Event()
+
+    def repeat() -> None:
+        while not over.wait(seconds):
+            with contextlib.suppress(Exception):  # an outage, of whatever kind the backend raises
+                write()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join(5)

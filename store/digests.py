@@ -19,9 +19,8 @@ class Digests:
 
     def _load(self) -> dict[str, list[str]]:
         try:
-            return {
-                name: [stamp, value] for name, (stamp, value) in json.loads(self._home.read(_FILE)).items()
-            }
+            saved = json.loads(self._home.read(_FILE))
+            return {name: [stamp, value] for name, (stamp, value) in saved.items()}
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, AttributeError):
             return {}  # only a memo: the files are read again
 
@@ -37,6 +36,11 @@ class Digests:
     def remember(self, name: str, stamp: str, value: str) -> None:
         if stamp:
             self._known[name] = self._changed[name] = [stamp, value]
+
+    def note_written(self, folder: Folder, name: str, value: str) -> None:
+        """Spares a download of what was just uploaded."""
+        if stat := folder.stat(name):
+            self.remember(folder.location(name), stat.stamp, value)
 
     def of_file(self, folder: Folder, name: str, stat: Stat | None = None) -> str | None:
         """None if the file is not there."""

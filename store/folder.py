@@ -123,7 +123,9 @@ class Folder:
         }
 
     def _walk_local(self, prefix: str, skip: Callable[[str], bool]) -> dict[str, Stat]:
-        found, seen, pending, now = {}, set(), deque([prefix]), time.time_ns()
+        found, seen = {}, set()
+        pending = deque([prefix])
+        now = time.time_ns()
         while pending:
             folder = pending.popleft()
             real = os.path.realpath(self._path(folder))
@@ -143,8 +145,8 @@ class Folder:
                             (links if entry.is_symlink() else folders).append(f"{folder}{entry.name}/")
                     except OSError:  # a link to nowhere or to itself, or a file just deleted
                         continue
-            # Links wait their turn, so that a folder is known by its real name. One that leads
-            # to a parent would take in everything around the folder.
+            # Links wait their turn, so that a folder is known by its real name.
+            # One that leads to a parent would take in everything around the folder.
             pending.extendleft(sorted(folders))
             for link in sorted(links):
                 if not Path(real).is_relative_to(os.path.realpath(self._path(link))):

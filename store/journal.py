@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .keys import key_of
+from .behind import repeating
+from .keys import key_of, sealed, unsealed
 from .results import Store, new_generation
 
 _HEARTBEAT_SECONDS = 60
@@ -20,11 +20,10 @@ def records(store: Store, under: str = "runs") -> Iterator[tuple[str, dict[str, 
     """Each readable record with its file's name, the newest of each recipe first."""
     for name in sorted((name for name in store.folder.walk(under) if name.endswith(".json")), reverse=True):
         try:
-            record = json.loads(store.folder.read(name))
-            whole = record.pop("checksum") == key_of(record)
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            record = unsealed(store.folder.read(name))
+        except FileNotFoundError:  # collected since the listing
             continue
-        if whole:
+        if record:
             yield name, record
 
 
@@ -64,33 +63,21 @@ class Journal:
         return self._store.folder.location(name)
 
     def last_attachment(self, suffix: str) -> str | None:
-        return max(
-            (name for name in self._store.folder.walk(self._folder) if name.endswith(suffix)), default=None
-        )
+        names = self._store.folder.walk(self._folder)
+        return max((name for name in names if name.endswith(suffix)), default=None)
 
     def _write(self) -> None:
         with self._lock:
             if self._file and self._record["stages"]:
-                record = {**self._record, "heartbeat": time.time()}
-                self._store.folder.write(
-                    self._file, json.dumps({**record, "checksum": key_of(record)}).encode()
-                )
+                self._store.folder.write(self._file, sealed({**self._record, "heartbeat": time.time()}))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self._file = f"{self._folder}/{new_generation()}.json"
-        over = threading.Event()
-
-        def beat() -> None:
-            while not over.wait(_HEARTBEAT_SECONDS):
-                with contextlib.suppress(Exception):  # an outage, of whatever kind the backend raises
-                    self._write()
-
-        threading.Thread(target=beat, daemon=True).start()
         try:
-            yield
+            with repeating(self._write, _HEARTBEAT_SECONDS):
+                yield
         finally:
-            over.set()
             self._record["ended"] = True
             with contextlib.suppress(Exception):  # must not hide the error that ended the run
                 self._write()

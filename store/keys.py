@@ -33,6 +33,20 @@ def key_of(inputs: Any) -> str:
     return digest(_canonical(inputs).encode())
 
 
+def sealed(fields: Mapping[str, Any], indent: int | None = None) -> bytes:
+    """JSON that carries its own checksum."""
+    return json.dumps({**fields, "checksum": key_of(fields)}, indent=indent).encode()
+
+
+def unsealed(data: bytes) -> dict[str, Any] | None:
+    """None if it is damaged."""
+    try:
+        fields = json.loads(data)
+        return fields if fields.pop("checksum") == key_of(fields) else None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
 def seed_of(*parts: Any) -> int:
     """A seed that depends on nothing but `parts`."""
     return int(key_of(parts)[:15], 16)

@@ -11,10 +11,10 @@ import json
 import os
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 
+from .behind import repeating
 from .folder import Folder
 from .keys import key_of
 
@@ -52,20 +52,15 @@ class Lease:
     def _newest(self) -> tuple[int, float]:
         """Its number, and when it was written."""
         files = self._home.walk(self._folder, skip=lambda name: name.startswith("."))
-        return max(
-            ((int(name.rpartition("/")[2]), stat.modified) for name, stat in files.items()), default=(0, 0)
-        )
+        numbered = ((int(name.rpartition("/")[2]), stat.modified) for name, stat in files.items())
+        return max(numbered, default=(0, 0))
 
     def _is_free(self, number: int, written: float) -> bool:
         try:
             holder = json.loads(self._home.read(f"{self._folder}/{number}"))
             return holder["expires"] < time.time() or _has_died(holder)
-        except (
-            FileNotFoundError,
-            ValueError,
-            KeyError,
-            TypeError,
-        ):  # perhaps it is being written this instant
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            # Perhaps it is being written this instant.
             return written + min(SECONDS, 5) < time.time()
 
     def _content(self, seconds: float) -> bytes:
@@ -85,19 +80,9 @@ class Lease:
         while not self._take():
             waiting()
             time.sleep(_POLL_SECONDS)
-        over = threading.Event()
-
-        def renew() -> None:
-            while not over.wait(SECONDS / 6):
-                with contextlib.suppress(Exception):  # an outage, of whatever kind the backend raises
-                    self._home.write(self._file, self._content(SECONDS))
-
-        renewer = threading.Thread(target=renew, daemon=True)
-        renewer.start()
         try:
-            yield
+            with repeating(lambda: self._home.write(self._file, self._content(SECONDS)), SECONDS / 6):
+                yield
         finally:
-            over.set()
-            renewer.join(5)
             with contextlib.suppress(Exception):
                 self._home.write(self._file, self._content(-SECONDS))

@@ -91,7 +91,8 @@ class ItemCache:
     def survey(self, since: str = "") -> Survey:
         """Check every pack that is newer than generation `since`. Of a damaged one, the whole items count."""
         files = self.store.folder.walk(self.prefix)
-        survey, tables = Survey(_INDEX.empty_table()), []
+        survey = Survey(_INDEX.empty_table())
+        tables = []
         for name in sorted((name for name in files if name.endswith(".arrow")), reverse=True):
             generation, _, expected = name.rpartition("/")[2].removesuffix(".arrow").partition(".")
             if generation < since:
@@ -173,7 +174,8 @@ class PackWriter:
         body = 8 + int.from_bytes(data[:8], "little")
         header = json.loads(data[8:body])
         stem = f"{self._cache.prefix}/{new_generation()}"
-        pack, pack_digest, rows = f"{stem}.safetensors", digest(data), []
+        pack, pack_digest = f"{stem}.safetensors", digest(data)
+        rows = []
         for key, arrays in items.items():
             layout = json.dumps([(name, str(array.dtype), array.shape) for name, array in arrays.items()])
             start = body + header[f"{key}.{next(iter(arrays))}"]["data_offsets"][0]
@@ -183,7 +185,7 @@ class PackWriter:
         index = table_bytes(pa.Table.from_pylist(rows, _INDEX))
         store = self._cache.store
         store.folder.write(pack, data)
-        store.note_written(pack, pack_digest)
+        store.digests.note_written(store.folder, pack, pack_digest)
         store.folder.write(f"{stem}.{digest(index)}.arrow", index)
 
 

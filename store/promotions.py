@@ -52,9 +52,7 @@ class Promotions:
         return self.versions[self._pointer["current"] - 1] if self.versions else None
 
     def withdrawn(self, export: str) -> dict[str, Any] | None:
-        """The version, if the user has gone back from this export: a scheduled run must not publish it
-        again.
-        """
+        """This export's version, if the user has gone back from it. No run may publish that again."""
         return next((v for v in self.versions if v["export"] == export and v["withdrawn"]), None)
 
     def promote(self, export: str, **facts: Any) -> None:

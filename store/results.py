@@ -17,7 +17,7 @@ import pyarrow as pa
 from ..configs.errors import Stale, UserError
 from .digests import Digests
 from .folder import Folder
-from .keys import digest, digest_chunks, key_of
+from .keys import digest, digest_chunks, sealed, unsealed
 from .tables import table_from
 
 FORMAT = 1
@@ -94,11 +94,10 @@ class Store:
 
     def check_place(self) -> None:
         """`gc` deletes what it does not know, so a store never moves in with other files."""
-        if (
-            not self.exists
-            and self.folder.walk(skip=lambda name: name.startswith("."))
-            and not self._check_format()
-        ):
+        if self.exists:
+            return
+        has_files = self.folder.walk(skip=lambda name: name.startswith("."))
+        if has_files and not self._check_format():  # another run may just have made it
             raise UserError(f"store: {self.folder.url} holds other files. Choose a new or empty folder.")
 
     def create(self) -> None:
@@ -107,19 +106,18 @@ class Store:
         try:
             self.folder.write(_MARKER, json.dumps({"format": FORMAT}).encode())
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
+            why = error.strerror or error
             raise UserError(
-                f"store: {self.folder.url} cannot be written ({error.strerror or error}). "
-                f"Choose another place."
+                f"store: {self.folder.url} cannot be written ({why}). Choose another place."
             ) from None
         self.exists = True
 
     def manifest(self, name: str) -> Result | None:
         """None if it is missing or damaged."""
         try:
-            fields = json.loads(self.folder.read(name))
-            checksum = fields.pop("checksum")
-            return Result(**fields) if checksum == key_of(fields) else None
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            fields = unsealed(self.folder.read(name))
+            return Result(**fields) if fields else None
+        except (FileNotFoundError, TypeError):
             return None
 
     def required(self, name: str) -> Result:
@@ -164,20 +162,14 @@ class Store:
         """Data first and the manifest last, so that a result is either whole or absent."""
         local = Folder(str(draft.folder))
         files = {name: digest_chunks(local.chunks(name)) for name in sorted(local.walk())}
-        fields = asdict(Result(kind, key, new_generation(), dict(inputs), files, draft.uses, draft.info))
-        result = Result(**(fields := json.loads(json.dumps(fields))))
+        made = Result(kind, key, new_generation(), dict(inputs), files, draft.uses, draft.info)
+        fields = json.loads(json.dumps(asdict(made)))  # as a later run will read them
+        result = Result(**fields)
         for name, value in files.items():
             self.folder.put(f"{result.folder}/{name}", draft.folder / name, move=True)
-            self.note_written(f"{result.folder}/{name}", value)
-        self.folder.write(
-            result.manifest, json.dumps({**fields, "checksum": key_of(fields)}, indent=1).encode()
-        )
+            self.digests.note_written(self.folder, f"{result.folder}/{name}", value)
+        self.folder.write(result.manifest, sealed(fields, indent=1))
         return result
-
-    def note_written(self, name: str, value: str) -> None:
-        """Spares a download of what was just uploaded."""
-        if stat := self.folder.stat(name):
-            self.digests.remember(self.folder.location(name), stat.stamp, value)
 
     def discard(self, result: Result) -> None:
         for name in (result.manifest, *(f"{result.folder}/{name}" for name in result.files)):

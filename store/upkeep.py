@@ -27,7 +27,8 @@ def verify(store: Store, *, repair: bool = False) -> Verdict:
     """Read every byte. A repair removes what is damaged, so that the next run makes it again."""
     store.digests.distrust()
     problems, items = [], 0
-    for kind, space in sorted({tuple(name.split("/")[1:3]) for name in _files(store, "packs", depth=4)}):
+    packs = [name for name in store.folder.walk("packs") if name.count("/") == 3]
+    for kind, space in sorted({tuple(name.split("/")[1:3]) for name in packs}):
         cache = ItemCache(store, kind, space)
         survey = cache.mended() if repair else cache.survey()
         problems += survey.damage
@@ -45,10 +46,6 @@ def verify(store: Store, *, repair: bool = False) -> Verdict:
                 store.folder.remove(file)
     store.digests.save()
     return Verdict(len(newest), items, problems)
-
-
-def _files(store: Store, under: str, depth: int) -> list[str]:
-    return [name for name in store.folder.walk(under) if name.count("/") == depth - 1]
 
 
 def _wanted(store: Store, keep: int, dropped: Collection[str]) -> tuple[set[str], set[str]]:

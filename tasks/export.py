@@ -32,8 +32,7 @@ def _copy_out(store: Store, result: Result, out: Folder) -> None:
     for name in _wrong_files(store, result, out):
         with store.local_file(result, name) as path:
             out.put(name, path)
-        if stat := out.stat(name):
-            store.digests.remember(out.location(name), stat.stamp, result.files[name])
+        store.digests.note_written(out, name, result.files[name])
 
 
 def publish_version(recipe: Recipe, number: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ..configs.data import ALPHA
 from ..configs.errors import UserError
 from ..configs.locations import contains, is_url
 from ..configs.method import export_path
@@ -15,9 +16,7 @@ from ..store.folder import Folder
 
 def check_locations(recipe: Recipe) -> None:
     folders = [dataset.path for dataset in recipe.datasets]
-    folders += [
-        url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != "alpha"
-    ]
+    folders += [url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != ALPHA]
     folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
     written = {
         "store": recipe.store,

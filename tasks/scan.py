@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..configs.errors import UserError
-from ..data.captions import mentions, triggered
-from ..data.corpus import distinct_captions
+from ..data.captions import mentions
+from ..data.corpus import triggered_captions
 from ..data.scan import judge
 from ..store.results import Draft
 from ..store.tables import table_bytes
@@ -16,23 +16,23 @@ from .stage import Stage, Work
 _NOTED = 8
 
 
+def problem_line(problem: dict[str, Any]) -> str:
+    return f"{problem['path']} {problem['message']}{' (skipped)' if problem['skipped'] else ''}"
+
+
 def problem_notes(problems: list[dict[str, Any]], total: int) -> list[str]:
     """For the first few of `total` problems."""
-    notes = [
-        f"{row['path']} {row['message']}{' (skipped)' if row['skipped'] else ''}" for row in problems[:_NOTED]
-    ]
-    return notes + (
-        [f"and {total - _NOTED:,} more; `safelight inspect` lists them all"] if total > _NOTED else []
-    )
+    notes = [problem_line(problem) for problem in problems[:_NOTED]]
+    if total > _NOTED:
+        notes.append(f"and {total - _NOTED:,} more; `safelight inspect` lists them all")
+    return notes
 
 
 def check_data(run: Run) -> None:
     """What is judged afresh on every run, since the settings that it depends on are in no key."""
     judge(run.summary, run.sources, run.recipe)
     for token in run.recipe.method.tokens:
-        captions = (
-            triggered(text, run.recipe.captions, is_class) for text, is_class in distinct_captions(run.items)
-        )
+        captions = triggered_captions(run.items, run.recipe)
         if not any(mentions(caption, token.token) for caption in captions):
             raise UserError(
                 f"method.tokens: no caption has {token.token} in it, so it would learn nothing. "

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ..data.captions import triggered
-from ..data.corpus import distinct_captions, texts_to_cache
+from ..data.corpus import texts_to_cache, triggered_captions
 from ..data.entries import TextKeys
 from ..store.packs import ItemCache
 from ..store.results import Draft
@@ -18,21 +17,14 @@ from .stage import Work
 
 def notes_on_cut_captions(run: Run) -> list[str]:
     limit = run.tokenizers.limit
-    texts = (
-        triggered(text, run.recipe.captions, is_class) for text, is_class in distinct_captions(run.items)
-    )
-    counts = (
-        run.tokenizers.count(text)
-        for text in texts
-        if len(text.encode()) >= limit or run.recipe.method.tokens
-    )
-    lost = [count - limit for count in counts if count > limit]
+    texts = triggered_captions(run.items, run.recipe)
+    long = (text for text in texts if len(text.encode()) >= limit or run.recipe.method.tokens)
+    lost = [count - limit for count in map(run.tokenizers.count, long) if count > limit]
     if not lost:
         return []
     return [
-        f"{len(lost):,} of the captions pass captions.max_tokens = "
-        f"{run.recipe.captions.max_tokens}, and lose "
-        f"{sum(lost):,} tokens in all."
+        f"{len(lost):,} of the captions pass captions.max_tokens = {run.recipe.captions.max_tokens}, "
+        f"and lose {sum(lost):,} tokens in all."
     ]
 
 

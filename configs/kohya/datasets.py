@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..data import ALPHA
 from ..errors import UserError
 from .ledger import Ledger
 from .options import SHARED_BY_DATASETS, flag, location, whole
@@ -59,7 +60,7 @@ def _dataset(subset: Ledger, needs_control: bool) -> dict[str, Any]:
     masked = subset.is_on("masked_loss", "datasets.mask")
     if masked or needs_control:
         subset.carry("conditioning_data_dir", "control" if needs_control else "mask", location)
-    subset.carry("alpha_mask", "mask", lambda _: "alpha")
+    subset.carry("alpha_mask", "mask", lambda _: ALPHA)
     before, after = (subset.take(f"caption_{end}", "datasets.template", "") for end in ("prefix", "suffix"))
     if before or after:
         subset.settings["template"] = f"{before} {{caption}} {after}".strip()

@@ -42,7 +42,6 @@ class Repository:
         try:
             info = hub.HfApi().model_info(name, revision=revision, timeout=10)
             self.files = [sibling.rfilename for sibling in info.siblings or ()]
-            self._commit = info.sha
             first = next((file for file in ("model_index.json", "config.json") if file in self.files), None)
             if first is None:
                 raise UserError(

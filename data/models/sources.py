@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.errors import UserError
-from ...configs.locations import is_hub_id
+from ...configs.locations import PICKLES, is_hub_id
 from ...configs.recipe import Model
 from .description import FAMILIES, BaseModelInfo, Component, read_json
 from .hub import Repository, one_variant, variant_order
-from .weights import PICKLES, Header, essentials, on_this_machine, pickle_refused, read_floats, read_header
+from .weights import Header, essentials, on_this_machine, pickle_refused, read_floats, read_header
 
 MINIATURES = Path(__file__).parents[2] / "demo" / "miniatures"
 

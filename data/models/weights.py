@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...configs.errors import UserError
-from ...configs.locations import is_url
+from ...configs.locations import PICKLES, is_url
 from ...store.digests import Digests
 from ...store.folder import Folder
 from ...store.keys import digest_chunks, key_of
 from ...store.nearby import cache_home
 from .description import Component
 
-PICKLES = (".ckpt", ".bin", ".pt", ".pth")
 _MAX_HEADER = 100 * 2**20
 # Config entries that say how a model was saved, not what it computes.
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "architectures")

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...configs.data import Dataset
+from ...configs.data import ALPHA, Dataset
 from ...configs.errors import UserError
 from ...configs.locations import absolute, contains, has_credentials, is_url
 from ...configs.text import composed
@@ -99,7 +99,7 @@ class Source:
     def roots(self) -> dict[str, Folder]:
         dataset = self.dataset
         others = {"images": dataset.images, "control": dataset.control, "mask": dataset.mask}
-        roots = {name: Folder(url) for name, url in others.items() if url and url != "alpha"}
+        roots = {name: Folder(url) for name, url in others.items() if url and url != ALPHA}
         return {"data": Folder.of_file(dataset.path)[0] if self.single else Folder(dataset.path), **roots}
 
     def check(self) -> None:
