@@ -14,7 +14,8 @@ from ..tasks.pipeline import check_selection
 from ..tasks.planning import plan
 from ..tasks.reports import Outcome, observer
 from ..tasks.run import Run
-from .terminal import Display, show_outcome
+from .outcome import show_outcome
+from .terminal import Display
 
 
 @contextlib.contextmanager

@@ -67,11 +67,8 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
     records, chosen = list(records), []
-    bases = (
-        Counter(split_suffix(posixpath.basename(composed(record.path)))[0] for record in records)
-        if pairs
-        else Counter()
-    )
+    names = (posixpath.basename(composed(record.path)) for record in records if pairs)
+    bases = Counter(split_suffix(name)[0] for name in names)
     for record in records:
         path = composed(record.path)
         if (record.image or record.fault) and (not included(path) or excluded(path)):
@@ -80,24 +77,30 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
             path = path.encode(errors="replace").decode()
             record = Record(path, fault="has a name that is not valid Unicode; rename it")
         if record.image and not record.fault:
-            stem = split_suffix(path)[0]
             for role, files in pairs.items():
-                found = files.get(path) or files.get(stem) or []
-                if (
-                    not found and bases[base := posixpath.basename(stem)] == 1
-                ):  # a flat folder for nested images
-                    found = files.get(base, [])
-                if len(found) == 1:
-                    setattr(record, role, Blob(role, found[0]))
-                else:
-                    many = f"could have any of {some(found)} as its {role}; keep one"
-                    record.fault = many if found else f"has no {role} of the same name in the {role} folder"
+                _pair(record, role, files, bases)
             if not recipe.method.needs_control:
                 record.control = None
             elif not record.control:
                 record.fault = record.fault or f"has no control image; set {source.setting}.control"
         chosen.append(record)
     return chosen
+
+
+def _pair(record: Record, role: str, files: dict[str, list[str]], bases: Counter[str]) -> None:
+    """Give a record its control or mask, or else a fault. `bases` counts the images of each bare name."""
+    path = composed(record.path)
+    stem = split_suffix(path)[0]
+    base = posixpath.basename(stem)
+    found = files.get(path) or files.get(stem) or []
+    if not found and bases[base] == 1:  # a flat folder for nested images
+        found = files.get(base, [])
+    if len(found) == 1:
+        setattr(record, role, Blob(role, found[0]))
+    elif found:
+        record.fault = f"could have any of {some(found)} as its {role}; keep one"
+    else:
+        record.fault = f"has no {role} of the same name in the {role} folder"
 
 
 def _by_stem(source: Source, root: str) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 
 from ..data.images import thumbnail_url
 from ..tasks import charts
-from ..tasks.provenance import code
+from ..tasks.card import code
 from ..tasks.report import final_metrics
 from ..tasks.reports import Observer, Outcome, StageReport
 from ..tasks.run import Run

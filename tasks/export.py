@@ -11,9 +11,10 @@ from ..store.folder import Folder
 from ..store.keys import key_of
 from ..store.promotions import Promotions
 from ..store.results import Draft, Result, Store
+from .card import model_card
 from .gallery import label_of
 from .gates import chosen_checkpoint, refuse_failed
-from .provenance import file_metadata, model_card
+from .provenance import file_metadata
 from .stage import Stage, Work
 
 VERSION = 1

@@ -52,28 +52,40 @@ def _method(ledger: Ledger, kind: str, is_flux: bool) -> None:
         if kind not in _ONLY_FOR.get(option, ("lora",)) and option in ledger.options:
             ledger.refuse(option, f"it does not apply to {kind}")
     if kind == "textual_inversion":
-        token = {
-            "token": ledger.take("token_string", "method.tokens", "<token>"),
-            "vectors": whole(ledger.take("num_vectors_per_token", "method.tokens", 1)),
-        }
-        file, word = (
-            ledger.take("weights", "method.tokens"),
-            ledger.take("init_word", "method.tokens", "thing"),
-        )
-        ledger.put("method.tokens", [token | ({"file": location(file)} if file else {"init": word})])
+        _token(ledger)
     if kind == "lora":
-        for setting, value in _LORA_DEFAULTS.items():
-            ledger.put(setting, value)
-        if not re.fullmatch(
-            r"networks\.lora(_flux)?", str(ledger.take("network_module", "method.kind", "networks.lora"))
-        ):
-            ledger.refuse("network_module", "a plain LoRA is trained instead")
-        if flag(ledger.take("network_args conv_dim", "method.conv, at method.rank", False)):
-            ledger.put("method.conv", True)
-        frozen = ledger.is_on("network_train_unet_only", "method.text_encoders") or flag(
-            ledger.options.get("cache_text_encoder_outputs")
+        _lora(ledger)
+    _text_encoders(ledger, kind, is_flux)
+
+
+def _token(ledger: Ledger) -> None:
+    token = {
+        "token": ledger.take("token_string", "method.tokens", "<token>"),
+        "vectors": whole(ledger.take("num_vectors_per_token", "method.tokens", 1)),
+    }
+    file = ledger.take("weights", "method.tokens")
+    word = ledger.take("init_word", "method.tokens", "thing")
+    ledger.put("method.tokens", [token | ({"file": location(file)} if file else {"init": word})])
+
+
+def _lora(ledger: Ledger) -> None:
+    for setting, value in _LORA_DEFAULTS.items():
+        ledger.put(setting, value)
+    module = ledger.take("network_module", "method.kind", "networks.lora")
+    if not re.fullmatch(r"networks\.lora(_flux)?", str(module)):
+        ledger.refuse("network_module", "a plain LoRA is trained instead")
+    if ledger.is_on("network_args conv_dim", "method.conv, at method.rank"):
+        ledger.put("method.conv", True)
+
+
+def _text_encoders(ledger: Ledger, kind: str, is_flux: bool) -> None:
+    if kind == "lora":
+        trains_text = not (
+            ledger.is_on("network_train_unet_only", "method.text_encoders")
+            or flag(ledger.options.get("cache_text_encoder_outputs"))
+            or is_flux
+            or str(ledger.options.get("text_encoder_lr")) in ("0", "0.0")
         )
-        trains_text = not (frozen or is_flux or str(ledger.options.get("text_encoder_lr")) in ("0", "0.0"))
     else:
         trains_text = kind == "full" and ledger.is_on("train_text_encoder", "method.text_encoders")
     for option in ("text_encoder_lr", "learning_rate_te", "learning_rate_te1"):

@@ -80,6 +80,12 @@ FAMILIES = {
 }
 
 
+def unsupported(setting: str, what: str) -> UserError:
+    return UserError(
+        f"{setting}: {what}. Use an SD1, SD2 or SDXL text-to-image model, or FLUX.1 in the diffusers layout."
+    )
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))

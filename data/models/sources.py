@@ -11,24 +11,14 @@ from typing import Any
 from ...configs.errors import UserError
 from ...configs.locations import PICKLES, is_hub_id
 from ...configs.recipe import Model
-from .description import FAMILIES, BaseModelInfo, Component, read_json
+from .description import FAMILIES, BaseModelInfo, Component, read_json, unsupported
 from .hub import Repository, one_variant, variant_order
-from .weights import Header, essentials, on_this_machine, pickle_refused, read_floats, read_header
+from .schedules import flow_schedule, noise_schedule
+from .weights import Header, on_this_machine, pickle_refused, read_floats, read_header
 
 MINIATURES = Path(__file__).parents[2] / "demo" / "miniatures"
 
 _PIPELINES = {family.pipeline: name for name, family in reversed(FAMILIES.items())}
-_SCHEDULE = {
-    "num_train_timesteps": 1000,
-    "beta_start": 0.00085,
-    "beta_end": 0.012,
-    "beta_schedule": "scaled_linear",
-    "trained_betas": None,
-    "timestep_spacing": "leading",
-    "steps_offset": 1,
-    "prediction_type": "epsilon",
-    "rescale_betas_zero_snr": False,
-}
 _SD2_PROBE = "model.diffusion_model.output_blocks.11.1.transformer_blocks.0.norm1.bias"
 
 Announce = Callable[[str], None]
@@ -101,7 +91,7 @@ def find_model(settings: Model, fetch: Announce | None = None) -> BaseModelInfo:
             f"{FAMILIES[name].title}. Give a folder of the same family."
         )
     config = read_json(layout.configs("scheduler") / "scheduler_config.json")
-    scheduler = _flow_schedule(config, settings) if family.is_flow else _schedule(config, settings, file)
+    scheduler = flow_schedule(config, settings) if family.is_flow else noise_schedule(config, settings, file)
     components = {}
     for part, prefix in family.prefixes.items():
         if part == "vae" and settings.vae:
@@ -112,9 +102,8 @@ def find_model(settings: Model, fetch: Announce | None = None) -> BaseModelInfo:
             components[part] = layout.component(part, settings.variant, fetch)
     for encoder in family.encoders:
         layout.configs(encoder.replace("text_encoder", "tokenizer"))
-    if components["vae"].config.get("latent_channels", 4) * family.patch**2 != components[
-        family.denoiser
-    ].config.get("in_channels", 4):
+    channels = components["vae"].config.get("latent_channels", 4) * family.patch**2
+    if channels != components[family.denoiser].config.get("in_channels", 4):
         raise UserError(f"model.vae: this VAE's latents do not fit {family.title}. Use one made for it.")
     named = is_hub_id(settings.source) or settings.source.startswith("miniature:")
     return BaseModelInfo(
@@ -127,12 +116,6 @@ def find_model(settings: Model, fetch: Announce | None = None) -> BaseModelInfo:
     )
 
 
-def _unsupported(setting: str, what: str) -> UserError:
-    return UserError(
-        f"{setting}: {what}. Use an SD1, SD2 or SDXL text-to-image model, or FLUX.1 in the diffusers layout."
-    )
-
-
 def _family_of_folder(layout: _Layout) -> tuple[dict[str, Any], str]:
     if not (layout.path / "model_index.json").is_file():
         raise UserError(
@@ -142,19 +125,19 @@ def _family_of_folder(layout: _Layout) -> tuple[dict[str, Any], str]:
     index = read_json(layout.path / "model_index.json")
     name = _PIPELINES.get(str(index.get("_class_name")))
     if name is None:
-        raise _unsupported(layout.setting, f"{layout.path} holds a {index.get('_class_name')}")
+        raise unsupported(layout.setting, f"{layout.path} holds a {index.get('_class_name')}")
     if FAMILIES[name].denoiser != "unet":
         return index, name
     unet = read_json(layout.configs("unet") / "config.json")
     if unet.get("in_channels", 4) != 4:
-        raise _unsupported(layout.setting, f"{layout.path} holds an inpainting or editing model")
+        raise unsupported(layout.setting, f"{layout.path} holds an inpainting or editing model")
     return index, "sd2" if name == "sd1" and unet.get("use_linear_projection") else name
 
 
 def _family_of_file(file: Path, header: Header) -> str:
     first = header.tensors.get("model.diffusion_model.input_blocks.0.0.weight")
     if first and first["shape"][1] != 4:
-        raise _unsupported("model.source", f"{file} is an inpainting or editing model")
+        raise unsupported("model.source", f"{file} is an inpainting or editing model")
     for name, family in FAMILIES.items():
         needed = [prefix for part, prefix in family.prefixes.items() if part != "vae"]
         if all(needed) and all(
@@ -164,7 +147,7 @@ def _family_of_file(file: Path, header: Header) -> str:
     what = (
         "a LoRA" if any("lora" in name for name in header.tensors) else "not a whole model of a known family"
     )
-    raise _unsupported("model.source", f"{file} is {what}")
+    raise unsupported("model.source", f"{file} is {what}")
 
 
 def _config_repository(family: str, file: Path, header: Header) -> str:
@@ -202,43 +185,3 @@ def _replacement_vae(location: str, base: _Layout, fetch: Announce | None) -> Co
     if (prefix := next(prefixes, None)) is None:
         raise UserError(f"model.vae: {location} holds no VAE. Give a VAE made for the model.")
     return _in_file(layout.path, prefix, base.configs("vae"), "model.vae")
-
-
-def _flow_schedule(config: dict[str, Any], settings: Model) -> dict[str, Any]:
-    if settings.prediction or settings.zero_terminal_snr:
-        raise UserError(
-            "model.prediction and model.zero_terminal_snr do not apply to a flow model. Remove them."
-        )
-    return {**essentials(config), "prediction_type": "flow"}
-
-
-def _schedule(config: dict[str, Any], settings: Model, file: Path | None) -> dict[str, Any]:
-    schedule = {name: config.get(name, default) for name, default in _SCHEDULE.items()}
-    says_v, says_zero = schedule["prediction_type"] == "v_prediction", schedule["rescale_betas_zero_snr"]
-    if file:  # the configs are borrowed, so only the file's own marks can be contradicted
-        header = read_header(file)
-        says_v = "v_pred" in header.tensors or header.metadata.get("modelspec.prediction_type") == "v"
-        says_zero = "ztsnr" in header.tensors
-    if says_v and settings.prediction == "epsilon":
-        raise UserError(
-            'model.prediction: the model is marked as v-prediction, not "epsilon". Remove the setting.'
-        )
-    if says_zero and settings.zero_terminal_snr is False:
-        raise UserError("model.zero_terminal_snr: the model is marked as having it. Remove the setting.")
-    prediction = "v_prediction" if says_v else settings.prediction or schedule["prediction_type"]
-    zero = (
-        schedule["rescale_betas_zero_snr"]
-        if settings.zero_terminal_snr is None
-        else settings.zero_terminal_snr
-    )
-    schedule.update(prediction_type=prediction, rescale_betas_zero_snr=bool(zero or says_zero))
-    if prediction not in ("epsilon", "v_prediction") or "beta_start" not in config:
-        raise _unsupported("model.source", "its scheduler is neither epsilon nor v-prediction diffusion")
-    if schedule["rescale_betas_zero_snr"]:
-        if prediction == "epsilon":
-            raise UserError(
-                "model.zero_terminal_snr needs v-prediction: in pure noise there is no epsilon to learn. "
-                'Remove it, or set model.prediction = "v_prediction".'
-            )
-        schedule["timestep_spacing"] = "trailing"  # sampling has to start at the last timestep
-    return schedule
