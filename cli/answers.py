@@ -28,14 +28,12 @@ def _message(error: BaseException) -> str:
     if not isinstance(error, Exception):
         return "Stopped. The same command goes on from here."
     if isinstance(error, OSError) and error.strerror:
-        return (
-            f"{error.filename or 'A file or connection failed'}: {error.strerror}. Mend that, "
-            f"and run the same command again."
-        )
+        what = error.filename or "A file or connection failed"
+        return f"{what}: {error.strerror}. Mend that, and run the same command again."
     if re.search(r"No space left|File too large|quota exceeded", str(error)):
         return (
-            f"A file could not be written ({error}). Make room, for instance with `safelight "
-            f"gc`, and run the same command again."
+            f"A file could not be written ({error}). "
+            "Make room, for instance with `safelight gc`, and run the same command again."
         )
     return f"{str(error) or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
 

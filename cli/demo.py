@@ -51,8 +51,8 @@ def _show_strip(label: str, images: Sequence[Image.Image]) -> None:
 def run_demo(folder: Path, overrides: Sequence[str], answer: dict[str, Any], *, quiet: bool) -> None:
     path = _prepare(folder)
     say(
-        "This trains a LoRA on a toy model: SDXL's layout at a thousandth of its size, which "
-        "draws only flat shapes.\n"
+        "This trains a LoRA on a toy model: SDXL's layout at a thousandth of its size, "
+        "which draws only flat shapes.\n"
         f'It learns "sks star" from the twenty pictures in {folder / "pictures"}. Nothing is downloaded.\n'
     )
     recipe = load_recipe(path, overrides)

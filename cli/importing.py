@@ -65,11 +65,8 @@ def _rebased(value: Any, folder: Path, name: str = "") -> Any:
 def import_kohya(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> None:
     check_is_new(recipe)
     script, options, launcher = reading.command_line(_words(arguments))
-    beside = (
-        Path(location(options["config_file"])).parent
-        if isinstance(options.get("config_file"), str)
-        else Path()
-    )
+    config_file = options.get("config_file")
+    beside = Path(location(config_file)).parent if isinstance(config_file, str) else Path()
 
     def find(name: Any) -> Path:
         """Also beside the training file, for settings that were copied from another machine."""
@@ -98,9 +95,8 @@ def import_kohya(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> 
         "unsupported": ledger.unsupported,
     }
     answer.update(status="done", recipe=str(recipe.absolute()), **lists)
-    for title, entries in zip(
-        ("Carried over", "Not needed here", "Unsupported"), lists.values(), strict=True
-    ):
+    titles = ("Carried over", "Not needed here", "Unsupported")
+    for title, entries in zip(titles, lists.values(), strict=True):
         if entries:
             out.print(table((title, ""), entries.items()))
             say()

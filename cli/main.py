@@ -54,7 +54,7 @@ def init(
     ],
     model: Annotated[
         str, typer.Option(metavar="SOURCE", help="A hub id, a folder or a .safetensors file.")
-    ] = ("stabilityai/stable-diffusion-xl-base-1.0"),
+    ] = "stabilityai/stable-diffusion-xl-base-1.0",
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
     out: NewRecipe = Path("recipe.toml"),
     as_json: AsJson = False,
@@ -181,9 +181,8 @@ def report(
     from .running import opened_recipe
 
     with answering(as_json) as answer:
-        show_report(
-            opened_recipe(recipe, overrides), out, sys.stdout.isatty() and not (out or as_json), answer
-        )
+        browse = sys.stdout.isatty() and not (out or as_json)
+        show_report(opened_recipe(recipe, overrides), out, browse, answer)
 
 
 @app.command()

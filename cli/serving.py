@@ -17,7 +17,7 @@ def serve(location: str, overrides: Sequence[str], cron: str | None, timezone: s
     if timezone and not cron:
         raise UserError("--timezone is for --cron. Add that, or remove it.")
     if not recipe.credentials:
-        Run(recipe)
+        Run(recipe)  # checks it, so that a mistake does not wait for the schedule
     from ..flows._serving import schedule_of, serve_recipe
 
     schedule = schedule_of(cron, timezone)
@@ -25,8 +25,6 @@ def serve(location: str, overrides: Sequence[str], cron: str | None, timezone: s
         when = f'on the schedule "{cron}" ({timezone or "UTC"})' if cron else "when asked"
         say(f"Serving finetune/{recipe.name}, which runs {when}, and stage/{recipe.name}. Ctrl-C stops.")
         if own_url:
-            say(
-                f"Prefect's UI: {own_url.removesuffix('/api')}\nFor other commands: export "
-                f"PREFECT_API_URL={own_url}"
-            )
+            say(f"Prefect's UI: {own_url.removesuffix('/api')}")
+            say(f"For other commands: export PREFECT_API_URL={own_url}")
         serve_recipe(absolute(location), recipe.name, overrides, schedule)

@@ -1,4 +1,4 @@
-"""The `init`, `recipes` and `schema` commands."""
+"""The `init` and `recipes` commands."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def init(photos: str, source: str, recipe: Path, caption: str | None, answer: di
     check_is_new(recipe)
     if contains(photos := absolute(photos), str(recipe.absolute())):
         raise UserError(
-            f"{recipe} would lie among the photos, where nothing is ever written. Run this "
-            f"from the folder above."
+            f"{recipe} would lie among the photos, where nothing is ever written. "
+            "Run this from the folder above."
         )
     written = (
         photos if is_url(photos) else relative_to(photos, recipe.parent),
@@ -57,12 +57,8 @@ def init(photos: str, source: str, recipe: Path, caption: str | None, answer: di
 def recipes(name: str | None) -> None:
     known = {path.stem: path.read_text("utf-8") for path in sorted(RECIPES.glob("*.toml"))}
     if name is None:
-        out.print(
-            table(
-                ("Name", "What it trains"),
-                [(stem, text[2:].partition("\n")[0]) for stem, text in known.items()],
-            )
-        )
+        rows = [(stem, text[2:].partition("\n")[0]) for stem, text in known.items()]
+        out.print(table(("Name", "What it trains"), rows))
     elif name in known:
         print(known[name], end="")
     else:

@@ -54,11 +54,9 @@ def collect(store: Store, keep: int, grace_hours: float, dry_run: bool, answer: 
         top, kind, *_ = name.split("/")
         sizes[f"{top}/{kind.partition('-')[0]}" if top in ("results", "packs") else top] += size
     if garbage:
-        out.print(
-            table(("Kind", "Size"), [(kind, size_text(size)) for kind, size in sizes.most_common()], ["Size"])
-        )
+        rows = [(kind, size_text(size)) for kind, size in sizes.most_common()]
+        out.print(table(("Kind", "Size"), rows, ["Size"]))
     say(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, "
-        f"{size_text(answer['bytes'])}. Spared: "
-        f"live runs, each recipe's last {keep}, and files under {grace_hours:g} h old."
+        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, {size_text(answer['bytes'])}. "
+        f"Spared: live runs, each recipe's last {keep}, and files under {grace_hours:g} h old."
     )

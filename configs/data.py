@@ -105,8 +105,8 @@ class Captions(Section):
     trigger: str | None = None
     """Put first in every caption that lacks it, and never shuffled or dropped as a tag."""
     max_tokens: Annotated[int, Field(ge=8, le=1500)] | None = None
-    """A multiple of 75, as CLIP reads chunks of that (default 225); for FLUX, T5's length (512; schnell
-    256).
+    """A multiple of 75, as CLIP reads chunks of that (default 225);
+    for FLUX, T5's length (512; schnell 256).
     """
     clip_skip: Annotated[int, Field(ge=1)] | None = None
     """SD1 only: use the text encoder's n-th layer from the end, counted as kohya and A1111 do."""

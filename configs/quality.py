@@ -86,8 +86,8 @@ class Evaluate(Section):
     steps: SamplerSteps | None = None
     """Euler sampling steps. Default: 25; 4 for FLUX schnell, 12 for a miniature."""
     guidance: Guidance | None = None
-    """Guidance scale. Default: 7.5 for SD1/2, 5 for SDXL, 3.5 for FLUX dev, 1 for schnell, 2 for a
-    miniature.
+    """Guidance scale. Default: 7.5 for SD1/2, 5 for SDXL,
+    3.5 for FLUX dev, 1 for schnell, 2 for a miniature.
     """
     class_prompt: str | None = None
     """A prompt that training should leave alone, such as `a photo of a dog`. Default: `prior.prompt`."""

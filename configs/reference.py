@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from .loading import sections_in
 from .recipe import Recipe
@@ -28,6 +29,18 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for argument in typing.get_args(annotation) for choice in _choices(argument)]
 
 
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "" if field.default in (None, ()) else f"`{json.dumps(field.default)}`"
+
+
+def _meaning(field: FieldInfo) -> str:
+    text = " ".join((field.description or "").split())
+    choices = _choices(field.annotation)
+    return f"{text} One of {', '.join(choices)}." if len(choices) > 2 else text
+
+
 def _tables(section: type[BaseModel], heading: str, path: str) -> Iterator[str]:
     lines = [f"## {heading}", "", " ".join((section.__doc__ or "").split()), ""]
     lines += ["| Setting | Default | Meaning |", "|---|---|---|"]
@@ -37,18 +50,7 @@ def _tables(section: type[BaseModel], heading: str, path: str) -> Iterator[str]:
             brackets = 2 if "tuple" in str(field.annotation) else 1
             inner.append((nested, f"`{'[' * brackets}{path}{name}{']' * brackets}`", f"{path}{name}."))
         if field.description:
-            default = (
-                "required"
-                if field.is_required()
-                else ""
-                if field.default in (None, ())
-                else f"`{json.dumps(field.default)}`"
-            )
-            choices = _choices(field.annotation)
-            meaning = " ".join(field.description.split()) + (
-                f" One of {', '.join(choices)}." if len(choices) > 2 else ""
-            )
-            lines.append(f"| `{name}` | {default} | {meaning} |")
+            lines.append(f"| `{name}` | {_default(field)} | {_meaning(field)} |")
     yield "\n".join(lines) + "\n"
     for arguments in inner:
         yield from _tables(*arguments)

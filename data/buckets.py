@@ -73,7 +73,8 @@ def assign_buckets(items: pa.Table, settings: Buckets) -> Bucketing:
 
     tiny = original.min(axis=1) < MIN_SIDE
     thin = ~tiny & (original.max(axis=1) > 2 * settings.max_aspect * original.min(axis=1))
-    usable, views = ~(tiny | thin), []
+    usable = ~(tiny | thin)
+    views = []
     for index, level in enumerate(levels):
         fresh = usable & (level[:, 4:].min(axis=1) > 0)
         for earlier in levels[:index]:

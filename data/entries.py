@@ -43,10 +43,10 @@ class LatentKeys:
         sources = {"image": item.image}
         if item.control:
             sources["control"] = f'{item.control}","{item.control_orientation}'
-        if item.mask:
-            sources["mask"] = (
-                f'{ALPHA}","{item.image}' if item.mask == ALPHA else f'{item.mask}","{item.mask_orientation}'
-            )
+        if item.mask == ALPHA:
+            sources["mask"] = f'{ALPHA}","{item.image}'
+        elif item.mask:
+            sources["mask"] = f'{item.mask}","{item.mask_orientation}'
         # Canonical JSON, spelt out: the encoder would take a second for each 100,000 images of a plan.
         rest = "[{},{},{},{},{},{}],{}]".format(*geometry, "true" if flip else "false")
         return {
@@ -79,9 +79,7 @@ class TextKeys:
         return 1 if len(text.lower().encode()) <= CHUNK else self._tokenizers.chunks(text)
 
     def of(self, text: str) -> str:
-        """With the chunks in the key and not the limit, a new limit encodes only the captions that it
-        cuts.
-        """
+        """Keyed on the chunks and not the limit, so a new limit encodes only the captions that it cuts."""
         return key_of([self.space, text, self.chunks(text)])
 
 
@@ -108,13 +106,11 @@ class Pixels:
         """An image or control as uint8 [H, W, 3], or a mask as weights [1, h, w] at the latents' size."""
         item, geometry = example
         if role == "image":
-            image = images.decode_picture(
-                self._bytes(example, item.image_blob, item.image), self._buckets.background
-            )
+            data = self._bytes(example, item.image_blob, item.image)
+            image = images.decode_picture(data, self._buckets.background)
         elif role == "control":
-            image = images.decode_map(
-                self._bytes(example, item.control_blob, item.control), item.control_orientation
-            )
+            data = self._bytes(example, item.control_blob, item.control)
+            image = images.decode_map(data, item.control_orientation)
         elif item.mask == ALPHA:
             image = images.decode_alpha(self._bytes(example, item.image_blob, item.image))
         else:
@@ -122,6 +118,7 @@ class Pixels:
             image = images.decode_map(data, item.mask_orientation).getchannel("R")
         if role != "mask":
             return images.cropped(image, geometry, self._buckets.interpolation, flip)
-        weights, n = images.cropped(image, geometry, "area", flip) / 255, self._downscale
+        weights = images.cropped(image, geometry, "area", flip) / 255
+        n = self._downscale
         blocks = weights.reshape(1, geometry.height // n, n, geometry.width // n, n)
         return blocks.mean(axis=(2, 4)).astype(np.float32)

@@ -67,9 +67,7 @@ class FactBook:
         pool = ThreadPoolExecutor(1 if any(blob.column for blob, _ in stale) else _THREADS)
         try:
             done = 0
-            for learnt in pool.map(
-                lambda batch: {b.encode(): self._examine(b, t) for b, t in batch}, batches
-            ):
+            for learnt in pool.map(self._examine_all, batches):
                 self._known.update(learnt)
                 self._changed = True
                 progress(done := done + len(learnt), len(stale))
@@ -79,12 +77,15 @@ class FactBook:
 
     def _is_fresh(self, blob: Blob) -> bool:
         known = self._known.get(blob.encode())
-        if not (known and known.stamp) or (
-            self._distrusted and self._source.location(blob) in self._distrusted
-        ):
+        if not (known and known.stamp):
+            return False
+        if self._distrusted and self._source.location(blob) in self._distrusted:
             return False
         stat = self._source.stat(blob)
         return stat is not None and stat.stamp == known.stamp
+
+    def _examine_all(self, batch: Sequence[tuple[Blob, bool]]) -> dict[str, Facts]:
+        return {blob.encode(): self._examine(blob, is_text) for blob, is_text in batch}
 
     def _examine(self, blob: Blob, is_text: bool) -> Facts:
         stat = self._source.stat(blob)

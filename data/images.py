@@ -80,9 +80,9 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:11] in (b"hei", b"hev", b"mif") and "HEIF" not in formats():
             raise BadImage("is HEIC, which needs: pip install 'safelight[heic]'") from None
-        raise BadImage(
-            "is not an image of a known format; save it as PNG or JPEG" if data else "is empty"
-        ) from None
+        if not data:
+            raise BadImage("is empty") from None
+        raise BadImage("is not an image of a known format; save it as PNG or JPEG") from None
     except (BadImage, MemoryError):
         raise
     except Exception as error:  # decoders raise many kinds on damaged files
@@ -99,7 +99,8 @@ def _orientation(image: Image.Image) -> int:
 
 @functools.lru_cache(maxsize=32)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    source, flags = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.Flags.NOCACHE  # threads share it
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    flags = ImageCms.Flags.NOCACHE  # threads share the transform
     transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
     if mode != "RGB":
         return transform
@@ -162,7 +163,8 @@ def _decoded(data: bytes, orientation: int | None, managed: bool) -> tuple[Image
     with _opened(data) as image:
         image.load()
         turn = _TURNS.get(orientation or _orientation(image))
-        transform, mode = _transform(image)[0] if managed else None, _colour_mode(image)
+        transform = _transform(image)[0] if managed else None
+        mode = _colour_mode(image)
         if image.mode == "F" or image.mode.startswith("I"):
             image = _eight_bits(image)
         if turn is not None:
@@ -175,9 +177,9 @@ def _decoded(data: bytes, orientation: int | None, managed: bool) -> tuple[Image
 
 
 def _over(colour: Image.Image, alpha: Image.Image | None, background: str) -> Image.Image:
-    return (
-        colour if alpha is None else Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
-    )
+    if alpha is None:
+        return colour
+    return Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
 
 
 def decode_picture(data: bytes, background: str) -> Image.Image:

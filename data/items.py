@@ -144,12 +144,14 @@ class ItemMaker:
         lacking = self._uncaptioned + (self._blank if len(self._blank) == len(self.items) else [])
         if lacking:
             raise UserError(
-                f"{self._source.setting}: there is no caption for {some(lacking)}. Give each one, as a .txt "
-                f'file of the same name or in the table, or add caption = "a photo of ..." to the dataset.'
+                f"{self._source.setting}: there is no caption for {some(lacking)}. "
+                "Give each one, as a .txt file of the same name or in the table, "
+                'or add caption = "a photo of ..." to the dataset.'
             )
 
     def _facts(self, blob: Blob, notes: list[str], what: str = "") -> Facts:
-        facts, about = self._book[blob], f"has a {what}, {blob.file}, that " if what else ""
+        facts = self._book[blob]
+        about = f"has a {what}, {blob.file}, that " if what else ""
         if facts.fault:
             raise Unusable(about + facts.fault)
         if facts.warning:
@@ -157,10 +159,12 @@ class ItemMaker:
         return facts
 
     def _item(self, record: Record, blob: Blob, notes: list[str]) -> Item:
-        dataset, image = self._source.dataset, self._facts(blob, notes)
+        dataset = self._source.dataset
+        image = self._facts(blob, notes)
         control = self._companion(record.control, image, notes, "control")
         mask = (ALPHA, "", 1) if dataset.mask == ALPHA else self._companion(record.mask, image, notes, "mask")
-        caption, negative = self._caption(record, notes), tidy(record.negative or dataset.negative or "")
+        caption = self._caption(record, notes)
+        negative = tidy(record.negative or dataset.negative or "")
         picture = (image.digest, blob.encode(), image.width, image.height)
         repeats, is_class = record.repeats * dataset.repeats, self._source.is_class
         return Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)

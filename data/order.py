@@ -70,12 +70,8 @@ class BatchOrder:
         order = np.lexsort((seeds, self._buckets))
         starts = np.flatnonzero(_rank_in_run(self._buckets[order]) % self.size == 0)
         spans = np.stack([starts, np.r_[starts[1:], len(order)]], axis=1)
-        return (
-            epoch,
-            self._rows[order],
-            seeds[order],
-            spans[np.argsort(_mix(seeds[order][starts]), kind="stable")],
-        )
+        turns = np.argsort(_mix(seeds[order][starts]), kind="stable")
+        return epoch, self._rows[order], seeds[order], spans[turns]
 
     def __getitem__(self, index: int) -> list[Visit]:
         epoch, position = divmod(index, self.batches)

@@ -71,9 +71,8 @@ class Scanner:
             "controls": recipe.method.needs_control,
             "trigger": bool(recipe.captions.trigger),
         }
-        self._memo = (
-            f"scan-{key_of([self._rules, [(source.is_class, source.dataset.keyed()) for source in sources]])}"
-        )
+        datasets = [(source.is_class, source.dataset.keyed()) for source in sources]
+        self._memo = f"scan-{key_of([self._rules, datasets])}"
         self._fingerprint = self._listings_fingerprint()
 
     def _listings_fingerprint(self) -> str | None:
@@ -172,31 +171,28 @@ def digests_of(items: Sequence[Item], problems: Sequence[Problem]) -> dict[str, 
     }
 
 
+def _empty(source: Source, layout: str) -> UserError:
+    dataset = source.dataset
+    no_images = f"the dataset {dataset.path} is empty: no images were found"
+    if dataset.include or dataset.exclude:
+        what = f"{no_images} that pass include and exclude. Check those."
+    elif layout in ("folder", "kohya"):
+        what = f"{no_images}. Add some, or correct the path."
+    else:
+        what = f"the {layout} in {dataset.path} is empty. Fill it, or remove it."
+    return UserError(f"{source.setting}.path: {what}")
+
+
 def judge(summary: dict[str, Any], sources: Sequence[Source], recipe: Recipe) -> None:
     """Refuse a dataset that is empty, or too much of which was skipped."""
     for source, found in zip(sources, summary["datasets"], strict=True):
         total = found["items"] + found["skipped"]
         if not total:
-            if found["layout"] not in ("folder", "kohya") and not (
-                source.dataset.include or source.dataset.exclude
-            ):
-                raise UserError(
-                    f"{source.setting}.path: the {found['layout']} in {source.dataset.path} "
-                    f"is empty. Fill it, or remove it."
-                )
-            filtered = source.dataset.include or source.dataset.exclude
-            raise UserError(
-                f"{source.setting}.path: the dataset {source.dataset.path} is empty: no images were found"
-                + (
-                    " that pass include and exclude. Check those."
-                    if filtered
-                    else ". Add some, or correct the path."
-                )
-            )
+            raise _empty(source, found["layout"])
         if not found["items"] or found["skipped"] > recipe.scan.max_skipped * total:
+            remedy = "Mend or remove them" + (", or raise scan.max_skipped" if found["items"] else "")
             raise UserError(
-                f"{source.setting}: {found['skipped']:,} of the {total:,} items in "
-                f"{source.dataset.path} cannot be "
-                f"used. Mend or remove them{', or raise scan.max_skipped' if found['items'] else ''}; "
-                "`safelight inspect` lists them all.\n  " + some(found["why"], 20, "\n  ")
+                f"{source.setting}: {found['skipped']:,} of the {total:,} items in {source.dataset.path} "
+                f"cannot be used. {remedy}; `safelight inspect` lists them all.\n  "
+                + some(found["why"], 20, "\n  ")
             )

@@ -17,11 +17,11 @@ def sheet(
     heads: Sequence[str] = (),
     labels: Sequence[Sequence[str]] = (),
 ) -> np.ndarray:
-    """`heads` stand above the columns. `labels` stand under a row: one for all of it, or one for each
-    cell.
-    """
-    columns, top = max(map(len, rows)), _LINE if heads else 0
-    pitch, drop = cell + _GAP, cell + _GAP + (_LINE if labels else 0)
+    """`heads` stand above the columns, and `labels` under each row: one for the row, or one a cell."""
+    columns = max(map(len, rows))
+    top = _LINE if heads else 0
+    pitch = cell + _GAP
+    drop = pitch + (_LINE if labels else 0)
     canvas = Image.new("RGB", (_GAP + columns * pitch, top + _GAP + len(rows) * drop), "#202124")
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(13)
 

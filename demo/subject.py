@@ -39,9 +39,7 @@ def write_pictures(folder: Path, prompt: str = PROMPT) -> None:
 
 
 def write_silhouette_pairs(pictures: Path, controls: Path, count: int, *, shuffled: bool = False) -> None:
-    """Scenes with captions, and their silhouettes under the same names; `shuffled` pairs each with
-    another's.
-    """
+    """Captioned scenes, and silhouettes under the same names. `shuffled` gives each another's."""
     rng = random.Random(0)
     scenes = [world.random_scene(rng) for _ in range(count)]
     for folder in (pictures, controls):

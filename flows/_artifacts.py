@@ -22,7 +22,8 @@ from ..tasks.report import final_metrics
 from ..tasks.reports import Observer, Outcome, StageReport
 from ..tasks.run import Run
 
-_UPDATE_SECONDS, _LOG_SECONDS = 3, 30
+_UPDATE_SECONDS = 3
+_LOG_SECONDS = 30
 
 
 class UiObserver(Observer):
@@ -102,21 +103,20 @@ def _result(run: Run) -> str:
     rows: list[list[object]] = [
         [label, *(f"{found[name]:.4g}" for name in names)] for label, found in judgement.scores.items()
     ]
+    headline, _, rest = judgement.message.partition(". ")
+    places = {**run.outcome.exports, **run.outcome.files}
     parts = [
-        f"## {judgement.message.partition('. ')[0]}",
-        f"{judgement.message.partition('. ')[2]} Step {judgement.checkpoint} is the checkpoint to keep.",
+        f"## {headline}",
+        f"{rest} Step {judgement.checkpoint} is the checkpoint to keep.",
         _table(["Model", *names], rows),
         "\n".join(f"- Gate {gate.name}: {gate.state}" for gate in judgement.gates),
-        "\n".join(
-            f"- {name}: {code(place)}" for name, place in {**run.outcome.exports, **run.outcome.files}.items()
-        ),
+        "\n".join(f"- {name}: {code(place)}" for name, place in places.items()),
         f"![Training loss]({thumbnail_url(curve, 600)})",
     ]
     if "grid.png" in (evaluation := run.result("evaluate")).files:
         with run.store.local_file(evaluation, "grid.png") as path, Image.open(path) as grid:
-            parts.append(
-                f"![Samples]({thumbnail_url(np.asarray(grid), 1100)})"
-            )  # all of it goes in the database
+            # No larger, as all of it goes in the database.
+            parts.append(f"![Samples]({thumbnail_url(np.asarray(grid), 1100)})")
     return "\n\n".join(parts)
 
 

@@ -1,6 +1,4 @@
-"""Credentials from a Prefect block, put into the environment, where fsspec and the child process find
-them.
-"""
+"""Credentials from a Prefect block, put in the environment for fsspec and the child process."""
 
 from __future__ import annotations
 

@@ -29,14 +29,12 @@ StageName = Literal["priors", "scan", "bucket", "latents", "text", "train", "eva
 def _wait_for_task_states(names: set[str]) -> None:
     """Task states reach the server as events, and a temporary server would end before the last arrive."""
     deadline = time.monotonic() + 5
+    this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
     with get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
-            runs = client.read_task_runs(
-                flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
-            )
-            if names <= {run.name for run in runs} and all(
-                run.state and run.state.is_final() for run in runs
-            ):
+            runs = client.read_task_runs(flow_run_filter=this_run)
+            have_ended = all(run.state and run.state.is_final() for run in runs)
+            if have_ended and names <= {run.name for run in runs}:
                 return
             time.sleep(0.1)
 
@@ -51,10 +49,11 @@ def _run_name() -> str:
 def _run(recipe: Recipe, until: str | None, only: str | None, force: Sequence[str]) -> Outcome:
     if recipe.credentials:
         apply_credentials(recipe.credentials)
-    run, started = Run(recipe, UiObserver(observer.get() or Observer())), []
+    run = Run(recipe, UiObserver(observer.get() or Observer()))
     if recipe.cluster.node:
         return join(run)
     run.fan_out = shards_as_tasks
+    started = []
 
     def call(run: Run, name: str, upstream: Sequence[StageReport]) -> StageReport:
         started.append(name)
@@ -86,9 +85,8 @@ def finetune(
         force: Run these stages afresh, even if they are cached.
         set: Overrides of the recipe, such as train.steps=500.
     """
-    return _run(
-        load_recipe(recipe, set or ()), until, only, [force] if isinstance(force, str) else force or ()
-    )
+    forced = [force] if isinstance(force, str) else force or ()
+    return _run(load_recipe(recipe, set or ()), until, only, forced)
 
 
 @flow(name="stage", flow_run_name=_run_name, validate_parameters=False, persist_result=False)

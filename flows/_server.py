@@ -87,8 +87,8 @@ def _own_server(home: Path, ui_port: int) -> Iterator[str]:
             socket.create_server(("127.0.0.1", ui_port)).close()
         except OSError:
             raise UserError(
-                f"--port: {ui_port} is in use. Choose another, or set PREFECT_API_URL if that "
-                f"is a Prefect server."
+                f"--port: {ui_port} is in use. "
+                "Choose another, or set PREFECT_API_URL if that is a Prefect server."
             ) from None
     ui = {"PREFECT_UI_ENABLED": str(bool(ui_port)), "PREFECT_SERVER_UI_API_URL": "/api"}
     env = {**os.environ, **ui, "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL"}

@@ -21,8 +21,8 @@ def schedule_of(cron: str | None, timezone: str | None) -> Any:
         return cron and CronSchedule(cron=cron, timezone=timezone) and Cron(cron, timezone=timezone)
     except ValueError:
         raise UserError(
-            f'--cron {cron!r} or --timezone is not valid. For 03:00 each night: --cron "0 3 * '
-            f'* *" --timezone Europe/Paris'
+            f"--cron {cron!r} or --timezone is not valid. "
+            'For 03:00 each night: --cron "0 3 * * *" --timezone Europe/Paris'
         ) from None
 
 

@@ -17,10 +17,14 @@ from .stage import Stage, Work
 
 def bucket_problems(run: Run) -> list[dict[str, Any]]:
     """The bucketing knows images by their digests; here they get their names back."""
-    named = run.items.select(["dataset", "path", "image"]).join(
-        run.bucketing.problems, "image", join_type="inner"
-    )
+    items = run.items.select(["dataset", "path", "image"])
+    named = items.join(run.bucketing.problems, "image", join_type="inner")
     return named.drop_columns("image").sort_by([("skipped", "descending"), ("path", "ascending")]).to_pylist()
+
+
+def _notes(run: Run) -> list[str]:
+    problems = bucket_problems(run)
+    return problem_notes(problems, len(problems))
 
 
 def bucket_inputs(run: Run) -> dict[str, Any]:
@@ -38,8 +42,7 @@ class BucketStage(Stage):
     def outlook(self) -> Work:
         views = self.run.bucketing.views
         if not len(views):
-            notes = problem_notes(problems := bucket_problems(self.run), len(problems))
-            raise UserError("datasets: no image fits a bucket.\n  " + "\n  ".join(notes))
+            raise UserError("datasets: no image fits a bucket.\n  " + "\n  ".join(_notes(self.run)))
         sizes = len(views.group_by(["width", "height"]).aggregate([]))
         return Work(pc.count_distinct(views["image"]).as_py(), 0, f"{sizes} bucket{'s' * (sizes != 1)}")
 
@@ -52,5 +55,5 @@ class BucketStage(Stage):
 
     def review(self, result: Result) -> None:
         if result.info["problems"]:  # named anew each time, as a renamed file does not rerun this stage
-            for note in problem_notes(problems := bucket_problems(self.run), len(problems)):
+            for note in _notes(self.run):
                 self.run.note(note)

@@ -19,7 +19,8 @@ class Need:
     """Items that a run wants from a cache: for each, the keys of its entries and about their bytes."""
 
     def __init__(self, run: Run, cache: ItemCache, items: Iterable[Mapping[str, int]]) -> None:
-        self._run, self._cache, self._since = run, cache, run.since(run.stage)
+        self._run, self._cache = run, cache
+        self._since = run.since(run.stage)
         self._items = list({tuple(entries): entries for entries in items}.values())
 
     def _work(self, survey: Survey) -> tuple[Work, list[str]]:
@@ -29,9 +30,8 @@ class Need:
         }
         new = sum(not present.issuperset(entries) for entries in self._items)
         cached = len(self._items) - new
-        return Work(new, cached, f"{new:,} new, {cached:,} cached", {"bytes": sum(missing.values())}), list(
-            missing
-        )
+        work = Work(new, cached, f"{new:,} new, {cached:,} cached", {"bytes": sum(missing.values())})
+        return work, list(missing)
 
     def outlook(self) -> Work:
         return self._work(self._cache.survey(self._since))[0]

@@ -19,12 +19,10 @@ def series(metrics: pa.Table, name: str) -> list[tuple[float, float]]:
     if name not in metrics.column_names:
         return []
     known = metrics.select(["step", name]).drop_null()
+    if not len(known):
+        return []
     pairs = np.stack([column.to_numpy().astype(float) for column in known.columns], axis=1)
-    parts = (
-        np.array_split(pairs, min(_POINTS, len(pairs) if len(pairs) < 40 else len(pairs) // 8))
-        if len(pairs)
-        else []
-    )
+    parts = np.array_split(pairs, len(pairs) if len(pairs) < 40 else min(_POINTS, len(pairs) // 8))
     return [(float(part[:, 0].mean()), float(part[:, 1].mean())) for part in parts]
 
 
@@ -62,7 +60,8 @@ def chart(
 
 def picture(title: str, points: Sequence[tuple[float, float]]) -> np.ndarray:
     """The same curve as pixels, for a place that shows no SVG."""
-    drawn, (left, top) = chart(title, points, max(1, round(points[-1][0])), 0), (60, 30)
+    drawn = chart(title, points, max(1, round(points[-1][0])), 0)
+    left, top = 60, 30
     image = Image.new("RGB", (WIDTH + 80, HEIGHT + 55), "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(12)
     pen.text((left, 6), title, "black", font)

@@ -25,6 +25,7 @@ _QUIET = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_STOPPING = "Stopping, once the work so far is saved. Press Ctrl-C again to stop at once."
 Listener = Callable[[dict[str, Any]], None]
 
 
@@ -102,9 +103,7 @@ class Child:
             self._process.stdin.flush()
 
     def call(self, function: str, job: Job, arguments: dict[str, Any], listener: Listener) -> Any:
-        """Run `trainer.MODULE.NAME(workspace, **arguments)`. An interrupt lets it save before it is
-        passed on.
-        """
+        """Run `trainer.MODULE.NAME(workspace, **arguments)`. If interrupted, it gets to save first."""
         if self._process is None:
             self._start()
         self._send({"function": function, "job": job.model_dump(mode="json"), "arguments": arguments})
@@ -117,9 +116,7 @@ class Child:
             raise
         except BaseException:
             try:
-                listener(
-                    {"note": "Stopping, once the work so far is saved. Press Ctrl-C again to stop at once."}
-                )
+                listener({"note": _STOPPING})
                 self._send("stop")
                 self._answer(listener)
             except errors.Stopped as stopped:
@@ -137,15 +134,7 @@ class Child:
             except queue.Empty:
                 continue
             if message is None:
-                status = self._process.wait() if self._process else 0
-                cause = (
-                    "was killed, perhaps for lack of memory"
-                    if status == -9
-                    else f"ended with status {status}"
-                )
-                raise ChildFailed(
-                    f"the process that runs the models {cause}", tail(self._log) if self._process else ""
-                )
+                raise self._death()
             if "done" in message:
                 return message["done"]
             if "refusal" in message:
@@ -153,6 +142,11 @@ class Child:
             if "failure" in message:
                 raise ChildFailed(message["failure"], tail(self._log), out_of_memory=message["out_of_memory"])
             listener(message)
+
+    def _death(self) -> ChildFailed:
+        status, log = (self._process.wait(), tail(self._log)) if self._process else (0, "")
+        cause = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
+        return ChildFailed(f"the process that runs the models {cause}", log)
 
     def kill(self) -> None:
         if process := self._process:

@@ -33,9 +33,7 @@ class EvaluateStage(Stage):
 
     @functools.cached_property
     def _scorers(self) -> dict[str, Scorer]:
-        """Looked for on every run, and in the key: a score that is missing is made once its model can be
-        had.
-        """
+        """Looked for on every run and keyed, so a missing score is made once its model can be had."""
         settings, wanted = self.recipe.evaluate, bool(self._gallery.rows)
         return {
             role: find_scorer(
@@ -79,7 +77,8 @@ class EvaluateStage(Stage):
     def build(self, draft: Draft) -> Work:
         run, gallery = self.run, self._gallery
         losses = scores.measure_losses(run, gallery, key_of(self._measured_on()), draft)
-        work, found = gallery.draw(draft), scores.loss_scores(run, losses)
+        work = gallery.draw(draft)
+        found = scores.loss_scores(run, losses)
         for role, scoring in (("subject", scores.likeness_scores), ("prompt", scores.prompt_scores)):
             if self._scorers[role].digest:
                 for label, more in scoring(run, gallery, self._scorers[role], draft).items():
@@ -98,9 +97,7 @@ class EvaluateStage(Stage):
         """Returns them once more, as thumbnails for the report."""
         rows = []
         for number, row in enumerate(self._gallery.rows):
-            thumbnails: dict[str, list[str]] = (
-                {} if row.control is None else {"control": [thumbnail_url(row.control)]}
-            )
+            thumbnails = {} if row.control is None else {"control": [thumbnail_url(row.control)]}
             for label in self._gallery.manifests:
                 (draft.folder / label).mkdir(exist_ok=True)
                 for picture in row.pictures:

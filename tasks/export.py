@@ -59,12 +59,11 @@ class ExportStage(Stage):
 
     def reason_to_skip(self) -> str | None:
         promotions = Promotions(self.store, self.recipe.name)
-        if "evaluate" in self.run.results and (
-            version := promotions.withdrawn(key_of([self.name, self._inputs()]))
-        ):
-            number = version["version"]
-            return f"version {number} was withdrawn; `safelight promote --to {number}` restores it"
-        return None
+        version = "evaluate" in self.run.results and promotions.withdrawn(key_of([self.name, self._inputs()]))
+        if not version:
+            return None
+        number = version["version"]
+        return f"version {number} was withdrawn; `safelight promote --to {number}` restores it"
 
     def inputs(self) -> dict[str, Any]:
         self.run.result("evaluate")
@@ -90,13 +89,9 @@ class ExportStage(Stage):
         checkpoint = chosen_checkpoint(self.run)
         arguments = {"checkpoint": checkpoint["manifest"], "metadata": file_metadata(self.run, checkpoint)}
         answer = self.run.in_child("exporting.export", folder=str(draft.folder), **arguments)
-        draft.info["paths"] = answer["paths"]
-        (draft.folder / f"{self.recipe.name}.md").write_text(
-            model_card(self.run, checkpoint, answer["paths"]), "utf-8"
-        )
-        return Work(
-            len(answer["paths"]), 0, "each file reloaded and compared", {"differences": answer["differences"]}
-        )
+        paths = draft.info["paths"] = answer["paths"]
+        (draft.folder / f"{self.recipe.name}.md").write_text(model_card(self.run, checkpoint, paths), "utf-8")
+        return Work(len(paths), 0, "each file reloaded and compared", {"differences": answer["differences"]})
 
     def undelivered(self, result: Result) -> str | None:
         wrong = _wrong_files(self.store, result, Folder(self.recipe.export.to))
@@ -120,14 +115,16 @@ class ExportStage(Stage):
         _copy_out(self.store, result, out)
         checkpoint = chosen_checkpoint(self.run)
         scores = json.loads(self.store.read(self.run.result("evaluate"), "scores.json"))["scores"]
-        facts = {
-            "step": checkpoint["step"],
-            "weights": checkpoint["weights"],
-            "folder": result.folder,
-            "checkpoint": checkpoint["manifest"],
-        }
-        facts |= {**self.run.result("train").info["origin"], "place": place}
-        promotions.promote(result.key, **facts, scores=scores[label_of(checkpoint["step"])])
+        promotions.promote(
+            result.key,
+            step=checkpoint["step"],
+            weights=checkpoint["weights"],
+            folder=result.folder,
+            checkpoint=checkpoint["manifest"],
+            **self.run.result("train").info["origin"],
+            place=place,
+            scores=scores[label_of(checkpoint["step"])],
+        )
 
     def review(self, result: Result) -> None:
         out = Folder(self.recipe.export.to)

@@ -29,8 +29,9 @@ def label_of(step: int) -> str:
 
 class Gallery:
     def __init__(self, run: Run, checkpoints: Sequence[Mapping[str, Any]]) -> None:
-        self._run, self.rows = run, rows_of(run)
-        digests = run.digests
+        self._run = run
+        self.rows = rows_of(run)
+        digests = run.digests  # first, as it may fetch the model
         self.space = key_of(drawing_inputs(run.recipe, run.model, digests))
         self.cache = ItemCache(run.store, "samples", self.space)
         self.manifests = {BASE: None, **{label_of(c["step"]): c["manifest"] for c in checkpoints}}
@@ -60,9 +61,8 @@ class Gallery:
                     writer.add(str(row.pictures[0].control), {"image": row.control})
         orders, wanted = [], set(missing)
         for label, manifest in self.manifests.items():
-            if pictures := {
-                key: p.model_dump() for p in self.pictures if (key := self.key(label, p)) in wanted
-            }:
+            keyed = {self.key(label, picture): picture for picture in self.pictures}
+            if pictures := {key: picture.model_dump() for key, picture in keyed.items() if key in wanted}:
                 orders.append({"tuned": True, "checkpoint": manifest, "pictures": pictures})
         self._run.in_child("sampling.draw", kind="samples", space=self.space, orders=orders)
 
@@ -85,6 +85,5 @@ class Gallery:
             f"{model}, seed {seed}" for model in (BASE, label) for seed in self._run.recipe.evaluate.seeds
         ]
         side = min(_CELL, max(max(pixels.shape) for row in cells for pixels in row))
-        return png_bytes(
-            sheet(cells, side, heads=heads, labels=[[row.pictures[0].prompt] for row in self.rows])
-        )
+        labels = [[row.pictures[0].prompt] for row in self.rows]
+        return png_bytes(sheet(cells, side, heads=heads, labels=labels))

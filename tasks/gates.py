@@ -40,14 +40,12 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
         f"{word} {n:g}" for word, n in (("at least", gate.min), ("at most", gate.max)) if n is not None
     )
     if gate.against == "absolute":
-        return "passed" if _within(
-            gate, value, value
-        ) else "failed", f"{gate.score} is {value:.4g}, and must be {limits}."
-    if not promoted or promoted["weights"] == weights:
-        return (
-            "passed",
-            "This is the published model." if promoted else "Nothing is published yet to compare with.",
-        )
+        state = "passed" if _within(gate, value, value) else "failed"
+        return state, f"{gate.score} is {value:.4g}, and must be {limits}."
+    if not promoted:
+        return "passed", "Nothing is published yet to compare with."
+    if promoted["weights"] == weights:
+        return "passed", "This is the published model."
     if not (old := promoted["scores"].get(gate.score)):
         return "inconclusive", f"The published model has no {gate.score}."
     if shared := values.keys() & old.keys():
@@ -55,8 +53,8 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
     else:  # other prompts or other images: nothing to pair
         change = Difference(value - overall(gate.score, old), 0, 1)
     told = (
-        f"{gate.score} changed by {change.mean:+.3g} ± {change.error:.2g} from version "
-        f"{promoted['version']}, and the change must be {limits}."
+        f"{gate.score} changed by {change.mean:+.3g} ± {change.error:.2g} "
+        f"from version {promoted['version']}, and the change must be {limits}."
     )
     if _within(gate, change.mean, change.mean):
         return "passed", told
@@ -66,15 +64,13 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
 def judge(run: Run, evaluation: Result, measured: Mapping[str, Any], missing: dict[str, str]) -> None:
     """Leaves its findings in the run's outcome. `refuse_failed` acts on them."""
     checkpoint, info = chosen_checkpoint(run), evaluation.info
-    label, promoted = (
-        label_of(checkpoint["step"]),
-        Promotions(run.store, run.recipe.compare_with or run.recipe.name).current,
-    )
+    label = label_of(checkpoint["step"])
+    promoted = Promotions(run.store, run.recipe.compare_with or run.recipe.name).current
     steps = run.result("train").info["checkpoints"][-1]["step"]
     learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
-    gates = (
-        [GateReport("learning", _LEARNING[learning.state], learning.message)] if run.recipe.check.gate else []
-    )
+    gates = []
+    if run.recipe.check.gate:
+        gates.append(GateReport("learning", _LEARNING[learning.state], learning.message))
     for gate in run.recipe.gates:
         if values := measured["scores"][label].get(gate.score):
             gates.append(GateReport(gate.score, *_judged(gate, values, promoted, checkpoint["weights"])))
@@ -95,10 +91,10 @@ def judge(run: Run, evaluation: Result, measured: Mapping[str, Any], missing: di
         missing,
     )
     for report in gates:
-        if report.state == "inconclusive" or (report.state == "failed" and run.recipe.export.despite_gates):
-            run.note(
-                f"{'Warning' if report.state == 'inconclusive' else 'Exporting anyway'}: {report.message}"
-            )
+        if report.state == "inconclusive":
+            run.note(f"Warning: {report.message}")
+        elif report.state == "failed" and run.recipe.export.despite_gates:
+            run.note(f"Exporting anyway: {report.message}")
 
 
 def refuse_failed(run: Run) -> None:

@@ -41,7 +41,9 @@ def check_selection(run: Run, until: str | None, only: str | None, force: Collec
 
 
 def run_stage(run: Run, name: str, upstream: Sequence[StageReport] = ()) -> StageReport:
-    began, run.stage = time.perf_counter(), name
+    """The plain `Call`. It has no graph to draw, and so no use for `upstream`."""
+    began = time.perf_counter()
+    run.stage = name
     stage = STAGES[name](run)
     if reason := stage.reason_to_skip():
         return StageReport(name, "skipped", reason=reason)
@@ -76,12 +78,11 @@ def _make(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work]
 
 def _memory_advice(stage: Stage) -> str:
     train, method = stage.recipe.train, stage.recipe.method
+    has_frozen_denoiser = not method.trains_base and stage.name not in ("latents", "text")
     remedies = {
         "remove train.gradient_checkpointing = false": train.gradient_checkpointing is False,
         "raise train.memory_gib": train.memory_gib,
-        "set train.float8 = true": not (
-            train.float8 or method.trains_base or stage.name in ("latents", "text")
-        ),
+        "set train.float8 = true": has_frozen_denoiser and not train.float8,
         'set train.optimizer = "adafactor"': method.trains_base and train.optimizer != "adafactor",
         "lower train.batch_size": train.device == "cpu" and train.batch_size > 1,
         "lower buckets.resolution": True,
@@ -126,10 +127,9 @@ def _run_once(run: Run, chosen: Sequence[str], call: Call) -> None:
     reports: dict[str, StageReport] = {}
     for name in chosen:
         began = time.perf_counter()
+        upstream = [reports[earlier] for earlier in STAGES[name].after if earlier in reports]
         try:
-            reports[name] = call(
-                run, name, [reports[earlier] for earlier in STAGES[name].after if earlier in reports]
-            )
+            reports[name] = call(run, name, upstream)
         except Stale:
             raise
         except BaseException as error:
@@ -150,7 +150,8 @@ def execute(
     check_selection(run, until, only, force)
     names = stage_names(run)
     chosen = [*_upstream(names, only), only] if only else names[: names.index(until or names[-1]) + 1]
-    run.forced, run.will_train = set(force), "train" in chosen and only in (None, "train")
+    run.forced = set(force)
+    run.will_train = "train" in chosen and only in (None, "train")
     run.outcome.stages = [
         StageReport(name, "skipped", reason="not reached" if name in chosen else "not asked for")
         for name in names

@@ -13,7 +13,8 @@ from .train import TrainStage
 
 
 def _foresee_stage(run: Run, name: str, waiting: str | None) -> StageReport:
-    stage, run.stage = STAGES[name](run), name
+    run.stage = name
+    stage = STAGES[name](run)
     if reason := stage.reason_to_skip():
         return StageReport(name, "skipped", reason=reason)
     try:
@@ -37,10 +38,8 @@ def foresee(run: Run, names: Sequence[str]) -> list[StageReport]:
     reports: list[StageReport] = []
     for name in names:
         # Class images that have yet to be drawn leave every later key open.
-        waiting = (
-            "priors" if reports and (reports[0].name, reports[0].state) == ("priors", "pending") else None
-        )
-        reports.append(_foresee_stage(run, name, waiting))
+        lacks_priors = any((report.name, report.state) == ("priors", "pending") for report in reports)
+        reports.append(_foresee_stage(run, name, "priors" if lacks_priors else None))
     return reports
 
 

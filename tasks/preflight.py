@@ -52,15 +52,13 @@ def _check_inputs_survive(recipe: Recipe) -> None:
         ("model.source", recipe.model.source),
         ("model.vae", recipe.model.vae),
         ("method.init", recipe.method.init),
-    ]
-    for setting, location in (
-        *inputs,
         *(("method.tokens.file", token.file) for token in recipe.method.tokens),
-    ):
+    ]
+    for setting, location in inputs:
         if location and any(contains(out.location(name), location) for name in names):
             raise UserError(
                 f"export.to: the export would overwrite {location}, which is {setting}. "
-                f"Choose another folder."
+                "Choose another folder."
             )
 
 

@@ -19,19 +19,20 @@ class PriorsStage(CacheStage):
     name = "priors"
 
     def reason_to_skip(self) -> str | None:
-        return (
-            "the class images come from prior.path" if self.recipe.prior and self.recipe.prior.path else None
-        )
+        is_given = self.recipe.prior and self.recipe.prior.path
+        return "the class images come from prior.path" if is_given else None
 
     @functools.cached_property
     def _drawing(self) -> dict[str, Any]:
-        digests = self.run.digests
+        digests = self.run.digests  # first, as it may fetch the model
         return drawing_inputs(self.recipe, self.run.model, digests)
 
     @functools.cached_property
     def _pictures(self) -> dict[str, Picture]:
-        prior, (width, height), space = self.recipe.prior, self.recipe.buckets.size, key_of(self._drawing)
+        prior = self.recipe.prior
         assert prior
+        width, height = self.recipe.buckets.size
+        space = key_of(self._drawing)
         settings = prior.model_dump(include={"prompt", "negative", "guidance", "steps"})
         seeds = (seed_of(self.recipe.seed, "prior", index) for index in range(prior.images))
         pictures = (Picture(**settings, width=width, height=height, seed=seed) for seed in seeds)
@@ -52,11 +53,8 @@ class PriorsStage(CacheStage):
 
     def fill(self, missing: list[str]) -> None:
         check_data(self.run)  # a fault in the subject's images should not wait for hours of drawing
-        order = {
-            "tuned": False,
-            "checkpoint": None,
-            "pictures": {key: self._pictures[key].model_dump() for key in missing},
-        }
+        pictures = {key: self._pictures[key].model_dump() for key in missing}
+        order = {"tuned": False, "checkpoint": None, "pictures": pictures}
         self.run.in_child("sampling.draw", kind=self.name, space=key_of(self._drawing), orders=[order])
 
     def build(self, draft: Draft) -> Work:

@@ -64,12 +64,13 @@ def _own_prompts(run: Run) -> list[tuple[Prompt, Example | None]]:
 
 
 def rows_of(run: Run) -> list[Row]:
-    recipe, settings, rows = run.recipe, run.recipe.evaluate, []
+    recipe, settings = run.recipe, run.recipe.evaluate
     asked: list[tuple[Prompt, Example | None]] = [(prompt, None) for prompt in settings.prompts or ()]
     asked = _own_prompts(run) if settings.prompts is None else asked
     subjects = len(asked)
     if class_prompt := settings.class_prompt or (asked and recipe.prior and recipe.prior.prompt):
         asked.append((Prompt(prompt=class_prompt), None))
+    rows = []
     for index, (prompt, example) in enumerate(asked):
         size, control = prompt.size or recipe.buckets.size, None
         if prompt.control:
@@ -90,11 +91,6 @@ def rows_of(run: Run) -> list[Row]:
             seed=0,
             control=None if control is None else key_of([size, digest(control.tobytes())]),
         )
-        rows.append(
-            Row(
-                [picture.model_copy(update={"seed": seed}) for seed in settings.seeds],
-                control,
-                index >= subjects,
-            )
-        )
+        pictures = [picture.model_copy(update={"seed": seed}) for seed in settings.seeds]
+        rows.append(Row(pictures, control, is_class=index >= subjects))
     return rows

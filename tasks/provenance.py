@@ -42,9 +42,8 @@ def _tag_frequency(run: Run) -> dict[str, dict[str, int]]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for row in run.items.select(["dataset", "caption", "is_class"]).slice(0, 100_000).to_pylist():
         caption = triggered(row["caption"], run.recipe.captions, row["is_class"])
-        counts["class" if row["is_class"] else f"dataset {row['dataset']}"].update(
-            filter(None, map(str.strip, caption.split(",")))
-        )
+        group = "class" if row["is_class"] else f"dataset {row['dataset']}"
+        counts[group].update(filter(None, map(str.strip, caption.split(","))))
     return {name: dict(tags.most_common(_TAGS)) for name, tags in counts.items()}
 
 

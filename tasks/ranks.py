@@ -24,28 +24,30 @@ def _address(job: Job) -> tuple[str, str]:
 
 def call_together(function: str, job: Job, arguments: dict[str, Any], listener: Listener) -> Any:
     """The answer of this node's first process. Each is new, so no group outlives its work."""
-    cluster, (host, port) = job.recipe.cluster, _address(job)
+    cluster = job.recipe.cluster
+    host, port = _address(job)
+    threads = os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // cluster.processes)
     shared = {
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
         "WORLD_SIZE": cluster.size,
         "LOCAL_WORLD_SIZE": cluster.processes,
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS")
-        or max(1, (os.cpu_count() or 1) // cluster.processes),
+        "OMP_NUM_THREADS": threads,
     }
     places = [
         {"RANK": cluster.node * cluster.processes + n, "LOCAL_RANK": n} for n in range(cluster.processes)
     ]
-    first, *others = children = [
-        Child({name: str(v) for name, v in (shared | place).items()}) for place in places
-    ]
+    children = [Child({name: str(value) for name, value in (shared | place).items()}) for place in places]
+    first, *others = children
     failures: list[Exception] = []
+
+    def hear_of_graphs(message: dict[str, Any]) -> None:
+        if "graphs" in message:
+            listener(message)
 
     def assist(child: Child) -> None:
         try:
-            child.call(
-                function, job, arguments, lambda message: listener(message) if "graphs" in message else None
-            )
+            child.call(function, job, arguments, hear_of_graphs)
         except Exception as error:
             failures.append(error)
             time.sleep(5)  # if all have failed alike, the first gets to say so itself
@@ -62,9 +64,7 @@ def call_together(function: str, job: Job, arguments: dict[str, Any], listener: 
             return first.call(function, job, arguments, listener)
         except ChildFailed:
             # One process's damaged pack or lack of memory reaches the others as a broken connection.
-            causes = [
-                e for e in failures if isinstance(e, SafelightError) or getattr(e, "out_of_memory", False)
-            ]
-            if causes:
-                raise causes[0] from None
+            for error in failures:
+                if isinstance(error, SafelightError) or getattr(error, "out_of_memory", False):
+                    raise error from None
             raise

@@ -30,9 +30,8 @@ _MEANINGS = {
 
 
 def final_metrics(run: Run) -> pa.Table:
-    return run.store.table(
-        run.store.required(run.result("train").info["checkpoints"][-1]["manifest"]), "metrics.arrow"
-    )
+    last = run.result("train").info["checkpoints"][-1]
+    return run.store.table(run.store.required(last["manifest"]), "metrics.arrow")
 
 
 def _charts(run: Run, judgement: Judgement) -> list[dict[str, Any]]:
@@ -63,9 +62,8 @@ def write_report(run: Run) -> None:
     scanned = run.store.table(run.result("scan"), "problems.arrow")
     problems = scanned.sort_by([("skipped", "descending")]).slice(0, _PROBLEMS).to_pylist()
     unfit = bucket_problems(run) if run.result("bucket").info["problems"] else []
-    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
-        Path(__file__).with_name("report.html").read_text("utf-8")
-    )
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
     page = template.render(
         name=run.recipe.name,
         model=run.model.label,

@@ -42,7 +42,8 @@ class Run:
         self.store = Store(recipe.store)
         self.store.check_place()
         self.journal = Journal(self.store, recipe.name)
-        self.observer, self.planning = observer or Observer(), planning
+        self.observer = observer or Observer()
+        self.planning = planning
         self.outcome = Outcome()
         self.results: dict[str, Result] = {}
         self.child = Child()
@@ -112,11 +113,9 @@ class Run:
 
     @functools.cached_property
     def items(self) -> pa.Table:
-        return (
-            self.store.table(self.results["scan"], "items.arrow")
-            if "scan" in self.results
-            else self.scan.items
-        )
+        if result := self.results.get("scan"):
+            return self.store.table(result, "items.arrow")
+        return self.scan.items
 
     @functools.cached_property
     def bucketing(self) -> Bucketing:
@@ -194,9 +193,9 @@ class Run:
         done = 0
 
         def hear(message: dict[str, Any]) -> None:
-            self._hear(
-                {"progress": [done + message["progress"][0], total]} if "progress" in message else message
-            )
+            if "progress" in message:
+                message = {"progress": [done + message["progress"][0], total]}
+            self._hear(message)
 
         for shard in shards:
             if encode:

@@ -44,7 +44,8 @@ def draw_sample(
         if not Folder(location).exists():
             raise UserError(f"{location} does not exist. Run the recipe first.")
         paths[name] = str(on_this_machine(location, "export.to"))
-    (width, height), settings = recipe.buckets.size, recipe.evaluate
+    width, height = recipe.buckets.size
+    settings = recipe.evaluate
     picture = Picture(
         prompt=prompt,
         negative=settings.negative if negative is None else negative,
@@ -63,9 +64,8 @@ def draw_sample(
         given, drawn = Path(scratch, "control.png"), Path(scratch, "picture.png")
         if control:
             Image.fromarray(read_control(absolute(control), (width, height), recipe, "--control")).save(given)
-        job = Job(
-            recipe=recipe, model=find_model(recipe.model, lambda text: hear({"note": text})), digests={}
-        )
+        model = find_model(recipe.model, lambda text: observer.note("sample", text))
+        job = Job(recipe=recipe, model=model, digests={})
         arguments = {
             "paths": paths,
             "picture": picture.model_dump(),

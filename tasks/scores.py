@@ -57,9 +57,8 @@ def measure_losses(run: Run, gallery: Gallery, space: str, draft: Draft) -> dict
         }
         run.in_child("scoring.measure_losses", space=space, checkpoints=checkpoints)
 
-    _, reader = Need(run, ItemCache(run.store, "losses", space), [{key: 0} for key in keys.values()]).reader(
-        fill, draft
-    )
+    need = Need(run, ItemCache(run.store, "losses", space), [{key: 0} for key in keys.values()])
+    _, reader = need.reader(fill, draft)
     return {
         label: {name: array.tolist() for name, array in reader.read(key).items()}
         for label, key in keys.items()
@@ -92,9 +91,8 @@ def _vectors(
         where = {"setting": scorer.setting, "folder": scorer.folder, "space": space, "samples": gallery.space}
         run.in_child("scoring.embed", **where, things={key: things[key] for key in missing})
 
-    _, reader = Need(run, ItemCache(run.store, "features", space), [{key: 0} for key in things]).reader(
-        fill, draft
-    )
+    need = Need(run, ItemCache(run.store, "features", space), [{key: 0} for key in things])
+    _, reader = need.reader(fill, draft)
     return {key: reader.read(key)["vector"] for key in things}
 
 
@@ -103,29 +101,30 @@ def _id(picture: Picture) -> str:
 
 
 def likeness_scores(run: Run, gallery: Gallery, scorer: Scorer, draft: Draft) -> Scores:
-    rows, keys = run.corpus.training_rows[:_REFERENCES].tolist(), LatentKeys(run.recipe, run.digests)
+    rows = run.corpus.training_rows[:_REFERENCES].tolist()
+    keys = LatentKeys(run.recipe, run.digests)
     examples = {
         keys.of(e, False)["image"]: ["example", row]
         for row, e in zip(rows, run.corpus.take(rows), strict=True)
     }
     vectors = _vectors(run, gallery, scorer, examples, draft)
-    references, scores = np.stack([vectors[key] for key in examples]), {}
+    references = np.stack([vectors[key] for key in examples])
+    scores = {}
     for label in gallery.manifests:
         found: dict[str, Values] = {name: {} for name in _FROM_SUBJECT_MODEL}
         for row in gallery.rows:
             own = np.stack([vectors[gallery.key(label, picture)] for picture in row.pictures])
             for index, picture in enumerate(row.pictures):
+                name, vector = _id(picture), own[index]
                 if row.is_class:
-                    found["class_drift"][_id(picture)] = max(
-                        0, 1 - float(own[index] @ vectors[gallery.key(BASE, picture)])
-                    )
+                    before = vectors[gallery.key(BASE, picture)]
+                    found["class_drift"][name] = max(0, 1 - float(vector @ before))
                     continue
-                found["subject_similarity"][_id(picture)] = float((references @ own[index]).mean())
-                found["copying"][_id(picture)] = float((references @ own[index]).max())
+                cosines = references @ vector
+                found["subject_similarity"][name] = float(cosines.mean())
+                found["copying"][name] = float(cosines.max())
                 if len(own) > 1:
-                    found["diversity"][_id(picture)] = 1 - float(
-                        (np.delete(own, index, 0) @ own[index]).mean()
-                    )
+                    found["diversity"][name] = 1 - float((np.delete(own, index, 0) @ vector).mean())
         scores[label] = {name: values for name, values in found.items() if values}
     return scores
 

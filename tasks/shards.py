@@ -16,7 +16,10 @@ class Shard:
     """Not a dataclass or a model: Prefect would walk through every entry of one."""
 
     def __init__(self, kind: str, space: str, entries: dict[str, Any], job: Job, since: str) -> None:
-        self.kind, self.space, self.entries, self.job, self._since = kind, space, entries, job, since
+        self.kind, self.space = kind, space
+        self.entries = entries
+        self.job = job
+        self._since = since
 
     def encode(self, child: Child, listener: Listener, *, again: bool = False) -> None:
         entries = self.entries
@@ -24,9 +27,8 @@ class Shard:
             done = ItemCache(Store(self.job.recipe.store), self.kind, self.space).survey(self._since).keys()
             entries = {key: entry for key, entry in entries.items() if key not in done}
         if entries:
-            child.call(
-                f"caching.cache_{self.kind}", self.job, {"space": self.space, "entries": entries}, listener
-            )
+            arguments = {"space": self.space, "entries": entries}
+            child.call(f"caching.cache_{self.kind}", self.job, arguments, listener)
 
 
 def sharded(

@@ -37,9 +37,8 @@ class Decision:
         info = self.result.info
         if self.reason:  # only its copies outside the store are lacking
             return Work(info["items"], 0)
-        return Work(
-            0, info["items"], "unchanged", {n: value for n, value in info["details"].items() if n != "bytes"}
-        )
+        details = {name: value for name, value in info["details"].items() if name != "bytes"}
+        return Work(0, info["items"], "unchanged", details)
 
     def report(self, name: str, state: str, work: Work, seconds: float = 0) -> StageReport:
         reason = "; ".join(filter(None, [self.reason, work.remark]))
@@ -104,8 +103,8 @@ class Stage(ABC):
         previous = self.run.journal.previous(self.name)
         if previous is None:
             return "first run"
+        if previous["key"] == key and previous["done"]:
+            return "its result is no longer in the store"
         if previous["key"] == key:
-            return (
-                "its result is no longer in the store" if previous["done"] else "the last run did not finish"
-            )
+            return "the last run did not finish"
         return some(changes(previous["inputs"], inputs), 4) or "its inputs changed"

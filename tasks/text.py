@@ -40,7 +40,7 @@ class TextStage(CacheStage):
 
     @functools.cached_property
     def _keys(self) -> TextKeys:
-        digests = self.run.digests
+        digests = self.run.digests  # first, as it may fetch the model
         return TextKeys(self.recipe, self.run.model, digests)
 
     @property

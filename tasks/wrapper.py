@@ -83,7 +83,8 @@ def _shard_on_worker(shard: Shard) -> None:
 
 
 _TASKS = {name: _task(name, _stage) for name in STAGES}
-_SHARD_HERE, _SHARD_ON_WORKER = _task("shard", _shard_here, 1), _task("shard", _shard_on_worker, 1)
+_SHARD_HERE = _task("shard", _shard_here, retries=1)
+_SHARD_ON_WORKER = _task("shard", _shard_on_worker, retries=1)
 
 
 def as_task(run: Run, name: str, upstream: Sequence[StageReport]) -> StageReport:

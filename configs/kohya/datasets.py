@@ -9,7 +9,7 @@ from typing import Any
 from ..data import ALPHA
 from ..errors import UserError
 from .ledger import Ledger
-from .options import SHARED_BY_DATASETS, flag, location, whole
+from .options import SHARED_BY_DATASETS, location, whole
 from .reading import read_tables, sample_prompts
 
 Find = Callable[[Any], Path]
@@ -47,14 +47,13 @@ def _subsets(ledger: Ledger, find: Find) -> list[dict[str, Any]]:
 
 
 def _dataset(subset: Ledger, needs_control: bool) -> dict[str, Any]:
-    folder, metadata = (
-        subset.take("image_dir", "datasets.path"),
-        subset.take("metadata_file", "datasets.path"),
-    )
+    folder = subset.take("image_dir", "datasets.path")
+    metadata = subset.take("metadata_file", "datasets.path")
     if not (folder or metadata):
         raise UserError("A subset in the dataset's file has no image_dir. Add one.")
     subset.settings.update(path=location(metadata or folder), lines="first")
-    subset.settings.update({"images": location(folder)} if metadata and folder else {})
+    if metadata and folder:
+        subset.settings["images"] = location(folder)
     subset.carry("num_repeats", "repeats", whole)
     subset.carry("class_tokens", "caption", str)
     masked = subset.is_on("masked_loss", "datasets.mask")
@@ -74,11 +73,10 @@ def import_datasets(ledger: Ledger, find: Find, needs_control: bool) -> None:
     shared: dict[str, Any] = {}
     for options in _subsets(ledger, find):
         subset = Ledger(options)
-        if flag(subset.take("is_reg", "prior", False)):
+        if subset.is_on("is_reg", "prior"):
             if "prior" in ledger.settings:
-                ledger.unsupported[f"is_reg in {options.get('image_dir')}"] = (
-                    "a recipe has one folder of class images"
-                )
+                why = "a recipe has one folder of class images"
+                ledger.unsupported[f"is_reg in {options.get('image_dir')}"] = why
                 continue
             prompt = subset.take("class_tokens", "prior.prompt") or "a photo"
             ledger.put("prior", {"prompt": prompt, "path": location(subset.take("image_dir", "prior.path"))})
@@ -91,9 +89,8 @@ def import_datasets(ledger: Ledger, find: Find, needs_control: bool) -> None:
             if name not in SHARED_BY_DATASETS:
                 ledger.options[name] = value
             elif shared.setdefault(name, value) != value:
-                ledger.unsupported[f"{name} = {value}"] = (
-                    f"a recipe has one value for all its datasets, here {shared[name]}"
-                )
+                why = f"a recipe has one value for all its datasets, here {shared[name]}"
+                ledger.unsupported[f"{name} = {value}"] = why
         ledger.carried |= {
             n: s if s.startswith(("datasets", "prior")) else f"datasets.{s}"
             for n, s in subset.carried.items()

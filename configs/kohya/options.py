@@ -1,6 +1,4 @@
-"""What becomes of each of sd-scripts' options. One that is in neither table, nor translated, is
-unsupported.
-"""
+"""What becomes of sd-scripts' options. One that is neither listed here nor translated is unsupported."""
 
 from __future__ import annotations
 
@@ -90,8 +88,7 @@ _NOT_NEEDED = {
     "attention is always PyTorch's fused one": "xformers sdpa mem_eff_attn diffusers_xformers",
     "loading and memory are managed for you": (
         "persistent_data_loader_workers max_data_loader_n_workers highvram lowram "
-        "disable_mmap_load_safetensors "
-        "num_cpu_threads_per_process"
+        "disable_mmap_load_safetensors num_cpu_threads_per_process"
     ),
     "frozen weights are in half precision anyway, and trained ones stay float32": "full_bf16 full_fp16",
     "the VAE changes precision by itself when it has to": "no_half_vae",
@@ -108,7 +105,6 @@ NOT_NEEDED = {name: why for why, names in _NOT_NEEDED.items() for name in names.
 
 # sd-scripts reads these from a dataset's file, for each dataset or subset; a recipe has one value for all.
 SHARED_BY_DATASETS = (
-    "resolution batch_size enable_bucket min_bucket_reso max_bucket_reso bucket_reso_steps "
-    "bucket_no_upscale flip_aug "
-    "shuffle_caption keep_tokens caption_dropout_rate caption_tag_dropout_rate validation_split"
+    "resolution batch_size enable_bucket min_bucket_reso max_bucket_reso bucket_reso_steps bucket_no_upscale "
+    "flip_aug shuffle_caption keep_tokens caption_dropout_rate caption_tag_dropout_rate validation_split"
 ).split()

@@ -31,8 +31,8 @@ def read_text(path: Path) -> str:
         return decode_text(path.read_bytes())[0]
     except OSError as error:
         raise UserError(
-            f"{path} cannot be read ({error.strerror}). Run this where you ran sd-scripts, or "
-            f"correct its path."
+            f"{path} cannot be read ({error.strerror}). "
+            "Run this where you ran sd-scripts, or correct its path."
         ) from None
     except ValueError as error:
         raise UserError(f"{path} {error}.") from None
@@ -89,11 +89,8 @@ def command_line(words: list[str]) -> tuple[str, dict[str, Any], list[str]]:
         name: True if not given else given[0] if len(given) == 1 else given for name, given in values.items()
     }
     script = re.split(r"[\\/]", words[at])[-1] if at >= 0 else ""
-    return (
-        script,
-        options,
-        [word.partition("=")[0][2:] for word in words[: max(at, 0)] if word.startswith("--")],
-    )
+    launcher = [word.partition("=")[0][2:] for word in words[: max(at, 0)] if word.startswith("--")]
+    return script, options, launcher
 
 
 def sample_prompts(path: Path) -> list[dict[str, Any]]:
@@ -105,10 +102,6 @@ def sample_prompts(path: Path) -> list[dict[str, Any]]:
         if line and not line.startswith("#"):
             text, *flags = line.split(" --")
             pairs = (flag.partition(" ") for flag in flags)
-            prompts.append(
-                {
-                    "prompt": text.strip(),
-                    **{_PROMPT_FLAGS.get(name, name): value.strip() for name, _, value in pairs},
-                }
-            )
+            options = {_PROMPT_FLAGS.get(name, name): value.strip() for name, _, value in pairs}
+            prompts.append({"prompt": text.strip(), **options})
     return prompts

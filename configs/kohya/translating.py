@@ -31,8 +31,8 @@ def _kind(script: str, options: dict[str, Any]) -> str:
         return "textual_inversion"
     if re.search(r"control_?net|sd3|lumina|hunyuan", script):
         raise UserError(
-            f"{script} trains something that Safelight does not: it has SD1/2, SDXL and FLUX, "
-            f"and LLLite for control."
+            f"{script} trains something that Safelight does not: "
+            "it has SD1/2, SDXL and FLUX, and LLLite for control."
         )
     return "lora" if "network" in script or options.keys() & {"network_module", "network_dim"} else "full"
 
@@ -103,7 +103,8 @@ def _text_encoders(ledger: Ledger, kind: str, is_flux: bool) -> None:
 
 def _training(ledger: Ledger, kind: str) -> None:
     if ledger.is_on("use_8bit_adam", "train.optimizer"):
-        ledger.options["optimizer_type"], source = "AdamW8bit", "use_8bit_adam"
+        ledger.options["optimizer_type"] = "AdamW8bit"
+        source = "use_8bit_adam"
     else:
         source = "optimizer_type"
     if str(ledger.options.get("optimizer_type")).lower() == "adamw8bit" and kind != "full":
@@ -111,9 +112,8 @@ def _training(ledger: Ledger, kind: str) -> None:
         ledger.skip(source, "an adapter's optimizer state is small, so plain AdamW is used")
     ledger.carry("optimizer_type", "train.optimizer", lambda name: _OPTIMIZERS[name.lower()])
     if "optimizer_args weight_decay" in ledger.options:
-        ledger.put(
-            "train.weight_decay", float(ledger.take("optimizer_args weight_decay", "train.weight_decay"))
-        )
+        decay = ledger.take("optimizer_args weight_decay", "train.weight_decay")
+        ledger.put("train.weight_decay", float(decay))
     if (
         ledger.options.get("lr_scheduler") == "cosine_with_restarts"
         and str(ledger.options.get("lr_scheduler_num_cycles", 1)) == "1"
@@ -124,10 +124,8 @@ def _training(ledger: Ledger, kind: str) -> None:
     ledger.carry("lr_scheduler", "train.schedule", _SCHEDULES.__getitem__)
     if ledger.options.keys() & {"min_timestep", "max_timestep"}:
         ends = (("min_timestep", 0), ("max_timestep", 1000))
-        ledger.put(
-            "train.timestep_range",
-            [whole(ledger.take(name, "train.timestep_range", end)) for name, end in ends],
-        )
+        timesteps = [whole(ledger.take(name, "train.timestep_range", end)) for name, end in ends]
+        ledger.put("train.timestep_range", timesteps)
     if str(ledger.options.get("log_with", "tensorboard")) == "tensorboard":
         ledger.take("log_with", "train.tensorboard")
         ledger.carry("logging_dir", "train.tensorboard", location)
@@ -135,10 +133,10 @@ def _training(ledger: Ledger, kind: str) -> None:
 
 def translate(script: str, options: dict[str, Any], launcher: list[str], find: Find) -> Ledger:
     """`find` gives the path of a file that the options name."""
-    given = (
-        training_file(find(options["config_file"])) | options if "config_file" in options else dict(options)
-    )
-    ledger, kind = Ledger(given), _kind(script, given)
+    in_file = training_file(find(options["config_file"])) if "config_file" in options else {}
+    given = in_file | options
+    ledger = Ledger(given)
+    kind = _kind(script, given)
     model = f"{script} {given.get('pretrained_model_name_or_path')} {given.get('network_module')}".lower()
     ledger.take("config_file", "each of its options")
     _spread_arguments(ledger)
@@ -174,6 +172,6 @@ def translate(script: str, options: dict[str, Any], launcher: list[str], find: F
         ledger.not_needed[f"{option} (the launcher's)"] = (
             "no launcher is needed; [cluster] sets the number of GPUs"
         )
-    if "model" not in ledger.settings or "source" not in ledger.settings["model"]:
+    if "source" not in ledger.settings.get("model", {}):
         raise UserError("The settings name no model. Add --pretrained_model_name_or_path.")
     return ledger

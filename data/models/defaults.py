@@ -40,12 +40,8 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     for token, table in zip(method.tokens, settings.get("method", {}).get("tokens", ()), strict=True):
         table["vectors"] = _vectors(token, model)
 
-    sampler, tokens = {"steps": 25, "guidance": model.family.guidance}, 512 if model.family.has_t5 else 225
-    if model.is_toy:
-        sampler, tokens = {"steps": 12, "guidance": 2.0}, 32 if model.family.has_t5 else tokens
-    elif model.family.has_t5 and not model.takes_guidance:  # schnell
-        sampler, tokens = {"steps": 4, "guidance": 1.0}, 256
-    fill("captions", max_tokens=tokens)
+    fill("captions", max_tokens=_max_tokens(model))
+    sampler = _sampler(model)
     fill("evaluate", **sampler)
     if recipe.prior:
         fill("prior", **sampler)
@@ -53,6 +49,22 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     completed = Recipe.model_validate(settings)
     _check_sizes(completed, model)
     return completed
+
+
+def _max_tokens(model: BaseModelInfo) -> int:
+    if not model.family.has_t5:
+        return 225
+    if model.is_toy:
+        return 32
+    return 512 if model.takes_guidance else 256  # dev, or schnell
+
+
+def _sampler(model: BaseModelInfo) -> dict[str, float]:
+    if model.is_toy:
+        return {"steps": 12, "guidance": 2.0}
+    if model.family.has_t5 and not model.takes_guidance:  # schnell
+        return {"steps": 4, "guidance": 1.0}
+    return {"steps": 25, "guidance": model.family.guidance}
 
 
 def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
@@ -64,8 +76,8 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
         )
     if family.has_t5 and not recipe.caches_text:
         raise UserError(
-            f"{family.title}'s text encoders are always frozen and cached. Remove "
-            f"method.text_encoders and cache.text."
+            f"{family.title}'s text encoders are always frozen and cached. "
+            "Remove method.text_encoders and cache.text."
         )
     if not family.has_t5 and (recipe.captions.max_tokens or 0) % CHUNK:
         raise UserError(

@@ -68,9 +68,8 @@ class Repository:
         import huggingface_hub as hub
 
         for first in ("model_index.json", "config.json"):
-            if isinstance(
-                path := hub.try_to_load_from_cache(self._name, first, revision=self._revision), str
-            ):
+            path = hub.try_to_load_from_cache(self._name, first, revision=self._revision)
+            if isinstance(path, str):
                 self._online, self.folder = False, Path(path).parent
                 self.files = [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*")]
                 return

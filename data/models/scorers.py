@@ -33,13 +33,9 @@ def _from_hub(name: str, setting: str, fetch: bool) -> Path:
         raise UserError(f"{setting}: {name} has yet to be downloaded.")
     repository = Repository(name, None, setting)
     repository.fetch_configs("")
-    repository.fetch(
-        "",
-        [
-            *(n for n in repository.names_in("") if ".safetensors.index." in n),
-            *one_variant(repository.names_in(""), [None]),
-        ],
-    )
+    names = repository.names_in("")
+    indexes = [file for file in names if ".safetensors.index." in file]
+    repository.fetch("", [*indexes, *one_variant(names, [None])])
     return repository.folder
 
 
@@ -47,9 +43,10 @@ def find_scorer(location: str, setting: str, digests: Digests, *, fetch: bool) -
     if not location:
         return Scorer(setting, missing=f"{setting} is off.")
     try:
-        path = (
-            _from_hub(location, setting, fetch) if is_hub_id(location) else on_this_machine(location, setting)
-        )
+        if is_hub_id(location):
+            path = _from_hub(location, setting, fetch)
+        else:
+            path = on_this_machine(location, setting)
     except UserError as error:
         return Scorer(setting, missing=str(error).partition(" Check the")[0])
     except Exception as error:  # the hub's client raises many kinds
@@ -59,6 +56,5 @@ def find_scorer(location: str, setting: str, digests: Digests, *, fetch: bool) -
     names = sorted(file.name for file in path.glob("*") if file.suffix in (".safetensors", ".json", ".txt"))
     if not any(name.endswith(".safetensors") for name in names):
         return Scorer(setting, missing=f"{setting}: there are no .safetensors weights at {location}.")
-    return Scorer(
-        setting, str(path), key_of({name: digests.of_file(Folder(str(path)), name) for name in names})
-    )
+    files = {name: digests.of_file(Folder(str(path)), name) for name in names}
+    return Scorer(setting, str(path), key_of(files))

@@ -140,13 +140,11 @@ def _family_of_file(file: Path, header: Header) -> str:
         raise unsupported("model.source", f"{file} is an inpainting or editing model")
     for name, family in FAMILIES.items():
         needed = [prefix for part, prefix in family.prefixes.items() if part != "vae"]
-        if all(needed) and all(
-            any(tensor.startswith(prefix) for tensor in header.tensors) for prefix in needed
-        ):
+        held = (any(tensor.startswith(prefix) for tensor in header.tensors) for prefix in needed)
+        if all(needed) and all(held):
             return name
-    what = (
-        "a LoRA" if any("lora" in name for name in header.tensors) else "not a whole model of a known family"
-    )
+    is_lora = any("lora" in name for name in header.tensors)
+    what = "a LoRA" if is_lora else "not a whole model of a known family"
     raise unsupported("model.source", f"{file} is {what}")
 
 
@@ -172,9 +170,8 @@ def _in_file(file: Path, prefix: str, folder: Path, setting: str) -> Component:
 def _replacement_vae(location: str, base: _Layout, fetch: Announce | None) -> Component:
     layout = _Layout(location, "model.vae")
     if not layout.path.is_file():
-        component = layout.component(
-            "vae" if (layout.path / "model_index.json").exists() else "", None, fetch
-        )
+        subfolder = "vae" if (layout.path / "model_index.json").exists() else ""
+        component = layout.component(subfolder, None, fetch)
         if component.config.get("_class_name") != "AutoencoderKL":
             raise UserError(f"model.vae: {location} is not an AutoencoderKL. Give a VAE made for the model.")
         return component

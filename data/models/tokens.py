@@ -140,15 +140,12 @@ class Tokenizers:
 
 
 class WithT5(Tokenizers):
-    """One chunk each of CLIP and of T5, padded to the longer. CLIP gives only a summary, so it is cut at
-    75.
-    """
+    """One chunk each of CLIP and T5, padded to the longer. CLIP only sums up, so it is cut at 75."""
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe) -> None:
         super().__init__(model, recipe)
-        self._t5 = Tokenizer.from_str(
-            json.dumps(read_json(model.tokenizer_folder("text_encoder_2") / "tokenizer.json"))
-        )
+        saved = read_json(model.tokenizer_folder("text_encoder_2") / "tokenizer.json")
+        self._t5 = Tokenizer.from_str(json.dumps(saved))
         self._t5.no_padding()
         self._t5.no_truncation()
         self.length, self.limit = self.limit, self.limit - 1  # the end mark takes one place
@@ -160,7 +157,8 @@ class WithT5(Tokenizers):
         return 1
 
     def encode(self, text: str, arrange: Arrange | None = None, at_least: int = 1) -> Tokens:
-        clip, (*words, end) = self.pieces(text)[0][:CHUNK], self._t5.encode(text).ids
+        clip = self.pieces(text)[0][:CHUNK]
+        *words, end = self._t5.encode(text).ids
         marks = [self._tokenizers[0].token_to_id(mark) or 0 for mark in (_START, _END)]
         ids = np.empty((2, 1, max(self.length, CHUNK + 2)), np.int64)
         ids[0], ids[1] = self._pads[0], self._t5.token_to_id("<pad>") or 0

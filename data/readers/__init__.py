@@ -36,11 +36,12 @@ def read_records(source: Source) -> tuple[str, Iterator[Record]]:
             f"{source.setting}.path: {source.dataset.path} is not a dataset. "
             "Give a folder, or a .csv, .jsonl, .json, .parquet or .tar file."
         )
-    records = _READERS[layout][0](source, files) if files else iter(())
-    return layout, _noting_unlisted(records, files[0], names) if layout in (
-        "table",
-        "kohya_json",
-    ) and files else records
+    if not files:
+        return layout, iter(())
+    records = _READERS[layout][0](source, files)
+    if layout in ("table", "kohya_json"):
+        records = _noting_unlisted(records, files[0], names)
+    return layout, records
 
 
 def _noting_unlisted(records: Iterator[Record], table: str, names: list[str]) -> Iterator[Record]:
@@ -69,9 +70,8 @@ def _layout(source: Source, names: list[str]) -> tuple[str, list[str]]:
     has_images = any(map(is_image, names))
     if parquet := [name for name in _ending(others, "parquet") if not has_images or "metadata" in name]:
         return "parquet", parquet
-    if not has_images and (
-        tars := [name for name in others if re.search(r"\.(tar|tgz|tar\.gz)$", name.lower())]
-    ):
+    tars = [name for name in others if re.search(r"\.(tar|tgz|tar\.gz)$", name.lower())]
+    if tars and not has_images:
         return "webdataset", tars
     stems = {split_suffix(name)[0] for name in _ending(names, *CAPTION_SUFFIXES)}
     if not (stems and any(split_suffix(name)[0] in stems for name in names if is_image(name))):
@@ -84,9 +84,8 @@ def _layout(source: Source, names: list[str]) -> tuple[str, list[str]]:
 def _one_in_each_folder(source: Source, tables: list[str]) -> list[str]:
     seen: dict[str, str] = {}
     for name in tables:
-        if (
-            first := seen.setdefault(posixpath.dirname(name), name)
-        ) != name and source.dataset.format == "auto":
+        first = seen.setdefault(posixpath.dirname(name), name)
+        if first != name and source.dataset.format == "auto":
             raise UserError(
                 f"{source.setting}.path: {source.dataset.path} holds both {first} and {name}. "
                 "Set the path to the one to use."

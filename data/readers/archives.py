@@ -43,9 +43,9 @@ def _parquet_records(source: Source, file: str) -> Iterator[Record]:
         def embedded(row: dict[str, Any], number: int, column: str) -> Blob | None:
             value = row.get(column)
             data = value.get("bytes") if isinstance(value, dict) else value
-            return (
-                Blob("data", file, number, len(data), original[column]) if isinstance(data, bytes) else None
-            )
+            if not isinstance(data, bytes):
+                return None
+            return Blob("data", file, number, len(data), original[column])
 
         batches = parquet.iter_batches(64, columns=list(wanted.values()))
         for number, cells in enumerate(row for batch in batches for row in batch.to_pylist()):
@@ -53,9 +53,8 @@ def _parquet_records(source: Source, file: str) -> Iterator[Record]:
             record = row_record(
                 source, row, columns, file, f"{file}#{number}", functools.partial(embedded, row, number)
             )
-            record.fields = {
-                name: as_text(value) for name, value in record.fields.items()
-            }  # lets the bytes go
+            # As text, which lets the images' bytes go.
+            record.fields = {name: as_text(value) for name, value in record.fields.items()}
             yield record
 
 
@@ -72,9 +71,8 @@ def read_webdataset(source: Source, names: list[str]) -> Iterator[Record]:
             with source.roots["data"].open(file) as opened, tarfile.open(fileobj=opened, mode="r:") as tar:
                 members = [member for member in tar if member.isreg() and not member.issparse()]
                 opened.seek(tar.offset)
-                if opened.read(tarfile.BLOCKSIZE) != bytes(
-                    tarfile.BLOCKSIZE
-                ):  # tarfile stops here in silence
+                # tarfile stops in silence at a damaged header, as it does at the closing block of zeros.
+                if opened.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                     raise tarfile.ReadError("it is cut short or damaged")
         except tarfile.TarError as error:
             raise UserError(
@@ -118,5 +116,6 @@ def _sample_record(source: Source, path: str, blobs: dict[str, Blob]) -> Record:
             next((row[name] for name in candidates(source, role) if name in row), None)
             for role in ("caption", "negative")
         )
-        record.caption, record.fields = record.caption or caption, row if source.dataset.template else {}
+        record.caption = record.caption or caption
+        record.fields = row if source.dataset.template else {}
     return record

@@ -41,12 +41,10 @@ def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
             found = [captions[place] for place in places if place in captions]
             notes = [f"has {len(found)} caption files; {found[0]} is used"] if len(found) > 1 else []
             if found and len(sharing) > 1 and composed(split_suffix(found[0])[0]) == stem:
-                notes.append(
-                    f"shares {found[0]} with {', '.join(other for other in sharing if other != name)}"
-                )
-            yield Record(
-                name, Blob("data", name), Blob("data", found[0]) if found else None, notes=tuple(notes)
-            )
+                others = ", ".join(other for other in sharing if other != name)
+                notes.append(f"shares {found[0]} with {others}")
+            caption = Blob("data", found[0]) if found else None
+            yield Record(name, Blob("data", name), caption, notes=tuple(notes))
 
 
 def read_kohya_folders(source: Source, names: list[str]) -> Iterator[Record]:

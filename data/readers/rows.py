@@ -47,9 +47,9 @@ def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str,
         if found := [name for name in candidates(source, role) if name in names]:
             columns[role] = found[0]
         elif role == "image" or getattr(source.dataset.columns, role):
+            location = source.roots["data"].location(file)
             raise UserError(
-                f"{source.roots['data'].location(file)} has no {role} column "
-                f"({candidates(source, role)[0]}), "
+                f"{location} has no {role} column ({candidates(source, role)[0]}), "
                 f"only {some(names, 12) or 'no rows'}. Name it in {source.setting}.columns.{role}."
             )
     return columns
@@ -82,9 +82,9 @@ def row_record(
         column = columns.get(role, "")
         reference = row.get(column)
         reference = as_text(reference.get("path") if isinstance(reference, dict) else reference)
-        return embedded(column) or (
-            source.locate(reference, file) if reference and reference.strip() else None
-        )
+        if found := embedded(column):
+            return found
+        return source.locate(reference, file) if reference and reference.strip() else None
 
     record = Record(label, fields=row if source.dataset.template else {})
     record.caption, record.negative = (

@@ -121,9 +121,9 @@ class Source:
                 try:
                     self._listings[root] = folder.walk(skip=is_junk)
                 except PermissionError as error:
+                    place = error.filename or folder.url
                     raise UserError(
-                        f"{self.setting}: {error.filename or folder.url} cannot be read. "
-                        f"Check its permissions."
+                        f"{self.setting}: {place} cannot be read. Check its permissions."
                     ) from None
         return self._listings[root]
 

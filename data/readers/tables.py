@@ -40,10 +40,10 @@ def _text(source: Source, file: str) -> tuple[str, tuple[str, ...]]:
 
 def _header(source: Source, text: str) -> tuple[str, int]:
     """The delimiter and the header's line: spreadsheets choose the one, and put titles above the other."""
-    lines = [
-        line[:10_000] for line in text[: _TITLE_ROWS * MAX_TEXT_BYTES].split("\n", _TITLE_ROWS)[:_TITLE_ROWS]
-    ]
-    wanted, best = set(candidates(source, "image")), (0, ",", 0)
+    start = text[: _TITLE_ROWS * MAX_TEXT_BYTES]
+    lines = [line[:10_000] for line in start.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]]
+    wanted = set(candidates(source, "image"))
+    best = (0, ",", 0)
     for number, line in enumerate(lines):
         splits = [
             (next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark)
@@ -96,9 +96,8 @@ def _json_rows(source: Source, file: str, text: str) -> Rows:
 def read_tables(source: Source, names: list[str]) -> Iterator[Record]:
     for file in names:
         text, notes = _text(source, file)
-        rows = list(
-            (_csv_rows if split_suffix(file)[1] in ("csv", "tsv") else _json_rows)(source, file, text)
-        )
+        read_rows = _csv_rows if split_suffix(file)[1] in ("csv", "tsv") else _json_rows
+        rows = list(read_rows(source, file, text))
         if not rows:
             continue
         columns = choose_columns(source, {name: 0 for _, row in rows for name in row if name}, file)
@@ -112,9 +111,8 @@ def read_tables(source: Source, names: list[str]) -> Iterator[Record]:
 def has_image_column(source: Source, file: str) -> bool:
     """Whether a table that merely lies in a folder is a list of its images."""
     start = source.roots["data"].read(file, 0, 2**16).replace(b"\0", b"").decode("latin-1")
-    cells = start.translate(
-        str.maketrans(dict.fromkeys(_DELIMITERS + '"{:\r\xef\xbb\xbf\xff\xfe', "\n"))
-    ).split("\n")
+    breaks = str.maketrans(dict.fromkeys(_DELIMITERS + '"{:\r\xef\xbb\xbf\xff\xfe', "\n"))
+    cells = start.translate(breaks).split("\n")
     return bool(set(candidates(source, "image")) & set(map(column_name, cells)))
 
 
