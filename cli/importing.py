@@ -12,6 +12,7 @@ from typing import Any
 import tomli_w
 
 from ..configs import UserError, load_recipe
+from ..configs.data import ALPHA
 from ..configs.kohya import reading
 from ..configs.kohya.options import location
 from ..configs.kohya.translating import translate
@@ -47,7 +48,7 @@ def _rebased(value: Any, folder: Path, name: str = "") -> Any:
         return [_rebased(item, folder) for item in value]
     if (
         name not in _LOCATIONS
-        or value == "alpha"
+        or value == ALPHA
         or is_url(value)
         or re.match(r"/|~|[a-zA-Z]:/|miniature:", value)
     ):
@@ -64,11 +65,8 @@ def _rebased(value: Any, folder: Path, name: str = "") -> Any:
 def import_kohya(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> None:
     check_is_new(recipe)
     script, options, launcher = reading.command_line(_words(arguments))
-    beside = (
-        Path(location(options["config_file"])).parent
-        if isinstance(options.get("config_file"), str)
-        else Path()
-    )
+    config_file = options.get("config_file")
+    beside = Path(location(config_file)).parent if isinstance(config_file, str) else Path()
 
     def find(name: Any) -> Path:
         """Also beside the training file, for settings that were copied from another machine."""
@@ -97,9 +95,8 @@ def import_kohya(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> 
         "unsupported": ledger.unsupported,
     }
     answer.update(status="done", recipe=str(recipe.absolute()), **lists)
-    for title, entries in zip(
-        ("Carried over", "Not needed here", "Unsupported"), lists.values(), strict=True
-    ):
+    titles = ("Carried over", "Not needed here", "Unsupported")
+    for title, entries in zip(titles, lists.values(), strict=True):
         if entries:
             out.print(table((title, ""), entries.items()))
             say()

@@ -26,9 +26,8 @@ def open_store(location: str, overrides: Sequence[str]) -> Store:
 
 def verify_store(store: Store, repair: bool, answer: dict[str, Any]) -> None:
     verdict = upkeep.verify(store, repair=repair)
-    problems = [
-        dict(zip(("path", "message"), problem.split(" ", 1), strict=True)) for problem in verdict.problems
-    ]
+    parts = (problem.rpartition(" is ") for problem in verdict.problems)
+    problems = [{"path": path, "message": f"is {how}"} for path, _, how in parts]
     answer.update(
         status="repaired" if problems else "whole",
         results=verdict.results,
@@ -55,11 +54,9 @@ def collect(store: Store, keep: int, grace_hours: float, dry_run: bool, answer: 
         top, kind, *_ = name.split("/")
         sizes[f"{top}/{kind.partition('-')[0]}" if top in ("results", "packs") else top] += size
     if garbage:
-        out.print(
-            table(("Kind", "Size"), [(kind, size_text(size)) for kind, size in sizes.most_common()], ["Size"])
-        )
+        rows = [(kind, size_text(size)) for kind, size in sizes.most_common()]
+        out.print(table(("Kind", "Size"), rows, ["Size"]))
     say(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, "
-        f"{size_text(answer['bytes'])}. Spared: "
-        f"live runs, each recipe's last {keep}, and files under {grace_hours:g} h old."
+        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, {size_text(answer['bytes'])}. "
+        f"Spared: live runs, each recipe's last {keep}, and files under {grace_hours:g} h old."
     )

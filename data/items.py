@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from ..configs.data import ALPHA
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
 from ..configs.text import composed, tidy
@@ -18,7 +19,6 @@ from .readers.source import Blob, Record, Source, Unusable, is_image, split_suff
 
 MAX_CAPTION_CHARACTERS = 20_000
 _SHAPE_TOLERANCE = 0.02
-ALPHA = "alpha"
 
 
 class Item(NamedTuple):
@@ -67,11 +67,8 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
     records, chosen = list(records), []
-    bases = (
-        Counter(split_suffix(posixpath.basename(composed(record.path)))[0] for record in records)
-        if pairs
-        else Counter()
-    )
+    names = (posixpath.basename(composed(record.path)) for record in records if pairs)
+    bases = Counter(split_suffix(name)[0] for name in names)
     for record in records:
         path = composed(record.path)
         if (record.image or record.fault) and (not included(path) or excluded(path)):
@@ -80,24 +77,30 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
             path = path.encode(errors="replace").decode()
             record = Record(path, fault="has a name that is not valid Unicode; rename it")
         if record.image and not record.fault:
-            stem = split_suffix(path)[0]
             for role, files in pairs.items():
-                found = files.get(path) or files.get(stem) or []
-                if (
-                    not found and bases[base := posixpath.basename(stem)] == 1
-                ):  # a flat folder for nested images
-                    found = files.get(base, [])
-                if len(found) == 1:
-                    setattr(record, role, Blob(role, found[0]))
-                else:
-                    many = f"could have any of {some(found)} as its {role}; keep one"
-                    record.fault = many if found else f"has no {role} of the same name in the {role} folder"
+                _pair(record, role, files, bases)
             if not recipe.method.needs_control:
                 record.control = None
             elif not record.control:
                 record.fault = record.fault or f"has no control image; set {source.setting}.control"
         chosen.append(record)
     return chosen
+
+
+def _pair(record: Record, role: str, files: dict[str, list[str]], bases: Counter[str]) -> None:
+    """Give a record its control or mask, or else a fault. `bases` counts the images of each bare name."""
+    path = composed(record.path)
+    stem = split_suffix(path)[0]
+    base = posixpath.basename(stem)
+    found = files.get(path) or files.get(stem) or []
+    if not found and bases[base] == 1:  # a flat folder for nested images
+        found = files.get(base, [])
+    if len(found) == 1:
+        setattr(record, role, Blob(role, found[0]))
+    elif found:
+        record.fault = f"could have any of {some(found)} as its {role}; keep one"
+    else:
+        record.fault = f"has no {role} of the same name in the {role} folder"
 
 
 def _by_stem(source: Source, root: str) -> dict[str, list[str]]:
@@ -141,12 +144,14 @@ class ItemMaker:
         lacking = self._uncaptioned + (self._blank if len(self._blank) == len(self.items) else [])
         if lacking:
             raise UserError(
-                f"{self._source.setting}: there is no caption for {some(lacking)}. Give each one, as a .txt "
-                f'file of the same name or in the table, or add caption = "a photo of ..." to the dataset.'
+                f"{self._source.setting}: there is no caption for {some(lacking)}. "
+                "Give each one, as a .txt file of the same name or in the table, "
+                'or add caption = "a photo of ..." to the dataset.'
             )
 
     def _facts(self, blob: Blob, notes: list[str], what: str = "") -> Facts:
-        facts, about = self._book[blob], f"has a {what}, {blob.file}, that " if what else ""
+        facts = self._book[blob]
+        about = f"has a {what}, {blob.file}, that " if what else ""
         if facts.fault:
             raise Unusable(about + facts.fault)
         if facts.warning:
@@ -154,10 +159,12 @@ class ItemMaker:
         return facts
 
     def _item(self, record: Record, blob: Blob, notes: list[str]) -> Item:
-        dataset, image = self._source.dataset, self._facts(blob, notes)
+        dataset = self._source.dataset
+        image = self._facts(blob, notes)
         control = self._companion(record.control, image, notes, "control")
         mask = (ALPHA, "", 1) if dataset.mask == ALPHA else self._companion(record.mask, image, notes, "mask")
-        caption, negative = self._caption(record, notes), tidy(record.negative or dataset.negative or "")
+        caption = self._caption(record, notes)
+        negative = tidy(record.negative or dataset.negative or "")
         picture = (image.digest, blob.encode(), image.width, image.height)
         repeats, is_class = record.repeats * dataset.repeats, self._source.is_class
         return Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)

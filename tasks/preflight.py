@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from ..configs.data import ALPHA
 from ..configs.errors import UserError
 from ..configs.locations import contains, is_url
 from ..configs.method import export_path
@@ -15,9 +16,7 @@ from ..store.folder import Folder
 
 def check_locations(recipe: Recipe) -> None:
     folders = [dataset.path for dataset in recipe.datasets]
-    folders += [
-        url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != "alpha"
-    ]
+    folders += [url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != ALPHA]
     folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
     written = {
         "store": recipe.store,
@@ -53,15 +52,13 @@ def _check_inputs_survive(recipe: Recipe) -> None:
         ("model.source", recipe.model.source),
         ("model.vae", recipe.model.vae),
         ("method.init", recipe.method.init),
-    ]
-    for setting, location in (
-        *inputs,
         *(("method.tokens.file", token.file) for token in recipe.method.tokens),
-    ):
+    ]
+    for setting, location in inputs:
         if location and any(contains(out.location(name), location) for name in names):
             raise UserError(
                 f"export.to: the export would overwrite {location}, which is {setting}. "
-                f"Choose another folder."
+                "Choose another folder."
             )
 
 

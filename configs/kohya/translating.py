@@ -31,8 +31,8 @@ def _kind(script: str, options: dict[str, Any]) -> str:
         return "textual_inversion"
     if re.search(r"control_?net|sd3|lumina|hunyuan", script):
         raise UserError(
-            f"{script} trains something that Safelight does not: it has SD1/2, SDXL and FLUX, "
-            f"and LLLite for control."
+            f"{script} trains something that Safelight does not: "
+            "it has SD1/2, SDXL and FLUX, and LLLite for control."
         )
     return "lora" if "network" in script or options.keys() & {"network_module", "network_dim"} else "full"
 
@@ -52,34 +52,47 @@ def _method(ledger: Ledger, kind: str, is_flux: bool) -> None:
         if kind not in _ONLY_FOR.get(option, ("lora",)) and option in ledger.options:
             ledger.refuse(option, f"it does not apply to {kind}")
     if kind == "textual_inversion":
-        token = {
-            "token": ledger.take("token_string", "method.tokens", "<token>"),
-            "vectors": whole(ledger.take("num_vectors_per_token", "method.tokens", 1)),
-        }
-        file, word = (
-            ledger.take("weights", "method.tokens"),
-            ledger.take("init_word", "method.tokens", "thing"),
-        )
-        ledger.put("method.tokens", [token | ({"file": location(file)} if file else {"init": word})])
+        _token(ledger)
     if kind == "lora":
-        for setting, value in _LORA_DEFAULTS.items():
-            ledger.put(setting, value)
-        if not re.fullmatch(
-            r"networks\.lora(_flux)?", str(ledger.take("network_module", "method.kind", "networks.lora"))
-        ):
-            ledger.refuse("network_module", "a plain LoRA is trained instead")
-        if flag(ledger.take("network_args conv_dim", "method.conv, at method.rank", False)):
-            ledger.put("method.conv", True)
-        frozen = ledger.is_on("network_train_unet_only", "method.text_encoders") or flag(
-            ledger.options.get("cache_text_encoder_outputs")
+        _lora(ledger)
+    _text_encoders(ledger, kind, is_flux)
+
+
+def _token(ledger: Ledger) -> None:
+    token = {
+        "token": ledger.take("token_string", "method.tokens", "<token>"),
+        "vectors": whole(ledger.take("num_vectors_per_token", "method.tokens", 1)),
+    }
+    file = ledger.take("weights", "method.tokens")
+    word = ledger.take("init_word", "method.tokens", "thing")
+    ledger.put("method.tokens", [token | ({"file": location(file)} if file else {"init": word})])
+
+
+def _lora(ledger: Ledger) -> None:
+    for setting, value in _LORA_DEFAULTS.items():
+        ledger.put(setting, value)
+    module = ledger.take("network_module", "method.kind", "networks.lora")
+    if not re.fullmatch(r"networks\.lora(_flux)?", str(module)):
+        ledger.refuse("network_module", "a plain LoRA is trained instead")
+    if ledger.is_on("network_args conv_dim", "method.conv, at method.rank"):
+        ledger.put("method.conv", True)
+
+
+def _text_encoders(ledger: Ledger, kind: str, is_flux: bool) -> None:
+    if kind == "lora":
+        trains_text = not (
+            ledger.is_on("network_train_unet_only", "method.text_encoders")
+            or flag(ledger.options.get("cache_text_encoder_outputs"))
+            or is_flux
+            or str(ledger.options.get("text_encoder_lr")) in ("0", "0.0")
         )
-        trains_text = not (frozen or is_flux or str(ledger.options.get("text_encoder_lr")) in ("0", "0.0"))
     else:
         trains_text = kind == "full" and ledger.is_on("train_text_encoder", "method.text_encoders")
     for option in ("text_encoder_lr", "learning_rate_te", "learning_rate_te1"):
         if trains_text:
             ledger.carry(option, "method.text_encoder_learning_rate", float)
-        ledger.skip(option, "the text encoders are not trained")
+        else:
+            ledger.skip(option, "the text encoders are not trained")
     if trains_text:
         ledger.put("method.text_encoders", True)
         if "unet_lr" in ledger.options and "learning_rate" in ledger.options:
@@ -90,7 +103,8 @@ def _method(ledger: Ledger, kind: str, is_flux: bool) -> None:
 
 def _training(ledger: Ledger, kind: str) -> None:
     if ledger.is_on("use_8bit_adam", "train.optimizer"):
-        ledger.options["optimizer_type"], source = "AdamW8bit", "use_8bit_adam"
+        ledger.options["optimizer_type"] = "AdamW8bit"
+        source = "use_8bit_adam"
     else:
         source = "optimizer_type"
     if str(ledger.options.get("optimizer_type")).lower() == "adamw8bit" and kind != "full":
@@ -98,9 +112,8 @@ def _training(ledger: Ledger, kind: str) -> None:
         ledger.skip(source, "an adapter's optimizer state is small, so plain AdamW is used")
     ledger.carry("optimizer_type", "train.optimizer", lambda name: _OPTIMIZERS[name.lower()])
     if "optimizer_args weight_decay" in ledger.options:
-        ledger.put(
-            "train.weight_decay", float(ledger.take("optimizer_args weight_decay", "train.weight_decay"))
-        )
+        decay = ledger.take("optimizer_args weight_decay", "train.weight_decay")
+        ledger.put("train.weight_decay", float(decay))
     if (
         ledger.options.get("lr_scheduler") == "cosine_with_restarts"
         and str(ledger.options.get("lr_scheduler_num_cycles", 1)) == "1"
@@ -111,10 +124,8 @@ def _training(ledger: Ledger, kind: str) -> None:
     ledger.carry("lr_scheduler", "train.schedule", _SCHEDULES.__getitem__)
     if ledger.options.keys() & {"min_timestep", "max_timestep"}:
         ends = (("min_timestep", 0), ("max_timestep", 1000))
-        ledger.put(
-            "train.timestep_range",
-            [whole(ledger.take(name, "train.timestep_range", end)) for name, end in ends],
-        )
+        timesteps = [whole(ledger.take(name, "train.timestep_range", end)) for name, end in ends]
+        ledger.put("train.timestep_range", timesteps)
     if str(ledger.options.get("log_with", "tensorboard")) == "tensorboard":
         ledger.take("log_with", "train.tensorboard")
         ledger.carry("logging_dir", "train.tensorboard", location)
@@ -122,10 +133,10 @@ def _training(ledger: Ledger, kind: str) -> None:
 
 def translate(script: str, options: dict[str, Any], launcher: list[str], find: Find) -> Ledger:
     """`find` gives the path of a file that the options name."""
-    given = (
-        training_file(find(options["config_file"])) | options if "config_file" in options else dict(options)
-    )
-    ledger, kind = Ledger(given), _kind(script, given)
+    in_file = training_file(find(options["config_file"])) if "config_file" in options else {}
+    given = in_file | options
+    ledger = Ledger(given)
+    kind = _kind(script, given)
     model = f"{script} {given.get('pretrained_model_name_or_path')} {given.get('network_module')}".lower()
     ledger.take("config_file", "each of its options")
     _spread_arguments(ledger)
@@ -142,7 +153,8 @@ def translate(script: str, options: dict[str, Any], launcher: list[str], find: F
     ledger.carry("clip_skip", "captions.clip_skip", whole)
     if "prior" in ledger.settings:  # sd-scripts takes one mean over both kinds of image, to the same ratio
         ledger.carry("prior_loss_weight", "prior.weight", float)
-    ledger.skip("prior_loss_weight", "there are no class images")
+    else:
+        ledger.skip("prior_loss_weight", "there are no class images")
     for option, (setting, convert) in CARRIED.items():
         ledger.carry(option, setting, convert)
     for winner, loser, option in (
@@ -160,6 +172,6 @@ def translate(script: str, options: dict[str, Any], launcher: list[str], find: F
         ledger.not_needed[f"{option} (the launcher's)"] = (
             "no launcher is needed; [cluster] sets the number of GPUs"
         )
-    if "model" not in ledger.settings or "source" not in ledger.settings["model"]:
+    if "source" not in ledger.settings.get("model", {}):
         raise UserError("The settings name no model. Add --pretrained_model_name_or_path.")
     return ledger
