@@ -35,8 +35,8 @@ from PIL import Image
 
 from safelight.configs import SafelightError, load_recipe
 from safelight.data.models.sources import MINIATURES
+from safelight.tasks.outcomes import Observer, StageReport
 from safelight.tasks.pipeline import execute
-from safelight.tasks.reports import Observer, StageReport
 from safelight.tasks.run import Run
 
 ASPECTS = (1, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 5 / 12)
@@ -200,7 +200,9 @@ ROWS = {
     "sdxl-batch-4": Row(step, train={"batch_size": 4}),
     "lllite": Row(step, method={"kind": "lllite"}),
     "text-lora": Row(step, method={"text_encoders": True}),
-    "inversion": Row(step, method={"kind": "textual_inversion", "tokens": [{"token": "<a>"}]}),
+    "inversion": Row(
+        step, method={"kind": "textual_inversion", "tokens": [{"token": "<a>", "init": "star"}]}
+    ),
     "latents": Row(latents),
     "10-gib": Row(job, train={"memory_gib": 10}),
     "7.5-gib": Row(job, train={"memory_gib": 7.5}),

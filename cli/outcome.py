@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..tasks.reports import Judgement, Outcome, StageReport
+from ..tasks.outcomes import Judgement, Outcome, StageReport
 from .terminal import out, plain, say, size_text, table, time_text
 
 _STYLES = {"ran": "green", "cached": "cyan", "pending": "yellow", "failed": "bold red", "skipped": "dim"}

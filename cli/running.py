@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..configs import Recipe, load_recipe
+from ..tasks.outcomes import Outcome, observer
 from ..tasks.pipeline import check_selection
 from ..tasks.planning import plan
-from ..tasks.reports import Outcome, observer
 from ..tasks.run import Run
 from .outcome import show_outcome
 from .terminal import Display

@@ -12,7 +12,7 @@ from ..configs import Recipe, SafelightError, UserError, load_recipe
 from ..store.keys import key_of
 from ..store.results import Store
 from ..store.sweeps import note_sweep
-from ..tasks.reports import Outcome, observer
+from ..tasks.outcomes import Outcome, observer
 from ..tasks.scores import SCORES
 from .running import flow_session
 from .terminal import Display, err, out, say, table
@@ -57,7 +57,7 @@ def _variants(location: str, overrides: Sequence[str]) -> list[_Variant]:
         # Each has a name and a folder of its own, so that none replaces what the recipe has published.
         export = recipe.export.model_copy(update={"to": f"{recipe.export.to}/sweep/{tag}"})
         varied = [setting for setting, among in zip(chosen, choices, strict=True) if len(among) > 1]
-        names = {"name": f"{recipe.name}-{tag}", "compare_with": recipe.compare_with or recipe.name}
+        names = {"name": f"{recipe.name}-{tag}", "compare_with": recipe.promoted_name}
         variants.append(_Variant(varied, recipe.model_copy(update={**names, "export": export}), recipe.name))
     return variants
 

@@ -20,9 +20,7 @@ class Model(Section):
     """The base model."""
 
     source: Location
-    """A hub id, a diffusers folder, a single `.safetensors` file, or `miniature:` `sdxl`, `sd15` or
-    `flux`.
-    """
+    """A hub id, a diffusers folder, one `.safetensors` file, or `miniature:` `sdxl`, `sd15` or `flux`."""
     vae: Location | None = None
     """A replacement VAE: a hub id, a folder or a `.safetensors` file."""
     configs: Location | None = None
@@ -116,9 +114,7 @@ class Train(Section):
     save_every_epochs: Count | None = None
     """Epochs between checkpoints, in place of `save_every`."""
     keep_checkpoints: Count = 5
-    """How many of the latest checkpoints are kept and scored. The one with the lowest held-out loss is
-    too.
-    """
+    """How many of the latest checkpoints are kept and scored, beside that of the lowest held-out loss."""
     sample_every: Count | None = None
     """Steps between previews of `evaluate.prompts`. Default: none until the end."""
     tensorboard: Location | None = None
@@ -187,6 +183,10 @@ class Recipe(Section):
     def whole_batch(self) -> int:
         """Over all the processes that train."""
         return self.train.batch_size * self.cluster.size
+
+    @property
+    def promoted_name(self) -> str:
+        return self.compare_with or self.name
 
     @property
     def caches_text(self) -> bool:

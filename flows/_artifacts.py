@@ -18,8 +18,8 @@ from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from ..data.images import thumbnail_url
 from ..tasks import charts
 from ..tasks.card import code
+from ..tasks.outcomes import Observer, Outcome, StageReport
 from ..tasks.report import final_metrics
-from ..tasks.reports import Observer, Outcome, StageReport
 from ..tasks.run import Run
 
 _UPDATE_SECONDS = 3

@@ -15,8 +15,8 @@ from prefect.settings import get_current_settings
 
 from ..configs import Recipe, load_recipe
 from ..tasks.joining import join
+from ..tasks.outcomes import Observer, Outcome, StageReport, observer
 from ..tasks.pipeline import execute
-from ..tasks.reports import Observer, Outcome, StageReport, observer
 from ..tasks.run import Run
 from ..tasks.wrapper import as_task, shards_as_tasks
 from ._artifacts import UiObserver, create_artifacts

@@ -9,15 +9,17 @@ import re
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from ..configs import load_recipe
 from ..data.models.description import BaseModelInfo
 from ..trainer.job import Job
-from .reports import Observer
+from .outcomes import Observer
 from .run import Run
 from .scan import check_data
 
 _UNCAPTIONED = "\x7funcaptioned"
+_NO_NOUNS = ("", "photos", "images", "img", "pictures", "data", "dataset", "train")
 _MANY = 60  # from here on, a tenth held out is enough to judge by
 
 
@@ -27,97 +29,88 @@ def _quoted(text: str) -> str:
 
 def _resolution(model: BaseModelInfo, sides: list[float]) -> int:
     """Enlarged pictures teach blur, so small ones lower it: to half the model's own at most."""
+    if model.is_toy:
+        return model.resolution
     step = 64 if model.resolution >= 512 else 32
-    return (
-        model.resolution
-        if model.is_toy
-        else max(model.resolution // 2, min(model.resolution, int(statistics.median(sides)) // step * step))
-    )
+    return max(model.resolution // 2, min(model.resolution, int(statistics.median(sides)) // step * step))
+
+
+def _needs(model: BaseModelInfo) -> tuple[int, int]:
+    """The GiB that a LoRA takes in float8, and without it. Estimates, from `benchmarks/operators.py`."""
+    if model.is_toy:
+        return 0, 0
+    return (15, 30) if model.family.has_t5 else (6, 9) if model.resolution > 768 else (4, 4)
+
+
+def _noun(photos: str) -> str:
+    noun = " ".join(re.findall(r"[^\W\d_]+", Path(photos).stem)).lower()
+    return "subject" if noun in _NO_NOUNS else noun
+
+
+def _look(photos: str, source: str, observer: Observer) -> tuple[Run, dict[str, Any]]:
+    """A run that has scanned the photos, and the card's name and size."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "model": {"source": source},
+            "datasets": [{"path": photos, "caption": _UNCAPTIONED}],
+            "store": f"{scratch}/store",
+            "export": {"to": f"{scratch}/out"},
+        }
+        run = Run(load_recipe(settings), observer, planning=True)
+        check_data(run)
+        job = Job(recipe=run.recipe, model=run.model, digests={})
+        with contextlib.closing(run.child):
+            return run, run.child.call("readiness.describe_device", job, {}, lambda _: None)
+
+
+def _training(model: BaseModelInfo, count: int, gib: float) -> list[str]:
+    batch = 4 if model.is_toy or (gib >= 22 and count >= _MANY and not model.family.has_t5) else 1
+    steps = 300 if model.is_toy else min(10_000, max(600, round(40 * count / batch, -2)))
+    rate = "2e-3  # for a toy model; a real one wants about 1e-4" if model.is_toy else "1e-4"
+    least, ample = _needs(model)
+    return [
+        f"steps = {int(steps)}  # raise it later, and the run goes on from where it ended",
+        f"batch_size = {batch}",
+        f"learning_rate = {rate}",
+        *["float8 = true  # halves the frozen weights, to fit this card"] * (least <= gib < ample),
+    ]
 
 
 def first_recipe(
     photos: str, source: str, written: tuple[str, str], caption: str | None, observer: Observer
 ) -> tuple[str, list[str]]:
     """The recipe's text, and what was found. `written` is how the recipe spells `photos` and `source`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        places = {"store": f"{scratch}/store", "export": {"to": f"{scratch}/out"}}
-        dataset = {"path": photos, "caption": _UNCAPTIONED}
-        run = Run(
-            load_recipe({"model": {"source": source}, "datasets": [dataset], **places}),
-            observer,
-            planning=True,
-        )
-        check_data(run)
-        with contextlib.closing(run.child):
-            card = run.child.call(
-                "readiness.describe_device",
-                Job(recipe=run.recipe, model=run.model, digests={}),
-                {},
-                lambda _: None,
-            )
-    model, items, problems = run.model, run.items.to_pydict(), len(run.scan.problems)
-    named_by_folder = run.summary["datasets"][0]["layout"] == "kohya"
-    count, bare = len(items["path"]), 0 if named_by_folder else items["caption"].count(_UNCAPTIONED)
-    resolution = _resolution(
-        model,
-        [math.sqrt(w * h) for w, h in zip(items["original_width"], items["original_height"], strict=True)],
-    )
-    batch = (
-        4 if model.is_toy or ((card["gib"] or 0) >= 22 and count >= _MANY and not model.family.has_t5) else 1
-    )
-    steps = 300 if model.is_toy else min(10_000, max(600, round(40 * count / batch, -2)))
-    noun = " ".join(re.findall(r"[^\W\d_]+", Path(photos).stem)).lower()
-    noun = (
-        "subject" if noun in ("", "photos", "images", "img", "pictures", "data", "dataset", "train") else noun
-    )
-    caption = caption or f"a photo of a sks {noun}"
+    run, card = _look(photos, source, observer)
+    model, items, gib = run.model, run.items.to_pydict(), card["gib"] or 0
+    count, named_by_folder = len(items["path"]), run.summary["datasets"][0]["layout"] == "kohya"
+    bare = 0 if named_by_folder else items["caption"].count(_UNCAPTIONED)
+    sizes = zip(items["original_width"], items["original_height"], strict=True)
+    resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
+    caption = caption or f"a photo of a sks {_noun(photos)}"
 
-    hardware = f"{card['name']}, {card['gib']:.0f} GiB" if card["gib"] else "no GPU"
+    hardware = f"{card['name']}, {gib:.0f} GiB" if gib else "no GPU"
     found = [f"{count:,} images, {count - bare:,} with captions; {model.family.title}; {hardware}."]
-    found += [f"{problems:,} problems in the images; `safelight inspect` lists them."] * bool(problems)
-    if not model.is_toy and (card["gib"] or 0) < (
-        30 if model.family.has_t5 else 11 if model.resolution > 768 else 5
-    ):
+    if problems := len(run.scan.problems):
+        found.append(f"{problems:,} problems in the images; `safelight inspect` lists them.")
+    if gib < _needs(model)[0]:
+        title = model.family.title
         found.append(
-            f"This machine is too small to train {model.family.title}. The recipe works as it "
-            f"is on a larger one."
+            f"This machine is too small to train {title}. The recipe works as it is on a larger one."
         )
-    lines = [
-        f"# For {found[0]}",
-        "",
-        "[model]",
-        f"source = {_quoted(written[1])}",
-        "",
-        "[[datasets]]",
-        f"path = {_quoted(written[0])}",
-    ]
+
+    dataset = [f"path = {_quoted(written[0])}"]
     if bare:
-        lines.append(f"caption = {_quoted(caption)}  # for images without a .txt file; prompt with it")
+        dataset.append(f"caption = {_quoted(caption)}  # for images without a .txt file; prompt with it")
+    tables = {"[model]": [f"source = {_quoted(written[1])}"], "[[datasets]]": dataset}
     if resolution != model.resolution:
-        lines += [
-            "",
-            "[buckets]",
-            f"resolution = {resolution}  # the images are smaller than the model's {model.resolution}",
-        ]
+        why = f"the images are smaller than the model's {model.resolution}"
+        tables["[buckets]"] = [f"resolution = {resolution}  # {why}"]
     if count >= _MANY:
-        lines += [
-            "",
-            "[validation]",
-            f"share = {min(0.1, round(100 / count, 6))}  # held out, to find the checkpoint "
-            f"before overfitting",
-        ]
-    lines += ["", "[method]", 'kind = "lora"', f"rank = {32 if count >= _MANY else 16}"]
-    lines += [
-        "",
-        "[train]",
-        f"steps = {int(steps)}  # raise it later, and the run goes on from where it ended",
-        f"batch_size = {batch}",
-    ]
-    lines.append(
-        "learning_rate = 2e-3  # for a toy model; a real one wants about 1e-4"
-        if model.is_toy
-        else "learning_rate = 1e-4"
-    )
+        share = min(0.1, round(100 / count, 6))
+        tables["[validation]"] = [f"share = {share}  # held out, to find the checkpoint before overfitting"]
+    tables["[method]"] = ['kind = "lora"', f"rank = {32 if count >= _MANY else 16}"]
+    tables["[train]"] = _training(model, count, gib)
     if bare == count:
-        lines += ["", "[evaluate]", f"prompts = [{_quoted(caption)}, {_quoted(f'{caption} on a beach')}]"]
-    return "\n".join(lines) + "\n", found
+        tables["[evaluate]"] = [f"prompts = [{_quoted(caption)}, {_quoted(f'{caption} on a beach')}]"]
+    parts = (f"# For {found[0]}", *("\n".join([name, *lines]) for name, lines in tables.items()))
+    return "\n\n".join(parts) + "\n", found

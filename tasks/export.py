@@ -9,6 +9,7 @@ from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
 from ..store.folder import Folder
 from ..store.keys import key_of
+from ..store.leases import Lease
 from ..store.promotions import Promotions
 from ..store.results import Draft, Result, Store
 from .card import model_card
@@ -36,21 +37,26 @@ def _copy_out(store: Store, result: Result, out: Folder) -> None:
         store.digests.note_written(out, name, result.files[name])
 
 
+def _lease_name(recipe: Recipe) -> str:
+    return f"export-{key_of(recipe.name)}"  # two versions must not be copied out at once
+
+
 def publish_version(recipe: Recipe, number: int) -> None:
     """Make an earlier or later version the published one."""
     store = Store(recipe.store)
-    promotions = Promotions(store, recipe.name)
-    if not 1 <= number <= len(promotions.versions):
-        raise UserError(
-            f"There is no version {number} of {recipe.name}. `safelight promote RECIPE` lists them."
-        )
-    result = store.latest("export", promotions.versions[number - 1]["export"])
-    if result is None or store.damage(result):
-        raise UserError(
-            f"Version {number} is no longer whole in the store. Choose another, or run its recipe again."
-        )
-    promotions.go_to(number)
-    _copy_out(store, result, Folder(recipe.export.to))
+    with Lease(store.folder, _lease_name(recipe)).held(lambda: None):
+        promotions = Promotions(store, recipe.name)
+        if not 1 <= number <= len(promotions.versions):
+            raise UserError(
+                f"There is no version {number} of {recipe.name}. `safelight promote RECIPE` lists them."
+            )
+        result = store.latest("export", promotions.versions[number - 1]["export"])
+        if result is None or store.damage(result):
+            raise UserError(
+                f"Version {number} is no longer whole in the store. Choose another, or run its recipe again."
+            )
+        promotions.go_to(number)
+        _copy_out(store, result, Folder(recipe.export.to))
 
 
 class ExportStage(Stage):
@@ -80,7 +86,7 @@ class ExportStage(Stage):
         }
 
     def lease_name(self, key: str) -> str:
-        return f"export-{key_of(self.recipe.name)}"  # two versions must not be copied out at once
+        return _lease_name(self.recipe)
 
     def outlook(self) -> Work:
         return Work(len(self.recipe.export.formats), 0, ", ".join(self.recipe.export.formats))

@@ -11,7 +11,7 @@ from ..store.promotions import Promotions
 from ..store.results import Result
 from ..trainer.evidence import Difference, verdict
 from .gallery import BASE, label_of
-from .reports import GateReport, Judgement
+from .outcomes import GateReport, Judgement
 from .run import Run, Undecided
 from .scores import Values, overall
 
@@ -65,7 +65,7 @@ def judge(run: Run, evaluation: Result, measured: Mapping[str, Any], missing: di
     """Leaves its findings in the run's outcome. `refuse_failed` acts on them."""
     checkpoint, info = chosen_checkpoint(run), evaluation.info
     label = label_of(checkpoint["step"])
-    promoted = Promotions(run.store, run.recipe.compare_with or run.recipe.name).current
+    promoted = Promotions(run.store, run.recipe.promoted_name).current
     steps = run.result("train").info["checkpoints"][-1]["step"]
     learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
     gates = []

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 
 from .catalogue import stage_names
+from .outcomes import Outcome, StageReport
 from .planning import foresee
-from .reports import Outcome, StageReport
 from .run import Run
 from .train import TrainStage
 

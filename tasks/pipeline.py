@@ -12,10 +12,10 @@ from ..store.results import Draft, Result
 from .catalogue import STAGES, stage_names
 from .child import ChildFailed
 from .gates import refuse_failed
+from .outcomes import Outcome, StageReport
 from .planning import foresee
 from .prompts import check_controls
 from .report import write_report
-from .reports import Outcome, StageReport
 from .run import Run
 from .stage import Decision, Stage, Work
 

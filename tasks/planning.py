@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .catalogue import STAGES, stage_names
+from .outcomes import Outcome, StageReport
 from .prompts import check_controls
-from .reports import Outcome, StageReport
 from .run import Run, Undecided
 from .stage import Work
 from .train import TrainStage

@@ -13,7 +13,7 @@ import pyarrow as pa
 from . import charts
 from .bucket import bucket_problems
 from .gallery import BASE, label_of
-from .reports import Judgement
+from .outcomes import Judgement
 from .run import Run
 from .scores import SCORES
 

@@ -22,9 +22,9 @@ from ..store.journal import Journal
 from ..store.results import Result, Store, new_generation
 from ..trainer.job import Job
 from .child import Child, Listener
+from .outcomes import Observer, Outcome
 from .preflight import check_locations
 from .ranks import call_together
-from .reports import Observer, Outcome
 from .shards import Shard, sharded
 
 

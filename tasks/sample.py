@@ -20,8 +20,8 @@ from ..store.folder import Folder
 from ..trainer.job import Job
 from ..trainer.pictures import Picture
 from .child import Child
+from .outcomes import Observer
 from .prompts import read_control
-from .reports import Observer
 
 
 def draw_sample(

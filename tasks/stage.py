@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from ..configs.errors import some
 from ..store.keys import changes, key_of
 from ..store.results import Draft, Result
-from .reports import StageReport
+from .outcomes import StageReport
 from .run import Run
 
 

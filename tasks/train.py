@@ -91,7 +91,7 @@ class TrainStage(Stage):
         or every night would train, changed or not.
         """
         job = key_of([self._own_inputs(), self._lengths()])
-        current = Promotions(self.store, self.recipe.compare_with or self.recipe.name).current
+        current = Promotions(self.store, self.recipe.promoted_name).current
         if self.recipe.train.start_from == "base" or not current:
             return {"job": job, "start": None}
         latest = {"weights": current["weights"], "manifest": current["checkpoint"]}
@@ -130,9 +130,7 @@ class TrainStage(Stage):
         }
 
     def _checkpoint_bytes(self) -> int:
-        """A rough figure: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of
-        SDXL's.
-        """
+        """Roughly: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of SDXL's."""
         method, model = self.recipe.method, self.run.model
         share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
         return int(12 * share * parameter_count(model.components[model.family.denoiser]))
@@ -165,11 +163,8 @@ class TrainStage(Stage):
         notes = [] if self.recipe.caches_text else notes_on_cut_captions(self.run)
         if self.recipe.validation.share and not outlook.details["held_out"]:
             notes.append("validation.share holds out none of these images. Raise it, or add images.")
-        if outlook.details["epochs"] < 1:
-            notes.append(
-                f"These steps show only {outlook.details['epochs']:.0%} of the data. Raise "
-                f"train.steps to use it all."
-            )
+        if (epochs := outlook.details["epochs"]) < 1:
+            notes.append(f"These steps show only {epochs:.0%} of the data. Raise train.steps to use it all.")
         for note in notes:
             self.run.note(note)
         started, answer = int(time.time()), self._train_with_previews()

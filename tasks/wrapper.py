@@ -17,8 +17,8 @@ from prefect.states import Completed, State
 from ..configs.errors import SafelightError, UserError
 from .catalogue import STAGES
 from .child import Child
+from .outcomes import StageReport
 from .pipeline import run_stage
-from .reports import StageReport
 from .run import Run
 from .shards import Shard
 

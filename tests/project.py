@@ -15,9 +15,9 @@ from PIL import Image
 from safelight.configs import load_recipe
 from safelight.data.models.sources import MINIATURES
 from safelight.tasks.inspection import inspect
+from safelight.tasks.outcomes import Observer
 from safelight.tasks.pipeline import execute
 from safelight.tasks.planning import plan
-from safelight.tasks.reports import Observer
 from safelight.tasks.run import Run
 from safelight.trainer.job import Job, Workspace
 

@@ -17,7 +17,7 @@ from safelight.configs import SafelightError, UserError
 from safelight.data.readers.source import Source
 from safelight.store import packs
 from safelight.store.digests import Digests
-from safelight.tasks.reports import Observer
+from safelight.tasks.outcomes import Observer
 from safelight.trainer.encoders import ImageCoder, image_tensor
 
 

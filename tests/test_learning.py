@@ -59,11 +59,21 @@ def test_lora_on_sd15(stars):
 
 
 @pytest.mark.thorough
-def test_lora_on_flux(stars):
+@pytest.mark.parametrize("ways", [{}, {"fuse": True, "float8": True}], ids=["plain", "fused in float8"])
+def test_lora_on_flux(stars, ways):
     subject.write_pictures(stars.data)
-    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500})
+    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, **ways})
     pipe = stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"])
     assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("way", ["compile", "float8"])
+def test_lora_learns_as_well_fused(stars, way):
+    subject.write_pictures(stars.data)
+    stages = stars.run(method={"rank": 8}, train={"fuse": True, way: True})
+    assert stages["train"].details["ways"] == ["fused layers", *["compiled blocks"] * (way == "compile")]
+    assert_learnt(stock.grade(stock.load_lora(stock.pipeline("sdxl"), stages.exports["kohya"])))
 
 
 def test_demo(project, served):
@@ -99,13 +109,13 @@ def test_prior_preservation_keeps_the_class(stars):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("model", ["sd15", "sdxl"])
+@pytest.mark.parametrize(("model", "fuse"), [("sd15", True), ("sdxl", False)])
 @pytest.mark.parametrize("kind", ["textual_inversion", "pivotal"])
-def test_new_tokens(stars, model, kind):
+def test_new_tokens(stars, model, kind, fuse):
     method, rate = ({"rank": 8, "embedding_learning_rate": 1e-2}, 2e-3) if kind == "pivotal" else ({}, 1e-2)
     subject.write_pictures(stars.data, TOKEN_PROMPT)
     stars.set(model={"source": f"miniature:{model}"}, method={**method, "kind": kind, "tokens": [TOKEN]})
-    exports, pipe = stars.run(train={"learning_rate": rate}).exports, stock.pipeline(model)
+    exports, pipe = stars.run(train={"learning_rate": rate, "fuse": fuse}).exports, stock.pipeline(model)
     stock.load_embedding(pipe, exports["embedding"], "<sks>")
     if "kohya" in exports:
         stock.load_lora(pipe, exports["kohya"])
@@ -126,10 +136,11 @@ def test_full_fine_tuning(stars):
 
 
 @pytest.mark.thorough
-def test_lllite_follows_an_unseen_silhouette(stars):
+@pytest.mark.parametrize("fuse", [False, True])
+def test_lllite_follows_an_unseen_silhouette(stars, fuse):
     subject.write_silhouette_pairs(stars.data, stars.root / "control", 256)
     stars.set(dataset={"control": "control"}, method={"kind": "lllite"})
-    exports = stars.run(train={"steps": 400, "batch_size": 8}).exports
+    exports = stars.run(train={"steps": 400, "batch_size": 8, "fuse": fuse}).exports
     rng = random.Random(1)
     scenes = [world.random_scene(rng) for _ in range(16)]
     controls, pipe = world.silhouettes(scenes), stock.pipeline("sdxl")

@@ -10,7 +10,11 @@ from safelight.cli.importing import import_kohya
 from safelight.cli.starting import RECIPES
 from safelight.configs import UserError, load_recipe
 from safelight.configs.reference import json_schema
+from safelight.data.models.description import BaseModelInfo
 from safelight.demo import subject
+from safelight.tasks.advice import first_recipe
+from safelight.tasks.child import Child
+from safelight.tasks.outcomes import Observer
 
 LLLITE_COMMAND = (
     "sdxl_train_control_net_lllite.py --pretrained_model_name_or_path base.safetensors --train_data_dir img "
@@ -69,6 +73,24 @@ def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
     )
     assert project.json("plan", "recipes/dog.toml")["stages"][0]["computed"] == 3
     assert "exists already" in project.cli("init", "my dog", "--out", "recipes/dog.toml", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "gib", "float8", "too_small"),
+    [
+        ("sdxl", 4, False, True),
+        ("sdxl", 8, True, False),
+        ("sdxl", 12, False, False),
+        ("flux", 24, True, False),
+    ],
+)
+def test_init_fits_the_recipe_to_the_card(filled, monkeypatch, family, gib, float8, too_small):
+    monkeypatch.setattr(Child, "call", lambda *_: {"name": "A card", "gib": gib})
+    monkeypatch.setattr(BaseModelInfo, "resolution", 1024)
+    places = (str(filled.data), f"miniature:{family}")
+    text, found = first_recipe(*places, places, None, Observer())
+    assert load_recipe(tomllib.loads(text)).train.float8 == float8
+    assert ("too small" in found[-1]) == too_small
 
 
 def test_a_pasted_command_is_accounted_for_option_by_option(imported):

@@ -17,8 +17,8 @@ from safelight.store.keys import changes, key_of
 from safelight.store.packs import ItemCache, ItemReader
 from safelight.store.promotions import Promotions
 from safelight.store.results import Store
+from safelight.tasks.outcomes import Observer, observer
 from safelight.tasks.pipeline import execute
-from safelight.tasks.reports import Observer, observer
 from safelight.tasks.run import Run
 
 
