@@ -25,6 +25,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import baselines
 import numpy as np
@@ -156,7 +157,7 @@ def step(row: Row, model: Path, folder: Path) -> str:
         plain = apart(baselines.flux_step, model, found.tokens, *shapes)
     elif kind == "textual_inversion" or row.method.get("text_encoders"):
         # Here the baseline is the stage with every shortcut off. The decay only makes it train again.
-        settings = {"executor": "eager", "fuse": False, "compile": False, "weight_decay": 0}
+        settings = {"executor": "eager", "compile": False, "weight_decay": 0}
         eager = dataclasses.replace(row, train={**row.train, **settings})
         plain = median_step(apart(pipeline, eager, model, folder, "train").ends["train"])
     else:
@@ -175,24 +176,13 @@ def job(row: Row, model: Path, folder: Path) -> str:
     """Every stage at its defaults, with nothing compiled beforehand."""
     write_buckets(row, folder)
     began = time.perf_counter()
-    with environment(TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled")):
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled")):
         found = apart(pipeline, row, model, folder, None)
     parts = ", ".join(f"{name} {s.seconds:.0f} s" for name, s in found.stages.items() if s.seconds >= 1)
     return (
         f"{row.steps:,} steps in {time.perf_counter() - began:.0f} s ({parts}); "
         f"{median_step(found.ends['train']) * 1e3:.1f} ms a step; {training_line(found)}"
     )
-
-
-@contextlib.contextmanager
-def environment(**variables: str) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 ROWS = {
@@ -218,7 +208,6 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
     parser.add_argument("--miniature", action="store_true")
     parser.add_argument("--steps", type=int, help="instead of each row's own number")
-    parser.add_argument("--fuse", action="store_true", help="also where that is not the default")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -229,12 +218,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as models:
         for name in args.rows or ROWS:
             row = ROWS[name]
-            row = dataclasses.replace(
-                row,
-                side=128 if args.miniature else row.side,
-                steps=args.steps or row.steps,
-                train={**row.train, **({"fuse": True} if args.fuse else {})},
-            )
+            side = 128 if args.miniature else row.side
+            row = dataclasses.replace(row, side=side, steps=args.steps or row.steps)
             model = (MINIATURES if args.miniature else Path(models)) / row.model
             if not model.exists():
                 apart(write_random_model, row.model, model, DEVICE)

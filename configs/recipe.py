@@ -102,9 +102,9 @@ class Train(Section):
     gradient_checkpointing: bool | None = None
     """Trades time for memory. Default: on if one image does not fit without it."""
     executor: Literal["auto", "eager", "graph"] = "auto"
-    """`auto` replays CUDA graphs on CUDA and runs eagerly elsewhere."""
+    """`auto` replays CUDA graphs on CUDA. `eager` never does, and by default runs plain diffusers and PEFT."""
     fuse: bool | None = None
-    """Run adapters and attention's projections in fewer kernels. Default: with CUDA graphs."""
+    """Run adapters and attention's projections in fewer kernels. Default: unless `executor` is `eager`."""
     compile: bool | None = None
     """Compile the transformer blocks. Default: with CUDA graphs, if the run is long enough to repay it."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"

@@ -127,7 +127,7 @@ def test_a_failed_capture_says_why_and_loses_no_gradient(error, told):
 
 @pytest.mark.parametrize("recipe", ["lora", "pivotal", "full", "lllite", "flux"])
 def test_every_method_trains_the_same_through_the_buffers(filled, recipe, monkeypatch):
-    vary(filled, recipe).run("train", train={"fuse": recipe != "full"})
+    vary(filled, recipe).run("train")
     expected = filled.weights()
     record_with(monkeypatch)
     ways = filled.run("train", force=["train"])["train"].details["ways"]
@@ -161,7 +161,7 @@ def test_no_update_reads_a_value_back_or_draws_one(filled, recipe, monkeypatch):
             return update(self, *arguments)
 
     monkeypatch.setattr(Learner, "update", listed)
-    settings = {"steps": 2, "gradient_checkpointing": True, "fuse": recipe != "full"}
+    settings = {"steps": 2, "gradient_checkpointing": True}
     vary(filled, recipe).run("train", train=settings, method={"ema": 0.9})
     tags = torch.Tag
     forbidden = {tags.data_dependent_output, tags.dynamic_output_shape, tags.nondeterministic_seeded}

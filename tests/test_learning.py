@@ -59,20 +59,28 @@ def test_lora_on_sd15(stars):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("ways", [{}, {"fuse": True, "float8": True}], ids=["plain", "fused in float8"])
-def test_lora_on_flux(stars, ways):
+@pytest.mark.parametrize("float8", [False, True])
+def test_lora_on_flux(stars, float8):
     subject.write_pictures(stars.data)
-    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, **ways})
+    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, "float8": float8})
     pipe = stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"])
     assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", ["compile", "float8"])
-def test_lora_learns_as_well_fused(stars, way):
+@pytest.mark.parametrize(
+    ("train", "ways"),
+    [
+        ({"executor": "eager"}, []),
+        ({"compile": True}, ["fused layers", "compiled blocks"]),
+        ({"float8": True}, ["fused layers"]),
+    ],
+    ids=["plain", "compiled", "float8"],
+)
+def test_lora_learns_in_each_way(stars, train, ways):
     subject.write_pictures(stars.data)
-    stages = stars.run(method={"rank": 8}, train={"fuse": True, way: True})
-    assert stages["train"].details["ways"] == ["fused layers", *["compiled blocks"] * (way == "compile")]
+    stages = stars.run(method={"rank": 8}, train=train)
+    assert stages["train"].details["ways"] == ways
     assert_learnt(stock.grade(stock.load_lora(stock.pipeline("sdxl"), stages.exports["kohya"])))
 
 
@@ -109,13 +117,13 @@ def test_prior_preservation_keeps_the_class(stars):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("model", "fuse"), [("sd15", True), ("sdxl", False)])
+@pytest.mark.parametrize("model", ["sd15", "sdxl"])
 @pytest.mark.parametrize("kind", ["textual_inversion", "pivotal"])
-def test_new_tokens(stars, model, kind, fuse):
+def test_new_tokens(stars, model, kind):
     method, rate = ({"rank": 8, "embedding_learning_rate": 1e-2}, 2e-3) if kind == "pivotal" else ({}, 1e-2)
     subject.write_pictures(stars.data, TOKEN_PROMPT)
     stars.set(model={"source": f"miniature:{model}"}, method={**method, "kind": kind, "tokens": [TOKEN]})
-    exports, pipe = stars.run(train={"learning_rate": rate, "fuse": fuse}).exports, stock.pipeline(model)
+    exports, pipe = stars.run(train={"learning_rate": rate}).exports, stock.pipeline(model)
     stock.load_embedding(pipe, exports["embedding"], "<sks>")
     if "kohya" in exports:
         stock.load_lora(pipe, exports["kohya"])
@@ -136,11 +144,10 @@ def test_full_fine_tuning(stars):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("fuse", [False, True])
-def test_lllite_follows_an_unseen_silhouette(stars, fuse):
+def test_lllite_follows_an_unseen_silhouette(stars):
     subject.write_silhouette_pairs(stars.data, stars.root / "control", 256)
     stars.set(dataset={"control": "control"}, method={"kind": "lllite"})
-    exports = stars.run(train={"steps": 400, "batch_size": 8, "fuse": fuse}).exports
+    exports = stars.run(train={"steps": 400, "batch_size": 8}).exports
     rng = random.Random(1)
     scenes = [world.random_scene(rng) for _ in range(16)]
     controls, pipe = world.silhouettes(scenes), stock.pipeline("sdxl")

@@ -42,17 +42,18 @@ def card(monkeypatch):
 @pytest.mark.parametrize(
     ("room", "chosen"),
     [
-        ((4, 4), "plain passes"),
-        ((3, 4), "micro-batches of 2"),
-        ((0, 4), "gradient checkpointing"),
-        ((0, 1), "gradient checkpointing, micro-batches of 1"),
+        ((4, 4), ""),
+        ((3, 4), ", micro-batches of 2"),
+        ((0, 4), ", gradient checkpointing"),
+        ((0, 1), ", gradient checkpointing, micro-batches of 1"),
     ],
 )
 def test_what_fits_is_chosen_and_told_and_trains_the_same(filled, card, room, chosen):
-    filled.run("train", train={"batch_size": 4})
+    filled.set(train={"batch_size": 4})
+    filled.run("train")
     expected = filled.metrics("gradient_norm")
     card(*room)
-    assert f"Steps run with {chosen}." in filled.run("train", force=["train"], train={"batch_size": 4}).notes
+    assert f"Steps run with fused layers{chosen}." in filled.run("train", force=["train"]).notes
     assert filled.metrics("gradient_norm") == pytest.approx(expected, rel=1e-3)
 
 

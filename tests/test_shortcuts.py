@@ -42,10 +42,10 @@ def assert_close(found, expected, tolerance):
 
 @pytest.mark.parametrize("recipe", FROZEN)
 def test_fused_gradients_are_the_plain_ones(filled, recipe):
-    ways, expected = gradients(vary(filled, recipe))
+    ways, expected = gradients(vary(filled, recipe), executor="eager")
     assert not ways
     for checkpointing in (False, True):
-        ways, found = gradients(filled, fuse=True, gradient_checkpointing=checkpointing)
+        ways, found = gradients(filled, gradient_checkpointing=checkpointing)
         assert ways == ["fused layers", *["gradient checkpointing"] * checkpointing]
         assert_close(found, expected, 1e-3)
 
@@ -56,22 +56,22 @@ def test_in_half_precision_fusing_rounds_no_worse_than_the_plain_path(filled, re
         return torch.cat([gradient.flatten() for gradient in gradients(filled, **train)[1].values()])
 
     vary(filled, recipe)
-    exact, plain, fused = flat(), flat(precision="bfloat16"), flat(precision="bfloat16", fuse=True)
+    exact, plain, fused = flat(), flat(precision="bfloat16", fuse=False), flat(precision="bfloat16")
     assert not fused.equal(plain)
     assert (fused - exact).norm() < 1.5 * (plain - exact).norm()
 
 
 def test_a_fusion_that_is_wrong_is_left_out(filled, monkeypatch):
-    filled.run("train")
+    filled.run("train", train={"fuse": False})
     expected = filled.weights()
     monkeypatch.setattr(base.Copies, "_scaled", lambda self, tensor: 1.1 * tensor)
-    stages = filled.run("train", force=["train"], train={"fuse": True})
+    stages = filled.run("train", force=["train"])
     assert "without fused layers, which is slower (the " in stages.notes
     assert same(expected, filled.weights())
 
 
 def test_checkpoints_go_between_fused_and_plain_runs_and_export_alike(filled):
-    filled.run("train", train={"fuse": True})
+    filled.run("train", train={"fuse": False})
     assert not filled.run("train").having("ran")
     stages = filled.run(train={"steps": 4})
     assert stages.counts("train") == (2, 2)
@@ -81,18 +81,11 @@ def test_checkpoints_go_between_fused_and_plain_runs_and_export_alike(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "backend"),
-    [
-        ("lora", "aot_eager"),
-        *(pytest.param(name, "inductor", marks=pytest.mark.thorough) for name in ("lora", "lllite")),
-        pytest.param("flux in float8", "inductor", marks=pytest.mark.thorough),
-    ],
-)
-def test_compiled_gradients_are_the_plain_ones(filled, recipe, backend, monkeypatch):
-    monkeypatch.setattr(compiling, "BACKEND", backend)
-    _, expected = gradients(vary(filled, recipe))
-    ways, found = gradients(filled, fuse=True, compile=True, gradient_checkpointing=True)
+@pytest.mark.thorough
+@pytest.mark.parametrize("recipe", ["lora", "lllite", "flux in float8"])
+def test_compiled_gradients_are_the_plain_ones(filled, recipe):
+    _, expected = gradients(vary(filled, recipe), fuse=False)
+    ways, found = gradients(filled, compile=True, gradient_checkpointing=True)
     assert ways == ["fused layers", "compiled blocks", "gradient checkpointing"]
     assert_close(found, expected, 1e-3)
 
@@ -108,7 +101,7 @@ def test_forty_buckets_short_batches_long_captions_and_priors_compile_each_block
         "train",
         buckets={"resolution": 160, "step": 16, "upscale": False},
         prior={"prompt": "a star", "path": "class"},
-        train={"steps": None, "epochs": 1, "batch_size": 2, "fuse": True, "compile": True},
+        train={"steps": None, "epochs": 1, "batch_size": 2, "compile": True},
     )
     corpus = project.last.corpus
     assert {*zip(corpus.column("width"), corpus.column("height"), strict=True)} == set(sizes)

@@ -54,7 +54,9 @@ class Learner:
         names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
         self._recorder = _recorder(recipe.train, runtime)
         wish = recipe.train.fuse
-        self._fuses = not recipe.method.trains_base and bool(self._recorder if wish is None else wish)
+        self._fuses = not recipe.method.trains_base and (
+            recipe.train.executor != "eager" if wish is None else wish
+        )
         # Weights that will themselves be trained must not pass through half precision.
         dtype = torch.float32 if recipe.method.trains_base else runtime.dtype
         self._networks = family.load(names, dtype, joined=self._fuses)
