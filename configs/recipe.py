@@ -102,7 +102,7 @@ class Train(Section):
     gradient_checkpointing: bool | None = None
     """Trades time for memory. Default: on if one image does not fit without it."""
     executor: Literal["auto", "eager", "graph"] = "auto"
-    """`auto` replays CUDA graphs on CUDA. `eager` never does, and by default runs plain diffusers and PEFT."""
+    """`auto` replays CUDA graphs on CUDA. `eager` is, by default, plain diffusers and PEFT."""
     fuse: bool | None = None
     """Run adapters and attention's projections in fewer kernels. Default: unless `executor` is `eager`."""
     compile: bool | None = None
