@@ -203,6 +203,8 @@ class ItemMaker:
             raise Unusable(f"has a caption longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
         if re.search("[\ud800-\udfff]", text + (record.negative or "")):
             raise Unusable("has a caption that is not valid Unicode")
+        if control := re.search("[\0-\x1f\x7f-\x9f]", text):
+            notes.append(f"has the control character U+{ord(control[0]):04X} in its caption; remove it")
         if not text and fallback is None and not self._recipe.captions.trigger:
             (self._uncaptioned if own is None else self._blank).append(record.path)
             notes.append("has an empty caption, and is trained without one")

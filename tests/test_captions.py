@@ -33,6 +33,11 @@ def test_encodings_give_one_text_and_one_key(project):
     assert project.run("text").counts("text") == (2, 0)  # it, and the empty caption
 
 
+def test_a_terminals_colour_codes_are_pointed_out(filled):
+    filled.add_image("pasted.png", 9, "\x1b[32ma star\x1b[0m")
+    assert filled.problems() == {"pasted.png": "has the control character U+001B in its caption; remove it"}
+
+
 def test_suffixes_lines_and_empty_files(project):
     files = {"a.txt": "one", "b.TXT": "two", "c.caption": "three", "d.txt": "first\nsecond\n", "e.txt": ""}
     for seed, (name, text) in enumerate(files.items()):

@@ -50,7 +50,7 @@ def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str,
             location = source.roots["data"].location(file)
             raise UserError(
                 f"{location} has no {role} column ({candidates(source, role)[0]}), "
-                f"only {some(names, 12) or 'no rows'}. Name it in {source.setting}.columns.{role}."
+                f"only {some(names, 12) or 'unnamed ones'}. Name it in {source.setting}.columns.{role}."
             )
     return columns
 

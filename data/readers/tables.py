@@ -59,6 +59,8 @@ def _header(source: Source, text: str) -> tuple[str, int]:
 
 
 def _csv_rows(source: Source, file: str, text: str) -> Rows:
+    if not text.strip():
+        return
     delimiter, skipped = _header(source, text)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
     lines = itertools.islice(io.StringIO(text), skipped, None)
