@@ -354,3 +354,15 @@ def test_the_loop_names_no_method_and_no_family():
             r"(?i)lora|lllite|pivotal|inversion|\.kind\b|sdxl|sd1|flux|unet",
             Path(module.__file__).read_text(),
         )
+
+
+@pytest.mark.parametrize("overflow", [torch.nan, torch.inf])
+def test_an_overflow_in_one_network_skips_the_update_of_all(filled, overflow):
+    filled.run("latents", method={"text_encoders": True}, train={"precision": "float16", "fuse": False})
+    student, syllabus = filled.learner()
+    before = {name: weight.detach().clone() for name, weight in student.weights.items()}
+    student.enter(phase := loop.Phase(0, 1, frozenset(student.method.groups), True), list, 1)
+    student._scaler = torch.amp.GradScaler("cpu", init_scale=1)  # so that nothing overflows by itself
+    next(iter(student.method.groups["text"].values())).register_hook(lambda gradient: gradient + overflow)
+    student.update(1, syllabus.lessons(phase, 1), 1)()
+    assert same(before, student.weights)

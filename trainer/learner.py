@@ -205,6 +205,9 @@ class Learner:
             tally[2 + lesson.is_class].add_(len(lesson.batch["latents"]))
         gradients = self._ranks.add_up(self.executor.gradients)
         optimizers = {role: self._optimizers[role] for role in self._roles}
+        if self._scaler.is_enabled() and len(optimizers) > 1:
+            # The scaler judges each optimizer alone, but clipping would hand one's overflow to the others.
+            gradients.masked_fill_(~gradients.sum().isfinite(), math.nan)
         for optimizer in optimizers.values():
             self._scaler.unscale_(optimizer)
         if self._ranks.is_main:  # one norm for all: unlike cards sum in other orders
