@@ -15,6 +15,7 @@ from project import picture, same
 from safetensors import safe_open
 
 from safelight.configs import GateFailed, UserError
+from safelight.configs.errors import Stopped
 from safelight.data.models.sources import MINIATURES
 from safelight.demo import subject
 from safelight.store import upkeep
@@ -214,6 +215,16 @@ def test_previews_and_tensorboard_leave_training_as_it_is(filled):
     assert stages.counts("evaluate") == (1, 3)
     events = EventAccumulator(str(next((filled.root / "logs").iterdir()))).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(filled.metrics())
+
+
+def test_tensorboard_has_the_step_at_which_a_run_was_stopped(filled):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    filled.set(train={"steps": 4, "tensorboard": "logs"})
+    with pytest.raises(Stopped):
+        filled.run("train", stop_at=2)
+    events = EventAccumulator(str(next((filled.root / "logs").iterdir()))).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [1, 2]
 
 
 def test_gates_absolute_and_against_the_promoted_model(filled):

@@ -126,8 +126,7 @@ class Training:
                     {"images": images, "seconds": time.perf_counter() - began, "waiting": waited}
                 )
                 if pauses:
-                    self._check_and_save(last)
-                    log(self._metrics[-1])
+                    self._check_and_save(last, log)
                 if self.ended_because:
                     return
 
@@ -149,8 +148,10 @@ class Training:
         )
         return saved, saved or bool(every and self.step % every == 0)
 
-    def _check_and_save(self, last: int) -> None:
-        step, total, (saved, checked), milestone = self.step, self.trajectory.total, self._due(last), False
+    def _check_and_save(self, last: int, log: Log) -> None:
+        step, total = self.step, self.trajectory.total
+        saved, checked = self._due(last)
+        milestone = False
         if checked:
             if self._monitor:
                 milestone = self._monitor.check(self._metrics)
@@ -161,6 +162,7 @@ class Training:
         if self._ranks.is_main and (stopping or role):
             self._saving.finish()  # first, or two copies of the state would be in memory
             self._saving.start(self._snapshot(role or STOP, milestone))
+        log(self._metrics[-1])
         if stopping:
             raise Stopped(f"Stopped at step {step} of {total}, and saved. The same command goes on.")
 
