@@ -5,8 +5,9 @@
     python benchmarks/speed.py --miniature       # the same on any computer, with the miniatures at 128²
 
 Both sides of a step train the same layers on the same shapes, from cached latents and text, with AdamW and
-clipping and without gradient checkpointing. Each side is a process of its own. The card's memory is what
-nvidia-smi shows above its idle level, so nothing else may use the card meanwhile.
+clipping and without gradient checkpointing. Where text encoders or tokens train, the plain side is the train
+stage with every shortcut off. Each side is a process of its own. The card's memory is what nvidia-smi shows
+above its idle level, so nothing else may use the card meanwhile.
 """
 
 from __future__ import annotations
@@ -36,11 +37,13 @@ from PIL import Image
 
 from safelight.configs import SafelightError, load_recipe
 from safelight.data.models.sources import MINIATURES
+from safelight.tasks.child import ChildFailed
 from safelight.tasks.outcomes import Observer, StageReport
 from safelight.tasks.pipeline import execute
 from safelight.tasks.run import Run
 
 ASPECTS = (1, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 5 / 12)
+TOKEN = {"token": "<a>", "init": "star"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Measured:
     ends: dict[str, list[float]]
     buckets: list[Size]
     tokens: int
+    seconds: float
     memory: str
 
 
@@ -93,6 +97,7 @@ def card_readings() -> Iterator[list[int]]:
             yield readings
         finally:
             watcher.terminate()
+            watcher.wait()  # it shares the file's position, and would write over the first readings
         log.seek(0)
         readings += map(int, log.read().split())
 
@@ -110,14 +115,17 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
         "evaluate": {"subject_model": "", "prompt_model": "", "prompts": ["a photo"] if not until else []},
         "export": {"to": folder / "out"},
     }
+    began = time.perf_counter()
     run = Run(load_recipe(recipe), times := Times())
     with card_readings() as used:
         stages = {stage.name: stage for stage in execute(run, until=until).stages}
+    seconds = time.perf_counter() - began
     host = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
     card = f"{(max(used) - used[0]) / 1024:.1f} GiB of the card, " if used else ""
     buckets = sorted({*zip(*(run.corpus.column(side).tolist() for side in ("width", "height")), strict=True)})
     tokens = run.recipe.captions.max_tokens or 0
-    return Measured(stages, dict(times.ends), buckets, tokens, f"peak {card}{host:.1f} GiB of the host")
+    memory = f"peak {card}{host:.1f} GiB of the host"
+    return Measured(stages, dict(times.ends), buckets, tokens, seconds, memory)
 
 
 def write_photos(folder: Path, sizes: list[Size]) -> None:
@@ -152,7 +160,8 @@ def step(row: Row, model: Path, folder: Path) -> str:
     settings = {"gradient_checkpointing": False, "compile": DEVICE == "cuda", "save_every": row.steps}
     row = dataclasses.replace(row, train={**settings, **row.train})
     found = apart(pipeline, row, model, folder, "train")
-    kind, shapes = row.method.get("kind", "lora"), (found.buckets, row.train.get("batch_size", 1), row.steps)
+    kind = row.method.get("kind", "lora")
+    shapes = found.buckets, row.train.get("batch_size", 1), row.steps
     if row.model == "flux":
         plain = apart(baselines.flux_step, model, found.tokens, *shapes)
     elif kind == "textual_inversion" or row.method.get("text_encoders"):
@@ -173,14 +182,13 @@ def latents(row: Row, model: Path, folder: Path) -> str:
 
 
 def job(row: Row, model: Path, folder: Path) -> str:
-    """Every stage at its defaults, with nothing compiled beforehand."""
+    """Every stage, with one prompt and no scores, and with nothing compiled beforehand."""
     write_buckets(row, folder)
-    began = time.perf_counter()
     with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled")):
         found = apart(pipeline, row, model, folder, None)
     parts = ", ".join(f"{name} {s.seconds:.0f} s" for name, s in found.stages.items() if s.seconds >= 1)
     return (
-        f"{row.steps:,} steps in {time.perf_counter() - began:.0f} s ({parts}); "
+        f"{row.steps:,} steps in {found.seconds:.0f} s ({parts}); "
         f"{median_step(found.ends['train']) * 1e3:.1f} ms a step; {training_line(found)}"
     )
 
@@ -190,9 +198,7 @@ ROWS = {
     "sdxl-batch-4": Row(step, train={"batch_size": 4}),
     "lllite": Row(step, method={"kind": "lllite"}),
     "text-lora": Row(step, method={"text_encoders": True}),
-    "inversion": Row(
-        step, method={"kind": "textual_inversion", "tokens": [{"token": "<a>", "init": "star"}]}
-    ),
+    "inversion": Row(step, method={"kind": "textual_inversion", "tokens": [TOKEN]}),
     "latents": Row(latents),
     "10-gib": Row(job, train={"memory_gib": 10}),
     "7.5-gib": Row(job, train={"memory_gib": 7.5}),
@@ -201,6 +207,14 @@ ROWS = {
     "flux": Row(step, "flux", steps=32),
     "flux-24-gib": Row(job, "flux", steps=32, train={"memory_gib": 24, "float8": True}),
 }
+
+
+def result_of(row: Row, model: Path) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        if not model.exists():  # made aside, so that the next row does not find half of one
+            apart(write_random_model, row.model, made := Path(scratch, "model"), DEVICE)
+            made.rename(model)
+        return row.measure(row, model, Path(scratch))
 
 
 def main() -> None:
@@ -221,13 +235,10 @@ def main() -> None:
             side = 128 if args.miniature else row.side
             row = dataclasses.replace(row, side=side, steps=args.steps or row.steps)
             model = (MINIATURES if args.miniature else Path(models)) / row.model
-            if not model.exists():
-                apart(write_random_model, row.model, model, DEVICE)
-            with tempfile.TemporaryDirectory() as scratch:
-                try:
-                    print(f"{name}: {row.measure(row, model, Path(scratch))}", flush=True)
-                except (SafelightError, torch.OutOfMemoryError) as error:
-                    print(f"{name}: FAILED. {error}", flush=True)
+            try:
+                print(f"{name}: {result_of(row, model)}", flush=True)
+            except (SafelightError, ChildFailed, torch.OutOfMemoryError) as error:
+                print(f"{name}: FAILED. {error}", flush=True)
 
 
 if __name__ == "__main__":
