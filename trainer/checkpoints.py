@@ -14,7 +14,6 @@ from ..configs.errors import Stale, UserError
 from ..store.results import Result, Store
 from ..store.tables import table_bytes
 from .learner import Learner, diverged
-from .optimizers import flattened, unflattened
 from .trajectory import WEIGHTS, Trajectory
 
 Metrics = list[dict[str, Any]]
@@ -23,6 +22,31 @@ Metrics = list[dict[str, Any]]
 def read_tensors(store: Store, checkpoint: Result, name: str = WEIGHTS) -> dict[str, Tensor]:
     with store.local_file(checkpoint, name) as path:
         return {key: tensor.clone() for key, tensor in load_file(path).items()}
+
+
+def _flattened(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Nested state as JSON. Its tensors move into `tensors`, and their names take their place."""
+    if isinstance(value, Tensor):
+        tensors[name := f"state.{len(tensors)}"] = value.detach().to("cpu", copy=True).contiguous()
+        return {"tensor": name}
+    if isinstance(value, Mapping):
+        return {"mapping": [[key, _flattened(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {type(value).__name__: [_flattened(item, tensors) for item in value]}
+    return value
+
+
+def _unflattened(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"mapping": pairs}:
+            return {key: _unflattened(item, tensors) for key, item in pairs}
+        case {"list": items}:
+            return [_unflattened(item, tensors) for item in items]
+        case {"tuple": items}:
+            return tuple(_unflattened(item, tensors) for item in items)
+    return value
 
 
 def _metrics_bytes(metrics: Sequence[Mapping[str, Any]]) -> bytes:
@@ -47,7 +71,7 @@ def resume(
             note(f"{error}, so training goes on from before it.")
             store.discard(checkpoint)
             continue
-        learner.restore(weights, unflattened(state, tensors))
+        learner.restore(weights, _unflattened(state, tensors))
         return checkpoint.info["step"], metrics
     try:
         learner.start(read_tensors(store, store.required(start)) if start else None)
@@ -64,7 +88,7 @@ def snapshot(
     """Copy the state, and return what writes it, on any thread. `role` is why it is saved."""
     weights = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in learner.weights.items()}
     tensors: dict[str, Tensor] = {}
-    state, rows = flattened(learner.state(), tensors), list(metrics)
+    state, rows = _flattened(learner.state(), tensors), list(metrics)
 
     def write() -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):

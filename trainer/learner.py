@@ -16,13 +16,13 @@ from ..configs.recipe import Train
 from ..store.keys import seed_of
 from .executors.choosing import Choice, Options
 from .executors.compiling import CompiledBlocks
-from .executors.eager import EagerExecutor
+from .executors.eager import EagerExecutor, attach
 from .executors.graph import CudaRecorder, Recorder
 from .families.base import Batch, Family
 from .fusion import fusion_of
 from .job import Workspace
 from .methods import Method
-from .optimizers import STATE_BYTES, attach, learning_rates, make_optimizer
+from .optimizers import STATE_BYTES, learning_rates, make_optimizer
 from .portions import Portions
 from .ranks import Ranks
 from .runtime import Runtime, free_memory
@@ -76,7 +76,7 @@ class Learner:
     def start(self, weights: Mapping[str, Tensor] | None) -> None:
         if weights is None:
             self.method.start_from_files()
-        elif {n: w.shape for n, w in weights.items()} == {n: w.shape for n, w in self.method.weights.items()}:
+        elif self.method.fits(weights):
             self.method.load(weights)
         else:
             raise UserError(
@@ -148,7 +148,7 @@ class Learner:
         eager = EagerExecutor(self._loss, [weight for group in groups for weight in group])
         sizes = [sum(weight.numel() for weight in group) for group in groups]
         for role, gradients in zip(self._roles, eager.gradients.split(sizes), strict=True):
-            attach(self._optimizers[role], gradients)
+            attach(gradients, self._optimizers[role].param_groups[0]["params"])  # it may have joined them
         options = self._options()
         if options.recorder:
             self._workspace.send({"graphs": True})  # if this process now fails, the next one does without

@@ -1,13 +1,12 @@
-"""The optimizers, and their state as plain tensors and JSON."""
+"""The optimizers, and the learning rate of each role."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
@@ -49,13 +48,6 @@ def _joined(parameters: list[nn.Parameter]) -> nn.Parameter:
     return whole
 
 
-def attach(optimizer: torch.optim.Optimizer, gradients: Tensor) -> None:
-    """Have it step by `gradients`, which are those of all its weights, flat and in their order."""
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter, part in zip(parameters, gradients.split([p.numel() for p in parameters]), strict=True):
-        parameter.grad = part.view_as(parameter)
-
-
 def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     """Each role has its own, so that one which is frozen gets no step and no decay."""
     name = recipe.train.optimizer
@@ -68,28 +60,3 @@ def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) ->
         parameters = [_joined(parameters)]  # these wait for the device after each tensor, and SDXL has 1,444
     rate, decay = learning_rates(recipe)[role], recipe.train.weight_decay
     return optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)
-
-
-def flattened(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """Nested state as JSON. Its tensors move into `tensors`, and their names take their place."""
-    if isinstance(value, Tensor):
-        tensors[name := f"state.{len(tensors)}"] = value.detach().to("cpu", copy=True).contiguous()
-        return {"tensor": name}
-    if isinstance(value, Mapping):
-        return {"mapping": [[key, flattened(item, tensors)] for key, item in value.items()]}
-    if isinstance(value, list | tuple):
-        return {type(value).__name__: [flattened(item, tensors) for item in value]}
-    return value
-
-
-def unflattened(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    match value:
-        case {"tensor": name}:
-            return tensors[name]
-        case {"mapping": pairs}:
-            return {key: unflattened(item, tensors) for key, item in pairs}
-        case {"list": items}:
-            return [unflattened(item, tensors) for item in items]
-        case {"tuple": items}:
-            return tuple(unflattened(item, tensors) for item in items)
-    return value

@@ -54,6 +54,9 @@ class Failure(NamedTuple):
     reason: str
     lacks_memory: bool
 
+    def note(self, way: str) -> str:
+        return f"Training goes on without {way}, which is slower ({self.reason})."
+
 
 def attempt(work: Callable[[], object]) -> Failure | None:
     try:

@@ -17,8 +17,6 @@ from .compiling import repays
 from .eager import EagerExecutor, Shortcut
 from .graph import GraphExecutor, Recorder, largest_first
 
-_GRAPHS = "CUDA graphs"
-
 
 class Fit(NamedTuple):
     """What trades time for memory."""
@@ -84,7 +82,7 @@ class Choice:
     def ways(self) -> list[str]:
         """In words, all that differs from plain passes over whole batches."""
         return [
-            *[_GRAPHS] * bool(self._graphs and self._graphs.is_on),
+            *[GraphExecutor.name] * bool(self._graphs and self._graphs.is_on),
             *(shortcut.name for shortcut in self._eager.shortcuts),
             *["gradient checkpointing"] * self._fit.checkpointing,
             *[f"micro-batches of {self._fit.micro_batch}"] * (self._fit.micro_batch < self._fullest),
@@ -103,7 +101,7 @@ class Choice:
 
     def _without(self, name: str, failure: Failure) -> None:
         free_memory()
-        self._note(f"Training goes on without {name}, which is slower ({failure.reason}).")
+        self._note(failure.note(name))
 
     def _choose(self) -> None:
         fits = self._fits()
@@ -122,7 +120,7 @@ class Choice:
                     break
             assert failure
             self._use(first)
-            self._without(_GRAPHS, failure)
+            self._without(graphs.name, failure)
 
     def _fits(self) -> Iterator[Fit]:
         """Those in which the largest batch runs, the quickest first. Each is in use as it is yielded."""

@@ -21,6 +21,12 @@ class Shortcut(Protocol):
         """Around one forward and backward pass."""
 
 
+def attach(gradients: Tensor, parameters: Sequence[nn.Parameter]) -> None:
+    """Make the parameters' gradients views of a flat buffer, in their order."""
+    for parameter, part in zip(parameters, gradients.split([p.numel() for p in parameters]), strict=True):
+        parameter.grad = part.view_as(parameter)
+
+
 class EagerExecutor:
     def __init__(self, loss: Callable[[Batch], Tensor], parameters: Sequence[nn.Parameter]) -> None:
         """`loss` gives one value for each sample. A batch's `weight` scales their sum's gradient."""
@@ -28,10 +34,8 @@ class EagerExecutor:
         self.device = parameters[0].device
         self.shortcuts: list[Shortcut] = []
         # Backward only ever adds to this buffer, so accumulation and clipping work outside any graph.
-        sizes = [parameter.numel() for parameter in parameters]
-        self.gradients = torch.zeros(sum(sizes), device=self.device)
-        for parameter, part in zip(parameters, self.gradients.split(sizes), strict=True):
-            parameter.grad = part.view_as(parameter)
+        self.gradients = torch.zeros(sum(p.numel() for p in parameters), device=self.device)
+        attach(self.gradients, parameters)
 
     def backward(self, batch: Batch) -> Tensor:
         """The sum of the samples' losses, on the device."""

@@ -81,6 +81,8 @@ def largest_first(batches: Sequence[Batch]) -> list[Batch]:
 
 
 class GraphExecutor:
+    name = "CUDA graphs"
+
     def __init__(
         self, eager: EagerExecutor, recorder: Callable[[], Recorder], note: Callable[[str], None]
     ) -> None:
@@ -130,7 +132,7 @@ class GraphExecutor:
         if failure:
             self.release()
             self.is_on = False
-            self._note(f"Training goes on without CUDA graphs, which is slower ({failure.reason}).")
+            self._note(failure.note(self.name))
 
     def _warm_up(self, batch: Batch) -> Tensor:
         return self._recorder.warm_up(functools.partial(self._eager.backward, batch))

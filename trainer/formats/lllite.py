@@ -23,8 +23,9 @@ class LLLite(Format):
 
     def apply(self, pipeline: Any, path: Path) -> Method:
         # diffusers has no loader for these, so the stock UNet gets fresh modules, filled from the file.
-        method, tensors = Method(self.family, {"unet": pipeline.unet}, [self.part]), load_file(path)
-        if {n: t.shape for n, t in tensors.items()} != {n: w.shape for n, w in method.weights.items()}:
+        method = Method(self.family, {"unet": pipeline.unet}, [self.part])
+        tensors = load_file(path)
+        if not method.fits(tensors):
             raise UserError(f"{path} does not have this recipe's LLLite modules. Run the recipe again.")
         method.load(tensors)
         return method

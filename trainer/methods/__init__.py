@@ -32,6 +32,10 @@ class Method:
             n: w for group in self.groups.values() for n, w in group.items()
         }
 
+    def fits(self, weights: Mapping[str, Tensor]) -> bool:
+        """Whether they have the names and shapes of its own."""
+        return {n: w.shape for n, w in weights.items()} == {n: w.shape for n, w in self.weights.items()}
+
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
