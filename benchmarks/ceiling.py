@@ -142,10 +142,8 @@ def probe_buckets(batch: int, checkpointing: bool, compiled: bool) -> None:
         with torch.cuda.graph(graphs[-1], pool, stream):
             backward()
     reserved = torch.cuda.memory_reserved() / 2**30
-    print(
-        f"warm-up {warm - start:.1f} s, capture {time.perf_counter() - warm:.1f} s, "
-        f"{reserved:.1f} GiB reserved"
-    )
+    capturing = time.perf_counter() - warm
+    print(f"warm-up {warm - start:.1f} s, capture {capturing:.1f} s, {reserved:.1f} GiB reserved")
     for i in (2, 0, 3, 1):
         gradients.zero_()
         graphs[i].replay()

@@ -77,9 +77,8 @@ class Trial:
         return max(reached, key=list(STAGES).index, default=None)
 
     def await_checkpoint(self) -> None:
-        servers.wait_for(
-            lambda: any("checkpoint-" in name for name in Store(self.store).folder.walk("results"))
-        )
+        folder = Store(self.store).folder
+        servers.wait_for(lambda: any("checkpoint-" in name for name in folder.walk("results")))
 
     def weights(self) -> dict[str, bytes]:
         return {name: array.tobytes() for name, array in load_file(self.out / "recipe.safetensors").items()}
@@ -88,9 +87,8 @@ class Trial:
         problems = upkeep.verify(Store(self.store)).problems
         problems += ["the weights differ"] * (self.weights() != expected)
         problems += [f"{path} is left" for path in self.out.rglob("*.partial")]
-        problems += [
-            f"process {p.pid} is left" for p in self.processes if p.is_running() and p.status() != "zombie"
-        ]
+        alive = [p for p in self.processes if p.is_running() and p.status() != "zombie"]
+        problems += [f"process {p.pid} is left" for p in alive]
         if problems:
             raise SystemExit(f"{self.store}: {problems}")
 
@@ -101,10 +99,8 @@ def kills(root: Path, prefect: servers.Server, expected: dict[str, bytes], count
         trial = Trial(root, f"killed-{(number := number + 1)}", prefect)
         for target, seconds in list(STAGES.items())[: count - hits.total()]:
             began, process = time.time(), trial.start()
-            while (
-                process.poll() is None
-                and trial.stage(began) not in list(STAGES)[list(STAGES).index(target) :]
-            ):
+            from_target = list(STAGES)[list(STAGES).index(target) :]
+            while process.poll() is None and trial.stage(began) not in from_target:
                 time.sleep(0.01)
             time.sleep(rng.uniform(0, seconds))
             if process.poll() is None:
@@ -149,9 +145,8 @@ def restarted_prefect(trial: Trial) -> str:
 
 def two_at_once(trial: Trial) -> str:
     answers = [json.loads(process.communicate()[0]) for process in [trial.start(), trial.start()]]
-    ran = Counter(
-        stage["name"] for answer in answers for stage in answer["stages"] if stage["state"] == "ran"
-    )
+    stages = [stage for answer in answers for stage in answer["stages"]]
+    ran = Counter(stage["name"] for stage in stages if stage["state"] == "ran")
     return f"{[answer['status'] for answer in answers]}; each stage ran at most {max(ran.values())} time"
 
 

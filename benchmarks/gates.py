@@ -56,22 +56,16 @@ def main() -> None:
                 "warmup": 10,
                 "keep_checkpoints": 1,
             }
-            places = {
+            recipe = {
+                "model": {"source": "miniature:sdxl"},
+                "seed": seed,
+                "train": train,
                 "store": folder / "store",
                 "export": {"to": folder / "out"},
                 "evaluate": {"prompts": []},
+                **settings,
             }
-            run = Run(
-                load_recipe(
-                    {
-                        "model": {"source": "miniature:sdxl"},
-                        "seed": seed,
-                        "train": train,
-                        **settings,
-                        **places,
-                    }
-                )
-            )
+            run = Run(load_recipe(recipe))
             try:
                 passed = bool(execute(run, until="evaluate"))
             except GateFailed:
@@ -79,11 +73,9 @@ def main() -> None:
             wrong += passed != is_good
             warned = re.search(r"At step (\d+)", " ".join(run.outcome.notes))
             told = ". ".join(run.outcome.evaluation.message.split(". ")[:2])
-            print(
-                f"seed {seed}  {name:17} {'passed' if passed else 'failed'}  warned at "
-                f"{warned[1] if warned else '-':>4}  {told}",
-                flush=True,
-            )
+            ending = "passed" if passed else "failed"
+            step = warned[1] if warned else "-"
+            print(f"seed {seed}  {name:17} {ending}  warned at {step:>4}  {told}", flush=True)
     print(f"{wrong} of {args.seeds * len(table)} judged wrongly")
 
 

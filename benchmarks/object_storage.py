@@ -50,20 +50,15 @@ def main() -> None:
         os.environ.update(servers.s3_environment(server))
         system = servers.make_bucket("bench")
         write_dataset(Path(scratch), count)
-        files = {
-            f"bench/{p.relative_to(scratch)}": p.read_bytes() for p in Path(scratch, "data").rglob("*.*")
-        }
+        paths = Path(scratch, "data").rglob("*.*")
+        files = {f"bench/{path.relative_to(scratch)}": path.read_bytes() for path in paths}
         system.pipe({**files, "bench/recipe.toml": Path(scratch, "recipe.toml").read_bytes()}, batch_size=16)
         s3fs.S3FileSystem._call_s3 = counted
         store, packs = Folder("s3://bench/store"), {}
         for label in ("first run", "unchanged", "1% changed"):
             if label == "1% changed":
-                system.pipe(
-                    {
-                        name: files[name] + b"\0"
-                        for name in sorted(n for n in files if n.endswith("png"))[::100]
-                    }
-                )
+                changed = sorted(name for name in files if name.endswith("png"))[::100]
+                system.pipe({name: files[name] + b"\0" for name in changed})
             requests.clear()
             downloaded.clear()
             run = Run(load_recipe("s3://bench/recipe.toml", ["store=store"]))
@@ -76,17 +71,11 @@ def main() -> None:
             before, packs = packs, store.walk("packs")
             sizes = Counter[str]()
             for name, stat in store.walk().items():
-                sizes[
-                    "indexes"
-                    if name.startswith("packs") and name.endswith("arrow")
-                    else name.partition("/")[0]
-                ] += stat.size
+                is_index = name.startswith("packs") and name.endswith("arrow")
+                sizes["indexes" if is_index else name.partition("/")[0]] += stat.size
             rewritten = sum(packs.get(name) != stat for name, stat in before.items())
-            print(
-                f"  old packs rewritten: {rewritten}; bytes for each image:",
-                {n: size // count for n, size in sizes.items()},
-                flush=True,
-            )
+            each = {name: size // count for name, size in sizes.items()}
+            print(f"  old packs rewritten: {rewritten}; bytes for each image: {each}", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,9 +61,8 @@ def stages(recipe: str, until: str) -> None:
     from safelight.tasks.run import Run
 
     outcome = execute(Run(load_recipe(recipe)), until=until)
-    print(
-        ", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in outcome.stages if stage.state == "ran")
-    )
+    ran = [stage for stage in outcome.stages if stage.state == "ran"]
+    print(", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in ran))
     if peak := outcome.stages[4].details.get("peak_memory", {}).get("host"):
         print(f"{'':28} the trainer's peak: {peak / 2**20:.0f} MB")
 
@@ -92,30 +91,16 @@ def order(rows: int) -> None:
     from safelight.data.items import Item
     from safelight.data.scan import table_of
 
+    def item(number: int, width: int, height: int) -> Item:
+        path, caption = f"photos/{number}.jpg", f"{'word ' * 30}{number}"
+        absent = "", "", 1  # as a control, and as a mask
+        picture = rng.bytes(16).hex(), path, width, height
+        return Item(0, path, *picture, caption, "", *absent, *absent, 1, False)
+
     rng, parts = np.random.default_rng(0), []
     for start in range(0, rows, 10_000):
         sizes = enumerate(rng.integers(500, 4000, (min(10_000, rows - start), 2)).tolist(), start)
-        items = [
-            Item(
-                0,
-                f"photos/{n}.jpg",
-                rng.bytes(16).hex(),
-                f"photos/{n}.jpg",
-                w,
-                h,
-                f"{'word ' * 30}{n}",
-                "",
-                "",
-                "",
-                1,
-                "",
-                "",
-                1,
-                1,
-                False,
-            )
-            for n, (w, h) in sizes
-        ]
+        items = [item(number, *size) for number, size in sizes]
         parts.append(table_of(Item, items))
     settings = {"buckets": {"resolution": 1024, "step": 64}, "train": {"batch_size": 4}}
     recipe = load_recipe({"model": {"source": "a/b"}, "datasets": [{"path": "x"}], **settings})
@@ -156,9 +141,8 @@ def main() -> None:
             write_dataset(Path(scratch), count)
             recipe = Path(scratch, "recipe.toml")
             for until in ("bucket", "train") if args.encode else ("bucket",):
-                print(
-                    f"{count:>9,} {'run until ' + until:18}", *measured(__file__, "--stages", recipe, until)
-                )
+                cost, output = measured(__file__, "--stages", recipe, until)
+                print(f"{count:>9,} {'run until ' + until:18}", cost, output)
                 print(f"{count:>9,} {'plan':18}", plan_line(recipe), flush=True)
     return None
 

@@ -63,15 +63,8 @@ class Server:
 
 def prefect_server(home: Path) -> Server:
     port = free_port()
-    command = [
-        sys.executable,
-        "-m",
-        "uvicorn",
-        "--factory",
-        "prefect.server.api.server:create_app",
-        "--port",
-        str(port),
-    ]
+    app = "prefect.server.api.server:create_app"
+    command = [sys.executable, "-m", "uvicorn", "--factory", app, "--port", str(port)]
     env = {
         "PREFECT_HOME": str(home),
         "PREFECT_UI_ENABLED": "0",
@@ -99,12 +92,13 @@ def s3_server(folder: Path) -> Server:
             "dir": folder,
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 64,
+            "volume.max": 500,
         }
-        options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 64, "volume.max": 500}
         command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-    return Server(
-        command, f"http://127.0.0.1:{port}", {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET}
-    )
+    env = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET}
+    return Server(command, f"http://127.0.0.1:{port}", env)
 
 
 def s3_environment(server: Server) -> dict[str, str]:

@@ -53,41 +53,29 @@ class Loader:
         return not self._recipe.cache.latents or not (self._texts or self._recipe.method.changes_text)
 
     def views(self, visits: Sequence[Visit]) -> list[View]:
-        recipe, found = self._recipe, []
-        for (_, seed), example in zip(
-            visits, self._workspace.corpus.take([row for row, _ in visits]), strict=True
-        ):
-            rng, item = random.Random(seed), example.item
-            flip = rng.random() < 0.5 and recipe.buckets.flip
-            level = objectives.noise_level(
-                rng.random(), recipe.train.timestep_range, recipe.train.timestep_bias
-            )
-            text = captions.drawn(
-                item.caption,
-                recipe.captions,
-                item.is_class,
-                seed_of(seed, "caption"),
-                cached=recipe.caches_text,
-            )
-            found.append(View(example, text, flip, level, seed))
-        return found
+        examples = self._workspace.corpus.take([row for row, _ in visits])
+        return [self._view(example, seed) for (_, seed), example in zip(visits, examples, strict=True)]
+
+    def _view(self, example: Example, seed: int) -> View:
+        recipe, item, rng = self._recipe, example.item, random.Random(seed)
+        flip = rng.random() < 0.5 and recipe.buckets.flip
+        level = objectives.noise_level(rng.random(), recipe.train.timestep_range, recipe.train.timestep_bias)
+        text = captions.drawn(
+            item.caption, recipe.captions, item.is_class, seed_of(seed, "caption"), cached=recipe.caches_text
+        )
+        return View(example, text, flip, level, seed)
 
     def plain_view(self, example: Example, level: float, seed: int) -> View:
         """Without dropout or a flip, for measuring."""
-        item = example.item
-        return View(
-            example,
-            captions.varied(item.caption, self._recipe.captions, item.is_class, 0),
-            False,
-            level,
-            seed,
-        )
+        text = captions.varied(example.item.caption, self._recipe.captions, example.item.is_class, 0)
+        return View(example, text, False, level, seed)
 
     def shape_of(self, views: Sequence[View]) -> tuple[int, ...]:
         """Batches with the same answer have tensors of the same shapes. Nothing is read to find it."""
         chunks = max(self._workspace.tokenizers.chunks(view.text) for view in views)
         masked = any(view.example.item.mask for view in views)
-        return len(views), *views[0].example.geometry[4:], chunks, masked
+        geometry = views[0].example.geometry
+        return len(views), geometry.width, geometry.height, chunks, masked
 
     def batch(self, views: Sequence[View], *, regularised: bool = False, share: slice = slice(None)) -> Batch:
         """Of `share` of the views, padded as the whole of them would be."""
@@ -97,19 +85,16 @@ class Loader:
         if masked:
             for picture in pictures:
                 picture.setdefault("mask", torch.ones_like(picture["latents"][:1]))
-        texts = (
-            self._token_ids(views, chunks, regularised)
-            if self._recipe.method.changes_text
-            else self._states(views, chunks)
-        )
+        if self._recipe.method.changes_text:
+            texts = self._token_ids(views, chunks, regularised)
+        else:
+            texts = self._states(views, chunks)
         rows = [picture | text for picture, text in zip(pictures, texts, strict=True)]
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
     def _entry(self, key: str, name: str, shape: tuple[int, ...], dtype: type) -> Arrays:
         arrays = self._latents.read(key)
-        if name not in arrays or any(
-            array.shape != shape or array.dtype != dtype for array in arrays.values()
-        ):
+        if name not in arrays or any(a.shape != shape or a.dtype != dtype for a in arrays.values()):
             raise Stale(f"the cached entry {key} has the wrong shape or type; run with --force latents", "")
         self._count("latents")
         return arrays
@@ -117,10 +102,8 @@ class Loader:
     def _picture(self, view: View) -> Batch:
         keys, geometry = self._workspace.latent_keys.of(view.example, view.flip), view.example.geometry
         downscale, channels = self._workspace.model.downscale, self._workspace.model.latent_channels
-        full, small = (
-            (geometry.height, geometry.width, 3),
-            (geometry.height // downscale, geometry.width // downscale),
-        )
+        full = geometry.height, geometry.width, 3
+        small = geometry.height // downscale, geometry.width // downscale
         if self._recipe.cache.latents:
             posterior = self._entry(keys["image"], "mean", (channels, *small), np.float32)
         else:
@@ -128,13 +111,11 @@ class Loader:
             (posterior,) = self._workspace.kept(ImageCoder).encode([pixels])
         picture = self.noisy_inputs(view, posterior)
         if "control" in keys:
-            picture["control"] = image_tensor(
-                self._entry(keys["control"], "control", full, np.uint8)["control"]
-            )
+            control = self._entry(keys["control"], "control", full, np.uint8)["control"]
+            picture["control"] = image_tensor(control)
         if "mask" in keys:
-            picture["mask"] = torch.from_numpy(
-                self._entry(keys["mask"], "mask", (1, *small), np.float32)["mask"]
-            )
+            mask = self._entry(keys["mask"], "mask", (1, *small), np.float32)["mask"]
+            picture["mask"] = torch.from_numpy(mask)
         return picture
 
     def noisy_inputs(self, view: View, posterior: Arrays) -> Batch:
@@ -174,14 +155,12 @@ class Loader:
         def arrange(seed: int, token: str, rows: list[int]) -> list[int]:
             rng = random.Random(seed_of(seed, token))
             rows = sorted(rows, key=lambda _: rng.random()) if method.vector_shuffle else rows
-            return [row for row in rows if rng.random() >= method.vector_dropout] or [
-                rows[int(rng.random() * len(rows))]
-            ]
+            kept = [row for row in rows if rng.random() >= method.vector_dropout]
+            return kept or [rows[int(rng.random() * len(rows))]]
 
-        encoded = (
-            tokenizers.encode(
-                view.text, functools.partial(arrange, view.seed) if regularised else None, chunks
-            )
-            for view in views
-        )
-        return [{"ids": torch.from_numpy(ids), "ends": torch.from_numpy(ends)} for ids, ends in encoded]
+        def encoded(view: View) -> Batch:
+            arranger = functools.partial(arrange, view.seed) if regularised else None
+            ids, ends = tokenizers.encode(view.text, arranger, chunks)
+            return {"ids": torch.from_numpy(ids), "ends": torch.from_numpy(ends)}
+
+        return [encoded(view) for view in views]

@@ -71,9 +71,9 @@ def check_caches(workspace: Workspace, loader: Loader) -> dict[str, dict[str, fl
     for cache, found in differences.items():
         if not all(difference <= _TOLERANCE for difference in found):
             raise SafelightError(
-                f"The {cache} cache differs from a fresh encode of the same items by "
-                f"{max(found):.0%}, so nothing "
-                f'was trained on it. Run with --force {cache}; if it recurs, set cache.precision = "float32".'
+                f"The {cache} cache differs from a fresh encode of the same items by {max(found):.0%}, "
+                "so nothing was trained on it. "
+                f'Run with --force {cache}; if it recurs, set cache.precision = "float32".'
             )
     return {
         cache: {"items": len(found), "difference": max(found, default=0)}

@@ -67,10 +67,9 @@ def cache_latents(workspace: Workspace, space: str, entries: dict[str, list[Any]
 
 def cache_text(workspace: Workspace, space: str, entries: dict[str, str]) -> None:
     coder, chunks = workspace.kept(TextCoder), workspace.text_keys.chunks
-    groups = alike(entries, lambda key: chunks(entries[key]), lambda key: coder.at_once(entries[key]))
-    made = (
-        pair
-        for keys in groups
-        for pair in zip(keys, coder.encode([entries[key] for key in keys]), strict=True)
-    )
-    _fill(workspace, ItemCache(workspace.store, "text", space), made, len(entries))
+
+    def made() -> Iterator[tuple[str, Arrays]]:
+        for keys in alike(entries, lambda key: chunks(entries[key]), lambda key: coder.at_once(entries[key])):
+            yield from zip(keys, coder.encode([entries[key] for key in keys]), strict=True)
+
+    _fill(workspace, ItemCache(workspace.store, "text", space), made(), len(entries))

@@ -61,10 +61,8 @@ def resume(
     store = trajectory.store
     for checkpoint in reversed(trajectory.checkpoints()):
         try:
-            weights, tensors = (
-                read_tensors(store, checkpoint),
-                read_tensors(store, checkpoint, "state.safetensors"),
-            )
+            weights = read_tensors(store, checkpoint)
+            tensors = read_tensors(store, checkpoint, "state.safetensors")
             state = json.loads(store.read(checkpoint, "state.json"))
             metrics = store.table(checkpoint, "metrics.arrow").to_pylist()
         except Stale as error:
@@ -88,7 +86,8 @@ def snapshot(
     """Copy the state, and return what writes it, on any thread. `role` is why it is saved."""
     weights = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in learner.weights.items()}
     tensors: dict[str, Tensor] = {}
-    state, rows = _flattened(learner.state(), tensors), list(metrics)
+    state = _flattened(learner.state(), tensors)
+    rows = list(metrics)
 
     def write() -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):

@@ -89,19 +89,18 @@ _CONTROL_CAUSES = (
     "otherwise train longer, or raise train.learning_rate."
 )
 _LOSS_CAUSES = (
-    "The usual causes are a train.learning_rate that is too high or too low, too few steps, "
-    "or wrong captions."
+    "The usual causes are a train.learning_rate that is too high or too low, "
+    "too few steps, or wrong captions."
 )
+_OVERFITTED = "It may have overfitted: use fewer steps or a lower train.learning_rate."
 
 
 def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
     """Only signs and standard errors decide, since real models move the loss far less than toy ones."""
     gain = Difference.of_ratios(base["loss"], tuned["loss"])
     where = f"{gain.count} {'held-out' if held_out else 'training'} image{'s' * (gain.count > 1)}"
-    told = (
-        f"The loss on {where} is {gain.percent(-1)[1:]} "
-        f"{'below' if gain.mean > 0 else 'above'} the base model's."
-    )
+    side = "below" if gain.mean > 0 else "above"
+    told = f"The loss on {where} is {gain.percent(-1)[1:]} {side} the base model's."
     if gain.is_nothing:
         return Verdict("none", f"No learning. {NOT_MOVING}")
     if "wrong" in tuned:
@@ -116,12 +115,7 @@ def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
     if gain.low > 0:
         return Verdict("learned", f"It learned. {told}")
     if gain.high < 0 and steps >= _SETTLED_STEPS:
-        causes = (
-            "It may have overfitted: use fewer steps or a lower train.learning_rate."
-            if held_out
-            else _LOSS_CAUSES
-        )
-        return Verdict("none", f"No gain. {told} {causes}")
+        return Verdict("none", f"No gain. {told} {_OVERFITTED if held_out else _LOSS_CAUSES}")
     return Verdict("inconclusive", f"No clear gain. {told} {_LOSS_CAUSES}")
 
 

@@ -44,12 +44,10 @@ def _lora_evidence(networks: Networks) -> Evidence:
     for name, network in networks.items():
         for path, layer in adapted_layers(network):
             (adapter,) = layer.lora_A
-            down, up = (
-                half[adapter].weight.cpu().double().flatten(1) for half in (layer.lora_A, layer.lora_B)
-            )
-            found[f"{name}.{path}"] = (
-                layer.scaling[adapter] * up @ (down @ _fixed(down.shape[1], 4).double())
-            ).float()
+            down = layer.lora_A[adapter].weight.cpu().double().flatten(1)
+            up = layer.lora_B[adapter].weight.cpu().double().flatten(1)
+            added = layer.scaling[adapter] * up @ (down @ _fixed(down.shape[1], 4).double())
+            found[f"{name}.{path}"] = added.float()
     return found
 
 
@@ -60,8 +58,7 @@ def _evidence(family: Family, networks: Networks, method: Method | None, texts: 
         method.receive({"control": _fixed(1, 3, _SIDE, _SIDE).tanh().to(device)})
     conditions = {**texts[0], "placement": torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]], device=device)}
     noisy = _fixed(1, family.model.latent_channels, side, side).to(device)
-    # Not the pooled state of a prompt with a new token: stock pipelines take it at that token, not at the
-    # end.
+    # Not the pooled state of a prompt with a new token: stock pipelines pool at that token, not at the end.
     found = {f"text {index}": text["states"][:, 1:] for index, text in enumerate(texts)}
     found["prediction"] = family.predict(networks, noisy, torch.tensor([600], device=device), conditions)
     return {name: tensor.float().cpu() for name, tensor in found.items()} | _lora_evidence(networks)
@@ -95,9 +92,8 @@ def _trained(
 def _reloaded(runtime: Runtime, form: Format, path: Path, texts: list[Batch]) -> Evidence:
     family, pipeline = form.family, form.open(path, runtime.dtype)
     method = form.apply(pipeline, path)
-    networks = {
-        name: found for name in (family.denoiser, *family.encoders) if (found := getattr(pipeline, name))
-    }
+    names = family.denoiser, *family.encoders
+    networks = {name: found for name in names if (found := getattr(pipeline, name))}
     with runtime.autocast():
         if len(networks) > 1:
             texts = [family.stock_conditions(pipeline, prompt) for prompt in _prompts(family, form.part)]
@@ -121,10 +117,9 @@ def compare(name: str, trained: Evidence, reloaded: Evidence, tolerance: float) 
 
     if wrong := [key for key in sorted(trained.keys() | reloaded.keys()) if not agrees(key)]:
         raise SafelightError(
-            f"The {name} export, loaded into a stock pipeline, differs from the trained model "
-            f"in {some(wrong, 3)}. "
-            'Nothing was published. Try export.precision = "float32", or leave this format '
-            "out of export.formats."
+            f"The {name} export, loaded into a stock pipeline, "
+            f"differs from the trained model in {some(wrong, 3)}. Nothing was published. "
+            'Try export.precision = "float32", or leave this format out of export.formats.'
         )
     return float((reloaded["prediction"] - trained["prediction"]).norm() / trained["prediction"].norm())
 

@@ -65,9 +65,8 @@ class Workspace:
     @functools.cached_property
     def corpus(self) -> Corpus:
         scan, bucket = self.job.results["scan"], self.job.results["bucket"]
-        return Corpus(
-            self.recipe, self.store.table(scan, "items.arrow"), self.store.table(bucket, "views.arrow")
-        )
+        items, views = self.store.table(scan, "items.arrow"), self.store.table(bucket, "views.arrow")
+        return Corpus(self.recipe, items, views)
 
     @functools.cached_property
     def tokenizers(self) -> Tokenizers:

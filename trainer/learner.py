@@ -53,10 +53,8 @@ class Learner:
             raise UserError('train.precision: "auto" differs between the nodes\' cards. Set it.')
         names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
         self._recorder = _recorder(recipe.train, runtime)
-        wish = recipe.train.fuse
-        self._fuses = not recipe.method.trains_base and (
-            recipe.train.executor != "eager" if wish is None else wish
-        )
+        wanted = recipe.train.executor != "eager" if recipe.train.fuse is None else recipe.train.fuse
+        self._fuses = wanted and not recipe.method.trains_base
         # Weights that will themselves be trained must not pass through half precision.
         dtype = torch.float32 if recipe.method.trains_base else runtime.dtype
         self._networks = family.load(names, dtype, joined=self._fuses)
@@ -80,8 +78,8 @@ class Learner:
             self.method.load(weights)
         else:
             raise UserError(
-                "train.start_from: the promoted model has other weights than [method] asks "
-                'for. Use "base" once.'
+                "train.start_from: the promoted model has other weights than [method] asks for. "
+                'Use "base" once.'
             )
         if self._recipe.method.ema:
             self._average = {name: weight.detach().clone() for name, weight in self.method.weights.items()}
@@ -102,9 +100,8 @@ class Learner:
     def restore(self, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self.method.load(state["unaveraged"] or weights)
         if state["unaveraged"]:
-            self._average = {
-                name: weights[name].to(self._runtime.device, copy=True) for name in self.method.weights
-            }
+            device = self._runtime.device
+            self._average = {name: weights[name].to(device, copy=True) for name in self.method.weights}
         for role, optimizer in self._optimizers.items():
             optimizer.load_state_dict(state["optimizers"][role])
         if state["scaler"]:
@@ -153,9 +150,8 @@ class Learner:
         if options.recorder:
             self._workspace.send({"graphs": True})  # if this process now fails, the next one does without
         has_choice = options.has_budget or options.recorder or options.fusion or options.compiler
-        self.executor = Choice(
-            eager, options, list(shapes()) if has_choice else [], passes, self._workspace.note
-        )
+        batches = list(shapes()) if has_choice else []
+        self.executor = Choice(eager, options, batches, passes, self._workspace.note)
         if options.has_budget:
             self._workspace.note(f"Steps run with {', '.join(self.executor.ways) or 'plain passes'}.")
 
@@ -168,7 +164,8 @@ class Learner:
                 "method.dropout draws inside the model, so these steps run plainly, and slower."
             )
             recorder, fuses, compiles = None, False, False
-        unborn = (self.method.groups[role] for role in self._roles if not self._optimizers[role].state)
+        stateless = (self.method.groups[role] for role in self._roles if not self._optimizers[role].state)
+        count = sum(weight.numel() for group in stateless for weight in group.values())
         return Options(
             recorder=recorder,
             fusion=functools.partial(fusion_of, family, self._networks, dtype) if fuses else None,
@@ -178,8 +175,7 @@ class Learner:
             set_checkpointing=self._set_checkpointing,
             tolerance=_TOLERANCES[dtype],
             has_budget=self._runtime.memory is not None,
-            reserved=STATE_BYTES[train.optimizer]
-            * sum(w.numel() for group in unborn for w in group.values()),
+            reserved=STATE_BYTES[train.optimizer] * count,
             measure=self.measure,
         )
 

@@ -45,15 +45,13 @@ class Training:
         self.compared = check_caches(workspace, self.loader) if ranks.is_main else {}
         self.learner = Learner(workspace, family, self.runtime)
         self._syllabus = Syllabus(workspace, self.loader, self.runtime, slice(ranks.index, None, ranks.count))
-        self.trajectory = Trajectory(
-            workspace.store, kind, self._recipe, workspace.corpus, ranks.agree(workspace.job.since)
-        )
+        since = ranks.agree(workspace.job.since)
+        self.trajectory = Trajectory(workspace.store, kind, self._recipe, workspace.corpus, since)
         probe = Probe(workspace, Loader(workspace, family), self.learner)
         self._monitor = Monitor(workspace, probe, self.trajectory.total) if ranks.is_main else None
         self.step, self._metrics = checkpoints.resume(self.trajectory, self.learner, start, workspace.note)
-        self.ended_because = ranks.agree(
-            self._monitor.reason_to_end(self._metrics) if self._monitor else None
-        )
+        reason = self._monitor.reason_to_end(self._metrics) if self._monitor else None
+        self.ended_because = ranks.agree(reason)
         self.pace: Counter[str] = Counter()
         """Images trained on, seconds in steps, and seconds of those spent waiting for data."""
         self.loader.reads.clear()
@@ -72,8 +70,8 @@ class Training:
         is_over = self.ended_because or self.step == self.trajectory.total
         if self._ranks.agree(own := self._fingerprint()) != own:
             raise SafelightError(
-                "The training processes ended with different weights. Check that all have "
-                "the same model and versions."
+                "The training processes ended with different weights. "
+                "Check that all have the same model and versions."
             )
         if is_over and self._ranks.is_main:
             saved = self.trajectory.checkpoints()[-1].info
@@ -97,10 +95,9 @@ class Training:
             if p.end > self.step and p.roles == phase.roles
         )
         self.learner.enter(phase, functools.partial(syllabus.shapes, steps), left * syllabus.passes)
-        # A loader that runs models must not do so on another thread while a graph is captured.
-        threads = (
-            0 if self.loader.runs_models else 1 if self._workspace.store.folder.is_local else _REMOTE_READERS
-        )
+        threads = 1 if self._workspace.store.folder.is_local else _REMOTE_READERS
+        if self.loader.runs_models:  # which must not happen on another thread while a graph is captured
+            threads = 0
         running: Callable[[], Update] | None = None
         with contextlib.closing(ahead(functools.partial(syllabus.lessons, phase), steps, threads)) as coming:
             for step in steps:
@@ -113,22 +110,22 @@ class Training:
                 if previous:
                     log(self._record(previous))
                 self.step = step
-                recent = [row["loss"] for row in self._metrics[-20:]]
-                self._workspace.progress(
-                    step, total, f"loss {sum(recent) / len(recent):.4f}" if recent else ""
-                )
+                self._workspace.progress(step, total, self._recent_loss())
                 pauses = step == steps[-1] or any(self._due(last)) or self._is_stopping
                 if pauses:
                     self._record(running)
                     running = None
                 images = sum(len(lesson.batch["latents"]) for lesson in lessons) * self._ranks.count
-                self.pace.update(
-                    {"images": images, "seconds": time.perf_counter() - began, "waiting": waited}
-                )
+                seconds = time.perf_counter() - began
+                self.pace.update({"images": images, "seconds": seconds, "waiting": waited})
                 if pauses:
                     self._check_and_save(last, log)
                 if self.ended_because:
                     return
+
+    def _recent_loss(self) -> str:
+        losses = [row["loss"] for row in self._metrics[-20:]]
+        return f"loss {sum(losses) / len(losses):.4f}" if losses else ""
 
     def _record(self, update: Callable[[], Update]) -> dict[str, Any]:
         metrics, self._is_asked_to_stop = update()
@@ -142,10 +139,8 @@ class Training:
 
     def _due(self, last: int) -> tuple[bool, bool]:
         """Whether this step is to be saved, and whether it is to be checked."""
-        saved, every = (
-            self.step == last or self.step % self.trajectory.save_every == 0,
-            self._recipe.check.every,
-        )
+        saved = self.step == last or self.step % self.trajectory.save_every == 0
+        every = self._recipe.check.every
         return saved, saved or bool(every and self.step % every == 0)
 
     def _check_and_save(self, last: int, log: Log) -> None:

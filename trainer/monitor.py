@@ -52,9 +52,10 @@ class Monitor:
             rise = Difference.of_ratios(losses["loss"], best["item_losses"])
             if rise.low > 0:
                 message = (
-                    f"The validation loss has turned upward, by {rise.percent()} since step {best['step']:,}."
+                    f"The validation loss has turned upward, by {rise.percent()} "
+                    f"since step {best['step']:,}. The model is starting to memorise its images."
                 )
-                self._tell("overfit", row["step"], f"{message} The model is starting to memorise its images.")
+                self._tell("overfit", row["step"], message)
         return self._probe.held_out and (best is None or row["gain"] > best["gain"])
 
     def _figures(self, losses: dict[str, list[float]]) -> dict[str, Any]:

@@ -23,13 +23,12 @@ class Probe:
     def __init__(self, workspace: Workspace, loader: Loader, learner: Learner) -> None:
         self._loader, self._learner, self._recipe = loader, learner, workspace.recipe
         self._examples, self.held_out = measured_examples(workspace.corpus, workspace.recipe)
-        self._size = max(
-            self._recipe.train.batch_size, 8 if math.prod(self._recipe.buckets.size) <= 512**2 else 2
-        )
+        is_small = math.prod(self._recipe.buckets.size) <= 512**2
+        self._size = max(self._recipe.train.batch_size, 8 if is_small else 2)
         self.identity = f"{len(self._examples)}×{self._recipe.validation.repeats}"
         alike = defaultdict(list)
         for index, example in enumerate(self._examples):
-            alike[example.geometry[4:]].append(index)
+            alike[example.geometry.width, example.geometry.height].append(index)
         self._neighbour = {
             a: b for group in alike.values() for a, b in zip(group, group[1:] + group[:1], strict=True)
         }
@@ -52,20 +51,16 @@ class Probe:
     def _wrong_controls(self, indices: list[int]) -> torch.Tensor:
         others = [self._neighbour[index] for index in indices]
         controls = self._loader.batch([self._view(other, 0) for other in others])["control"]
-        alone = torch.tensor(others) == torch.tensor(
-            indices
-        )  # in its bucket; its own, upside down, has to do
+        # For an example that is alone in its bucket, its own control, upside down, has to do.
+        alone = torch.tensor(others) == torch.tensor(indices)
         return torch.where(alone[:, None, None, None], controls.flip(2, 3), controls)
 
     def measure(self) -> dict[str, list[float]]:
         train, repeats = self._recipe.train, self._recipe.validation.repeats
-        levels = [
-            noise_level((n + 0.5) / repeats, train.timestep_range, train.timestep_bias)
-            for n in range(repeats)
-        ]
-        sums: dict[str, torch.Tensor] = defaultdict(
-            lambda: torch.zeros(len(self._examples), dtype=torch.float64)
-        )
+        middles = ((n + 0.5) / repeats for n in range(repeats))
+        levels = [noise_level(middle, train.timestep_range, train.timestep_bias) for middle in middles]
+        count = len(self._examples)
+        sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.float64))
 
         def add(name: str, indices: list[int], batch: Batch, draws: int) -> None:
             sums[name].index_add_(0, torch.tensor(indices), self._learner.measure(batch).double() / draws)

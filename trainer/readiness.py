@@ -20,17 +20,13 @@ from .runtime import GIB, Runtime
 def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int:
     """The weights, and for a full fine-tune their gradients, optimizer state and average."""
     count = parameter_count(model.components[model.family.denoiser])
-    text = (
-        0
-        if recipe.caches_text
-        else sum(parameter_count(model.components[name]) for name in model.family.encoders)
-    )
+    encoders = [] if recipe.caches_text else model.family.encoders
+    text = sum(parameter_count(model.components[name]) for name in encoders)
     if not recipe.method.trains_base:
         return count * (1 if recipe.train.float8 else runtime.dtype.itemsize) + text * runtime.dtype.itemsize
     trained = count + text * recipe.method.text_encoders
-    return 4 * (count + text) + trained * (
-        4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0)
-    )
+    for_each_trained = 4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0)
+    return 4 * (count + text) + trained * for_each_trained
 
 
 def _refuse_what_cannot_fit(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> None:

@@ -46,18 +46,16 @@ class Runtime:
         if name == "cuda":
             device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
             torch.cuda.set_device(device)
-            fast = (
-                torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            )
+            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            fast = torch.bfloat16 if has_bfloat16 else torch.float16
         safe = torch.float32 if fast == torch.float16 else fast  # SDXL's VAE overflows in float16
 
         def chosen(precision: str, default: torch.dtype) -> torch.dtype:
             return default if precision == "auto" else getattr(torch, precision)
 
         budget = int(recipe.train.memory_gib * GIB) if recipe.train.memory_gib else None
-        runtime = cls(
-            device, chosen(recipe.train.precision, fast), chosen(recipe.cache.precision, safe), budget
-        )
+        dtype, cache_dtype = chosen(recipe.train.precision, fast), chosen(recipe.cache.precision, safe)
+        runtime = cls(device, dtype, cache_dtype, budget)
         runtime._keep_within_memory()
         return runtime
 
@@ -124,9 +122,8 @@ class Runtime:
     def autocast(self) -> torch.autocast:
         # Cached casts would be frozen into a CUDA graph.
         mixed = self.dtype != torch.float32
-        return torch.autocast(
-            self.device.type, self.dtype if mixed else torch.float16, mixed, cache_enabled=False
-        )
+        dtype = self.dtype if mixed else torch.float16
+        return torch.autocast(self.device.type, dtype, enabled=mixed, cache_enabled=False)
 
 
 def free_memory() -> None:

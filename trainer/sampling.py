@@ -158,15 +158,13 @@ def draw_from_exports(
     """The files are loaded into a stock pipeline, as their users would: one format of each part."""
     runtime, wanted = Runtime.of(workspace.recipe), Picture(**picture)
     family = family_of(workspace.model, workspace.recipe, runtime.device)
-    chosen = {
-        FORMATS[name].part: (FORMATS[name](family, {}), Path(path)) for name, path in reversed(paths.items())
-    }
+    forms = [(FORMATS[name](family, {}), Path(path)) for name, path in reversed(paths.items())]
+    chosen = {form.part: (form, path) for form, path in forms}
     encoded = None
     if not workspace.recipe.method.changes_text:  # then the text encoders need not stay in memory
         coder = TextCoder(workspace)
-        encoded = {
-            text: tensors_of(coder.encode([text])[0]) for text in ("", wanted.prompt, wanted.negative or "")
-        }
+        texts = "", wanted.prompt, wanted.negative or ""
+        encoded = {text: tensors_of(coder.encode([text])[0]) for text in texts}
         del coder
         free_memory()
     first, path = next(iter(chosen.values()))

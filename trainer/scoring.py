@@ -27,10 +27,9 @@ def measure_losses(workspace: Workspace, space: str, checkpoints: dict[str, str 
     family = family_of(workspace.model, recipe, runtime.device)
     learner = Learner(workspace, family, runtime)
     probe = Probe(workspace, Loader(workspace, family), learner)
+    base_first = sorted(checkpoints.items(), key=lambda item: bool(item[1]))
     with ItemCache(store, "losses", space).writer() as writer:
-        for done, (key, manifest) in enumerate(
-            sorted(checkpoints.items(), key=lambda item: bool(item[1])), 1
-        ):
+        for done, (key, manifest) in enumerate(base_first, 1):
             if checkpoint := manifest and store.required(manifest):
                 learner.method.load(as_exported(read_tensors(store, checkpoint), recipe))
             losses = {name: np.array(values) for name, values in probe.measure().items()}
@@ -52,9 +51,9 @@ class Embedder:
         self._model, self._device = model.eval().to(device), device
         self._images = transformers.AutoImageProcessor.from_pretrained(folder, **options)
         self._is_clip = hasattr(model, "get_text_features")
-        self._tokenizer = (
-            transformers.AutoTokenizer.from_pretrained(folder, **options) if self._is_clip else None
-        )
+        self._tokenizer = None
+        if self._is_clip:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
 
     @torch.no_grad()
     def image(self, image: Image.Image) -> np.ndarray:
@@ -66,10 +65,8 @@ class Embedder:
         if self._tokenizer is None:
             raise ValueError("it has no text encoder")
         length = self._model.config.text_config.max_position_embeddings
-        inputs = self._tokenizer(text, truncation=True, max_length=length, return_tensors="pt").to(
-            self._device
-        )
-        return _unit(self._model.get_text_features(**inputs))
+        inputs = self._tokenizer(text, truncation=True, max_length=length, return_tensors="pt")
+        return _unit(self._model.get_text_features(**inputs.to(self._device)))
 
 
 def _unit(output: Any) -> np.ndarray:
@@ -79,9 +76,7 @@ def _unit(output: Any) -> np.ndarray:
 def embed(
     workspace: Workspace, setting: str, folder: str, space: str, samples: str, things: dict[str, list]
 ) -> None:
-    """Each of `things` is `["sample", KEY]` in the space `samples`, `["example", ROW]` or `["text",
-    TEXT]`.
-    """
+    """A thing is `["sample", KEY]` in the space `samples`, `["example", ROW]` or `["text", TEXT]`."""
     store = workspace.store
     wanted = [value for kind, value in things.values() if kind == "sample"]
     pictures = ItemReader(store, ItemCache(store, "samples", samples).survey().select(wanted))
@@ -100,9 +95,8 @@ def embed(
             elif kind == "sample":
                 vector = embedder.image(Image.fromarray(pictures.read(value)["image"]))
             else:
-                vector = embedder.image(
-                    Image.fromarray(workspace.pixels.of(workspace.corpus.take([value])[0]))
-                )
+                (example,) = workspace.corpus.take([value])
+                vector = embedder.image(Image.fromarray(workspace.pixels.of(example)))
             writer.add(key, {"vector": vector})
             workspace.progress(done, len(things), "scores")
             workspace.end_if_stopped()

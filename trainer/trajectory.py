@@ -24,11 +24,8 @@ class Trajectory:
         self.phases = phases(recipe, corpus.steps)
         self.total = self.phases[-1].end
         epochs = recipe.train.save_every_epochs
-        self.save_every = (
-            corpus.steps_in(epochs)
-            if epochs
-            else recipe.train.save_every or min(1000, max(20, -(-self.total // 5)))
-        )
+        usual = min(1000, max(20, -(-self.total // 5)))
+        self.save_every = corpus.steps_in(epochs) if epochs else recipe.train.save_every or usual
 
     def key(self, step: int) -> str:
         falls = self._recipe.train.schedule != "constant"

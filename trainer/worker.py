@@ -24,16 +24,11 @@ class _Server:
         self._last: tuple[str, Workspace] | None = None
 
     def _workspace(self, function: str, job: Job) -> Workspace:
-        """Shards follow one another with the same job, and keep its models loaded. Anything else frees
-        them.
-        """
+        """Shards follow one another with one job, and keep its models loaded. Anything else frees them."""
         from .runtime import free_memory
 
-        if not (
-            self._last
-            and function.startswith("caching.")
-            and (self._last[0], self._last[1].job) == (function, job)
-        ):
+        is_same = self._last and (self._last[0], self._last[1].job) == (function, job)
+        if not (self._last and is_same and function.startswith("caching.")):
             self._last = None
             free_memory()
             self._last = function, Workspace(job, self._send, self._stop)
@@ -56,9 +51,8 @@ class _Server:
             self._send({"refusal": type(error).__name__, "arguments": error.args})
         except Exception as error:
             traceback.print_exc()
-            self._send(
-                {"failure": f"{type(error).__name__}: {error}", "out_of_memory": is_out_of_memory(error)}
-            )
+            failure = f"{type(error).__name__}: {error}"
+            self._send({"failure": failure, "out_of_memory": is_out_of_memory(error)})
 
 
 def main() -> None:

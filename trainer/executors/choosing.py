@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,9 +67,8 @@ class Choice:
         self.gradients = eager.gradients
         self._use(Fit(bool(options.checkpointing), self._fullest))
         if batches:  # a rank's share of every batch can be empty
-            ballast = torch.empty(
-                options.reserved * options.has_budget, dtype=torch.uint8, device=eager.device
-            )
+            reserved = options.reserved if options.has_budget else 0
+            ballast = torch.empty(reserved, dtype=torch.uint8, device=eager.device)
             self._choose()
             del ballast
 
@@ -128,13 +128,11 @@ class Choice:
             yield self._fit
             return
         # Parts of about equal size. A smaller batch costs less time than computing every block twice.
-        sizes = sorted(
-            {-(-self._fullest // 2**n) for n in range(self._fullest.bit_length() + 1)}, reverse=True
-        )
-        wish, found = self._options.checkpointing, False
-        for fit in itertools.starmap(
-            Fit, itertools.product([False, True] if wish is None else [wish], sizes)
-        ):
+        sizes = {math.ceil(self._fullest / 2**n) for n in range(self._fullest.bit_length() + 1)}
+        wish = self._options.checkpointing
+        choices = [False, True] if wish is None else [wish]
+        found = False
+        for fit in (Fit(on, size) for on in choices for size in sorted(sizes, reverse=True)):
             self._use(fit)
             try:
                 Outcome.of(self._eager.backward, self._shapes[0], self.gradients)
@@ -158,9 +156,8 @@ class Choice:
             free_memory()  # or its lasting buffers would pin the memory that those passes left
             eager.shortcuts = [*kept, make()]
             for batch, outcome in zip(batches, expected, strict=True):
-                Outcome.of(eager.backward, batch, self.gradients).confirm(
-                    outcome, batch, self._options.tolerance
-                )
+                found = Outcome.of(eager.backward, batch, self.gradients)
+                found.confirm(outcome, batch, self._options.tolerance)
 
         with perturbed(eager):
             failure = attempt(check)
@@ -171,7 +168,8 @@ class Choice:
         return eager.shortcuts[-1]
 
     def _compile(self) -> None:
-        self._has_tried_compiling, shapes = True, self._shapes
+        self._has_tried_compiling = True
+        shapes = self._shapes
         if compiler := self._options.compiler:
             self._note("Compiling the model's blocks. The first time, that can take minutes.")
             self._compiled = self._add("compiled blocks", lambda: compiler(len(shapes)), shapes)

@@ -40,9 +40,10 @@ class KohyaPlace(NamedTuple):
 
 
 class Family(ABC):
-    """A batch holds `latents`, `noise`, `level` and `placement`; the text as `states` and `pooled`, or as
-    `ids` and `ends`; and perhaps `mask`. Nothing here may read a tensor back to the host or draw a random
-    number, since it runs inside CUDA graphs.
+    """Nothing here may read a tensor back to the host or draw a random number: it runs inside CUDA graphs.
+
+    A batch holds `latents`, `noise`, `level` and `placement`; the text as `states` and `pooled`,
+    or as `ids` and `ends`; and perhaps `mask`.
     """
 
     classes: ClassVar[dict[str, Any]]
@@ -80,16 +81,13 @@ class Family(ABC):
         height, width = (side // self.model.downscale for side in (pictures[0].height, pictures[0].width))
         generators = (torch.Generator().manual_seed(picture.seed) for picture in pictures)
         shape = (self.model.latent_channels, height, width)
-        return torch.stack([torch.randn(shape, generator=generator) for generator in generators]).to(
-            self.device
-        )
+        noise = [torch.randn(shape, generator=generator) for generator in generators]
+        return torch.stack(noise).to(self.device)
 
     def encode_tokens(self, networks: Networks, tokens: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
         """Of texts with as many chunks, as `Tokenizers.encode` gives them."""
-        ids, ends = (
-            torch.from_numpy(np.stack(arrays)).to(self.device) for arrays in zip(*tokens, strict=True)
-        )
-        return self.encode_text(networks, ids, ends)
+        ids, ends = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*tokens, strict=True))
+        return self.encode_text(networks, ids.to(self.device), ends.to(self.device))
 
     @abstractmethod
     def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:
@@ -129,9 +127,7 @@ class Family(ABC):
         return True
 
     def stock_conditions(self, pipeline: Any, prompt: str) -> Batch:
-        """What the stock pipeline makes of a prompt. Needed by families whose text encoding can be
-        trained.
-        """
+        """What the stock pipeline makes of a prompt. Needed by families whose text encoding can train."""
         raise NotImplementedError
 
     def stock_sample(self, pipeline: Any, picture: Picture) -> Tensor:

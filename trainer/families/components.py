@@ -33,11 +33,8 @@ def _from_folder(
     tensors = _tensors(component)
     is_text = issubclass(kind, transformers.PreTrainedModel)
     with accelerate.init_empty_weights():
-        network = (
-            kind(kind.config_class.from_dict(component.config))
-            if is_text
-            else kind.from_config(component.config)
-        )
+        config = component.config
+        network = kind(kind.config_class.from_dict(config)) if is_text else kind.from_config(config)
     if is_text and not hasattr(network, "text_model"):
         tensors = {name.removeprefix("text_model."): tensor for name, tensor in tensors.items()}
     if not is_text:
@@ -75,11 +72,10 @@ def load_component(
     """Without a device, the weights may still be the file's own pages."""
     advice = f"does not fit {component.folder}/config.json. Check that the files belong together."
     try:
-        network = (
-            _from_folder(kind, component, dtype, device)
-            if component.prefix is None
-            else _from_single_file(kind, component, dtype)
-        )
+        if component.prefix is None:
+            network = _from_folder(kind, component, dtype, device)
+        else:
+            network = _from_single_file(kind, component, dtype)
     except (ValueError, KeyError, NotImplementedError, RuntimeError) as error:
         if re.search("allocate|out of memory|CUDA", str(error)):  # the machine is at fault, not the file
             raise

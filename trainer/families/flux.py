@@ -63,12 +63,10 @@ class Flux(Family):
 
     def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
         packed, states = pixel_unshuffle(noisy, 2), conditions["states"]
-        rows, columns = torch.meshgrid(
-            *(torch.arange(n, device=noisy.device) for n in packed.shape[2:]), indexing="ij"
-        )
-        guidance = conditions.get(
-            "guidance", torch.full((len(noisy),), _TRAINING_GUIDANCE, device=noisy.device)
-        )
+        axes = [torch.arange(side, device=noisy.device) for side in packed.shape[2:]]
+        rows, columns = torch.meshgrid(*axes, indexing="ij")
+        in_training = torch.full((len(noisy),), _TRAINING_GUIDANCE, device=noisy.device)
+        guidance = conditions.get("guidance", in_training)
         flow = networks["transformer"](
             hidden_states=packed.flatten(2).transpose(1, 2),
             timestep=timesteps / 1000,
@@ -86,16 +84,14 @@ class Flux(Family):
         if not config.get("use_dynamic_shifting"):
             return config.get("shift", 1.0)
         tokens = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-        return objectives.flow_shift(
-            latents[0, 0].numel() // 4, tokens, (config.get("base_shift", 0.5), config.get("max_shift", 1.15))
-        )
+        exponents = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+        return objectives.flow_shift(latents[0, 0].numel() // 4, tokens, exponents)
 
     def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:
         latents, noise = batch["latents"], batch["noise"]
         sigma = objectives.flow_sigma(batch["level"], self._shift(latents))
-        predicted = self.predict(
-            networks, torch.lerp(latents, noise, sigma[:, None, None, None]), 1000 * sigma, batch
-        )
+        noisy = torch.lerp(latents, noise, sigma[:, None, None, None])
+        predicted = self.predict(networks, noisy, 1000 * sigma, batch)
         return objectives.squared_error(predicted, noise - latents, batch.get("mask"))
 
     def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
@@ -128,14 +124,9 @@ class Flux(Family):
     def kohya_place(self, component: str, path: str) -> KohyaPlace:
         single, block, layer = re.findall(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)[0]
         name, members = next(item for item in (_SINGLE if single else _DOUBLE).items() if layer in item[1])
-        rows = (
-            [self._width * (4 if member == "proj_mlp" else 1) for member in members]
-            if len(members) > 1
-            else []
-        )
-        return KohyaPlace(
-            f"lora_unet_{single or 'double_'}blocks_{block}_{name}", members.index(layer), tuple(rows)
-        )
+        widths = tuple(self._width * (4 if member == "proj_mlp" else 1) for member in members)
+        stem = f"lora_unet_{single or 'double_'}blocks_{block}_{name}"
+        return KohyaPlace(stem, members.index(layer), widths if len(members) > 1 else ())
 
     def metadata(self) -> dict[str, str]:
         version = "dev" if self.model.takes_guidance else "schnell"

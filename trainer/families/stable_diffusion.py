@@ -64,25 +64,21 @@ class StableDiffusion1(Family):
         loss = objectives.squared_error(predicted, target, batch.get("mask"))
         if weighted and (gamma := self.recipe.train.min_snr_gamma):
             # From the schedule before rescaling, or the last timestep would weigh nothing.
-            return loss * objectives.min_snr_weight(
-                self._plain_signal[timesteps], gamma, self.model.predicts_v
-            )
+            weight = objectives.min_snr_weight(self._plain_signal[timesteps], gamma, self.model.predicts_v)
+            return loss * weight
         return loss
 
     def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
         picture, rows = pictures[0], 2 * len(pictures)
         scheduler = diffusers.EulerDiscreteScheduler(**self.model.scheduler)
         scheduler.set_timesteps(picture.steps, self.device)
-        latents, size = (
-            self.starting_noise(pictures) * scheduler.init_noise_sigma,
-            [picture.height, picture.width],
-        )
+        latents = self.starting_noise(pictures) * scheduler.init_noise_sigma
+        size = [picture.height, picture.width]
         placement = torch.tensor([[*size, 0, 0, *size]] * rows, device=self.device).float()
+        conditions = {**conditions, "placement": placement}
         for timestep in scheduler.timesteps:
             noisy = scheduler.scale_model_input(latents, timestep).repeat(2, 1, 1, 1)
-            both = self.predict(
-                networks, noisy, timestep.expand(rows), {**conditions, "placement": placement}
-            )
+            both = self.predict(networks, noisy, timestep.expand(rows), conditions)
             without, with_prompt = both.float().chunk(2)
             guided = without + max(picture.guidance, 1) * (with_prompt - without)
             latents = scheduler.step(guided, timestep, latents).prev_sample
@@ -98,9 +94,8 @@ class StableDiffusion1(Family):
 
     def pipeline(self, networks: Networks) -> Any:
         parts = {name: networks.get(name) for name in self.model.components}
-        return getattr(diffusers, self.model.family.pipeline)(
-            **parts, **self._accessories(), **self._pipeline_options()
-        )
+        kind = getattr(diffusers, self.model.family.pipeline)
+        return kind(**parts, **self._accessories(), **self._pipeline_options())
 
     def pipeline_from_single_file(self, path: str, dtype: torch.dtype) -> Any:
         absent = {name: value for name, value in self._pipeline_options().items() if value is None}
@@ -152,15 +147,14 @@ class StableDiffusion1(Family):
         tensors = {}
         for name, prefix in self.model.family.prefixes.items():
             state, config = networks[name].state_dict(), self.model.components[name].config
-            if name in self.encoders:
-                is_open_clip = prefix.endswith(".model.")
-                state = (original_names.open_clip_tensors if is_open_clip else original_names.clip_tensors)(
-                    state
-                )
+            if name == "unet":
+                state = original_names.unet_tensors(state, config)
+            elif name == "vae":
+                state = original_names.vae_tensors(state, config)
+            elif prefix.endswith(".model."):
+                state = original_names.open_clip_tensors(state)
             else:
-                state = (original_names.unet_tensors if name == "unet" else original_names.vae_tensors)(
-                    state, config
-                )
+                state = original_names.clip_tensors(state)
             tensors.update({prefix + key: tensor for key, tensor in state.items()})
         marks = {"v_pred": self.model.predicts_v, "ztsnr": self.model.scheduler["rescale_betas_zero_snr"]}
         return tensors | {mark: torch.zeros(0) for mark, is_set in marks.items() if is_set}
@@ -181,9 +175,8 @@ class StableDiffusion1(Family):
 class StableDiffusion2(StableDiffusion1):
     def lora_layers(self, name: str, network: nn.Module) -> Iterator[str]:
         # These are linear here and convolutions in kohya, so no one file would load in both.
-        return (
-            path for path in super().lora_layers(name, network) if not path.endswith(("proj_in", "proj_out"))
-        )
+        layers = super().lora_layers(name, network)
+        return (path for path in layers if not path.endswith(("proj_in", "proj_out")))
 
     def _versions(self) -> tuple[str, str]:
         if self.model.predicts_v:

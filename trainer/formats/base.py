@@ -49,13 +49,11 @@ class Format(ABC):
         return None
 
     def _cast(self, tensors: Weights) -> dict[str, Tensor]:
-        cast = {
-            name: tensor.to("cpu", self.dtype, copy=True).contiguous() for name, tensor in tensors.items()
-        }
+        cast = {name: t.to("cpu", self.dtype, copy=True).contiguous() for name, t in tensors.items()}
         if any(cast[name].isinf().any() and tensors[name].isfinite().all() for name in cast):
             raise UserError(
-                'export.precision: the weights are too large for float16. Use "float32", or if training went '
-                "astray, lower train.learning_rate."
+                "export.precision: the weights are too large for float16. "
+                'Use "float32", or if training went astray, lower train.learning_rate.'
             )
         return cast
 

@@ -38,9 +38,8 @@ class Embedding(Format):
 
     def write(self, weights: Weights, path: Path) -> None:
         for token, vectors in token_tensors(self.family, weights):
-            self._save(
-                self._cast(vectors), self._file(path, token), **{"modelspec.trigger_phrase": token.token}
-            )
+            metadata = {"modelspec.trigger_phrase": token.token}
+            self._save(self._cast(vectors), self._file(path, token), **metadata)
 
     def apply(self, pipeline: Any, path: Path) -> None:
         for token in self.recipe.method.tokens:

@@ -52,15 +52,13 @@ class Kohya(Format):
             down, up = _fused(members)
             tensors |= self._cast({f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up})
             # The ranks of fused layers add up, and alpha has to follow to keep alpha / rank.
-            tensors[f"{stem}.alpha"] = torch.tensor(
-                (self.recipe.method.alpha or 0) * len(down) / len(members[0][1])
-            )
+            alpha = (self.recipe.method.alpha or 0) * len(down) / len(members[0][1])
+            tensors[f"{stem}.alpha"] = torch.tensor(alpha)
         if self.recipe.export.bundle_embeddings:
             for token, vectors in token_tensors(self.family, weights):
                 for key, rows in vectors.items():
-                    tensors[f"bundle_emb.{token.stem}.{key.replace('emb_params', 'string_to_param.*')}"] = (
-                        rows.clone()
-                    )
+                    name = key.replace("emb_params", "string_to_param.*")
+                    tensors[f"bundle_emb.{token.stem}.{name}"] = rows.clone()
         return tensors
 
     def write(self, weights: Weights, path: Path) -> None:
@@ -69,21 +67,16 @@ class Kohya(Format):
         tensors = self.tensors(weights)
         data = save(tensors)
         model_hash = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
-        self._save(
-            tensors,
-            path,
-            sshs_model_hash=model_hash,
-            **{f"ss_network_{k}": text for k, text in network.items()},
-        )
+        metadata = {f"ss_network_{key}": text for key, text in network.items()}
+        self._save(tensors, path, sshs_model_hash=model_hash, **metadata)
 
     def apply(self, pipeline: Any, path: Path) -> None:
         if not self.family.stock_reads_kohya:
             Lora(self.family, {self.family.denoiser: getattr(pipeline, self.family.denoiser)}).load_file(path)
             return
         # diffusers rejects a file with embeddings in it; they have files of their own too.
-        pipeline.load_lora_weights(
-            {n: t for n, t in load_file(path).items() if not n.startswith("bundle_emb.")}
-        )
+        tensors = {name: t for name, t in load_file(path).items() if not name.startswith("bundle_emb.")}
+        pipeline.load_lora_weights(tensors)
 
 
 class Diffusers(Format):

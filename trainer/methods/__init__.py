@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..families.base import Batch, Family, Networks
 from .base import Part
@@ -18,19 +18,13 @@ _PARTS: dict[str, type[Part]] = {"lora": Lora, "embeddings": Embeddings, "full":
 
 
 class Method:
-    """The recipe's parts, attached to the networks. Until weights are loaded or trained, it is the base
-    model.
-    """
+    """The recipe's parts, attached to the networks. Until weights load or train, it is the base model."""
 
     def __init__(self, family: Family, networks: Networks, parts: Iterable[str] | None = None) -> None:
-        self._parts = [
-            _PARTS[name](family, networks)
-            for name in (family.recipe.method.parts if parts is None else parts)
-        ]
+        names = family.recipe.method.parts if parts is None else parts
+        self._parts = [_PARTS[name](family, networks) for name in names]
         self.groups = {role: group for part in self._parts for role, group in part.groups.items()}
-        self.weights: dict[str, nn.Parameter] = {
-            n: w for group in self.groups.values() for n, w in group.items()
-        }
+        self.weights = {name: weight for group in self.groups.values() for name, weight in group.items()}
 
     def fits(self, weights: Mapping[str, Tensor]) -> bool:
         """Whether they have the names and shapes of its own."""

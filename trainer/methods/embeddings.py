@@ -29,8 +29,7 @@ class ExtendedEmbedding(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         size = self.old.num_embeddings
         known = self.old(ids.clamp(max=size - 1))
-        # A sum over one-hot rows: the backward pass of a lookup sorts ids, which a CUDA graph cannot
-        # always do.
+        # A sum over one-hot rows: a lookup's backward pass sorts ids, which a CUDA graph cannot always do.
         chosen = ids[..., None] == torch.arange(size, size + len(self.rows), device=ids.device)
         new = (chosen[..., None] * self.rows).sum(-2)
         return torch.where(ids[..., None] < size, known, new.to(known.dtype))
@@ -50,9 +49,8 @@ class Embeddings(Part):
     def _start(self, token: Token, encoder: str, table: nn.Embedding) -> Tensor:
         if token.file:
             name, count = embedding_names(token.file, self.family.model)[encoder]
-            return (
-                load_file(on_this_machine(token.file, "method.tokens.file"))[name].float().reshape(count, -1)
-            )
+            tensors = load_file(on_this_machine(token.file, "method.tokens.file"))
+            return tensors[name].float().reshape(count, -1)
         ids = self._tokenizers.pieces(token.init or "")[self.family.encoders.index(encoder)]
         if max(ids) >= table.num_embeddings:
             raise UserError(

@@ -72,14 +72,12 @@ class LLLite(Part):
         if "unet" not in networks:
             return
         torch.manual_seed(seed_of(family.recipe.seed, "lllite"))
-        group, config = self.groups.setdefault(DENOISER, {}), family.model.components["unet"].config
-        for path, layer, depth in patched_layers(networks["unet"], config):
-            module = ControlModule(
-                layer.in_features, depth, self.settings.control_dim, self.settings.rank or 64
-            )
-            networks["unet"].set_submodule(
-                path, Controlled(layer, module.to(layer.weight.device), self._control)
-            )
+        group = self.groups.setdefault(DENOISER, {})
+        unet, config = networks["unet"], family.model.components["unet"].config
+        control_dim, rank = self.settings.control_dim, self.settings.rank or 64
+        for path, layer, depth in patched_layers(unet, config):
+            module = ControlModule(layer.in_features, depth, control_dim, rank).to(layer.weight.device)
+            unet.set_submodule(path, Controlled(layer, module, self._control))
             stem = f"lllite_unet_{unet_path(path, config)}".replace(".", "_")
             group.update({f"{stem}.{name}": weight for name, weight in module.named_parameters()})
 

@@ -89,13 +89,12 @@ class Lora(Part):
                         f"method.init: {path} has rank {len(down)}. Set method.rank to at least that."
                     )
                 a[: len(down)] = down.reshape(len(down), *a.shape[1:])
-                b[:, : len(down)] = up.float().reshape(len(b), len(down), *b.shape[2:]) * (
-                    scale / layer.scaling["default"]
-                )
+                up = up.float().reshape(len(b), len(down), *b.shape[2:])
+                b[:, : len(down)] = up * (scale / layer.scaling["default"])
         if unused:
+            examples = some(sorted(unused), 2)
             raise UserError(
-                f"method.init: {path} has tensors that this recipe would drop, such as "
-                f"{some(sorted(unused), 2)}. "
+                f"method.init: {path} has tensors that this recipe would drop, such as {examples}. "
                 "Set method.conv, method.text_encoders or method.targets to cover them."
             )
 
@@ -103,21 +102,18 @@ class Lora(Part):
         self, tensors: dict[str, Tensor], saved: dict, name: str, path: str
     ) -> tuple[str, Tensor, Tensor, float] | None:
         """One layer's name in a file, whichever format that has, with its down, its up and their scale."""
-        for place in (
-            self.family.kohya_place(name, path),
-            KohyaPlace(f"lora_{name}_{path}".replace(".", "_")),
-        ):
+        plain = KohyaPlace(f"lora_{name}_{path}".replace(".", "_"))
+        for place in (self.family.kohya_place(name, path), plain):
             if f"{place.name}.lora_down.weight" in tensors:
-                down, up = (
-                    tensors[f"{place.name}.lora_down.weight"],
-                    tensors[f"{place.name}.lora_up.weight"][place.own_rows],
-                )
+                down = tensors[f"{place.name}.lora_down.weight"]
+                up = tensors[f"{place.name}.lora_up.weight"][place.own_rows]
                 scale = float(tensors.get(f"{place.name}.alpha", len(down))) / len(down)
                 own = up.any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
                 return place.name, down[own], up[:, own], scale
         for stem in (f"{name}.{path}", f"{name}.text_model.{path}"):
             if f"{stem}.lora_A.weight" in tensors:
-                down, root = tensors[f"{stem}.lora_A.weight"], 0.5 if saved.get(f"{name}.use_rslora") else 1
+                down = tensors[f"{stem}.lora_A.weight"]
+                root = 0.5 if saved.get(f"{name}.use_rslora") else 1
                 scale = saved.get(f"{name}.lora_alpha", len(down)) / len(down) ** root
                 return stem, down, tensors[f"{stem}.lora_B.weight"], scale
         return None
