@@ -137,9 +137,8 @@ class Project:
 
     def write(self, **changes):
         path = self.root / "recipe.toml"
-        path.write_text(
-            "".join(f"{name} = {toml(value)}\n" for name, value in self._with(changes).items()), "utf-8"
-        )
+        lines = [f"{name} = {toml(value)}\n" for name, value in self._with(changes).items()]
+        path.write_text("".join(lines), "utf-8")
         return path
 
     def open(self, planning=False, observer=None, stop_at=None, **changes):
@@ -212,9 +211,8 @@ class Project:
         return [sys.executable, "-P", "-m", "safelight.cli", *map(str, arguments)]
 
     def cli(self, *arguments, status=0, **options):
-        done = subprocess.run(
-            self.command(*arguments), capture_output=True, text=True, cwd=self.root, **options
-        )
+        command = self.command(*arguments)
+        done = subprocess.run(command, capture_output=True, text=True, cwd=self.root, **options)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done

@@ -54,9 +54,8 @@ def attach_lllite(unet, path, control):
     tensors, layers = load_file(path), {}
     for name, layer in unet.named_modules():
         if found := re.fullmatch(r"down_blocks\.(\d)\.attentions\.(\d)\.(.*)", name):
-            layers[f"input_blocks_{3 * int(found[1]) + int(found[2]) + 1}_1_{found[3].replace('.', '_')}"] = (
-                layer
-            )
+            block = 3 * int(found[1]) + int(found[2]) + 1
+            layers[f"input_blocks_{block}_1_{found[3].replace('.', '_')}"] = layer
         elif name.startswith("mid_block.attentions.0."):
             layers["middle_block_1_" + name.split(".", 3)[3].replace(".", "_")] = layer
 

@@ -116,12 +116,10 @@ def test_every_latent_meets_its_own_caption_as_stock_diffusers_encodes_it(projec
         image.save(project.data / f"{3 - index}.png")
         (project.data / f"{3 - index}.txt").write_text(f"{colour}!")
         latents = pipe.vae.encode(image_tensor(np.array(image))[None]).latent_dist.mean[0]
-        expected[colour] = (
-            latents * pipe.vae.config.scaling_factor,
-            pipe.encode_prompt(
-                f"{colour}!", device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False
-            ),
+        text = pipe.encode_prompt(
+            f"{colour}!", device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False
         )
+        expected[colour] = latents * pipe.vae.config.scaling_factor, text
     project.run("text", model={"source": f"miniature:{model}"}, train={"batch_size": 3})
     seen = []
     for batch in project.batches(4):

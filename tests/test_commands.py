@@ -84,8 +84,8 @@ def test_a_server_sees_the_graph_and_cached_states(filled, served):
 def test_the_flow_from_python(filled, served):
     filled.write()
     code = (
-        "from safelight.flows import finetune; print([s.state for s in "
-        "finetune('recipe.toml', until='bucket').stages][:3])"
+        "from safelight.flows import finetune; "
+        "print([s.state for s in finetune('recipe.toml', until='bucket').stages][:3])"
     )
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=filled.root, capture_output=True, text=True, check=True
@@ -173,9 +173,8 @@ def test_markup_stays_text_in_the_terminal(project):
     project.add_image("[bold]{x}.png", 0, caption)
     project.add_image("[red]broken.png", 1, "x").write_bytes(b"")
     project.write(scan={"max_skipped": 0.5})
-    shown = project.cli(
-        "inspect", "recipe.toml", "--previews", "p", env={**os.environ, "COLUMNS": "200"}
-    ).stdout
+    wide = {**os.environ, "COLUMNS": "200"}
+    shown = project.cli("inspect", "recipe.toml", "--previews", "p", env=wide).stdout
     assert caption.replace("\x1b", "\\x1b") in shown
     assert "[bold]{x}.png" in shown
     assert "[red]broken.png is empty" in shown

@@ -73,10 +73,8 @@ def test_every_score_is_what_its_model_gives_for_the_pictures(filled, scorers):
     assert scores["prompt_following"] == pytest.approx(cosines.mean().item(), abs=1e-5)
 
     embed = Embedder(scorers["subject_model"], torch.device("cpu")).image
-    drawn, photos = (
-        np.stack([embed(image) for image in samples]),
-        np.stack([embed(picture(n)) for n in range(4)]),
-    )
+    drawn = np.stack([embed(image) for image in samples])
+    photos = np.stack([embed(picture(n)) for n in range(4)])
     drift = [
         1 - np.dot(*(embed(Image.open(folder / f"{model}/1-{seed}.png")) for model in ("base", "step-2")))
         for seed in (0, 1)
@@ -270,10 +268,8 @@ def test_an_export_tells_its_lineage_and_its_cards_code_runs(filled, monkeypatch
     raw = Path(outcome.exports["kohya"]).read_bytes()
     with safe_open(outcome.exports["kohya"], "pt") as file:
         metadata = file.metadata()
-    assert (
-        metadata["sshs_model_hash"]
-        == hashlib.sha256(raw[8 + int.from_bytes(raw[:8], "little") :]).hexdigest()
-    )
+    after_header = raw[8 + int.from_bytes(raw[:8], "little") :]
+    assert metadata["sshs_model_hash"] == hashlib.sha256(after_header).hexdigest()
     assert json.loads(metadata["ss_tag_frequency"])["dataset 0"]["<a>"] == 4
     card = Path(outcome.files["model card"]).read_text()
     assert "Trigger: `<a>`" in card

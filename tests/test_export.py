@@ -52,9 +52,8 @@ def test_each_lora_format_gives_the_trained_picture_with_no_key_unused(drawing, 
         assert abs(drawn(pipe) - tuned).max() <= 1
         networks = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
         loaded = [name for network in networks for name in network.state_dict() if "lora_" in name]
-        assert (
-            len(loaded) == len(drawing.weights()) == sum(name.endswith(".weight") for name in load_file(path))
-        )
+        saved = [name for name in load_file(path) if name.endswith(".weight")]
+        assert len(loaded) == len(drawing.weights()) == len(saved)
 
 
 def test_a_wrong_export_is_not_published(filled, monkeypatch):
@@ -108,9 +107,8 @@ def test_a_lora_goes_on_from_a_file_of_another_rank_and_alpha(drawing, form):
 def test_embedding_files_bundles_and_starting_from_one(filled, model, shapes):
     tokens = [{"token": "<other>", "init": "red blue circle"}, *TOKENS]
     filled.set(model={"source": f"miniature:{model}"}, captions={"trigger": "<a> <other>"})
-    exports = filled.run(
-        method={"kind": "pivotal", "tokens": tokens}, export={"bundle_embeddings": True}
-    ).exports
+    pivotal = {"kind": "pivotal", "tokens": tokens}
+    exports = filled.run(method=pivotal, export={"bundle_embeddings": True}).exports
     file = Path(exports["embedding"], "a.safetensors")
     vectors, bundled = load_file(file), load_file(exports["kohya"])
     assert {name: tuple(tensor.shape) for name, tensor in vectors.items()} == shapes
@@ -138,9 +136,8 @@ def test_a_second_lllite_gives_the_same_picture_from_the_file(drawing):
     drawing.add_controls()
     picture(7).save(drawing.root / "pose.png")
     prompts = [{"prompt": "a star", "control": "pose.png"}, "with one of the dataset's controls"]
-    exports = drawing.run(
-        method={"kind": "lllite"}, evaluate={"prompts": prompts}, train={"steps": 12}
-    ).exports
+    stages = drawing.run(method={"kind": "lllite"}, evaluate={"prompts": prompts}, train={"steps": 12})
+    exports = stages.exports
     base, tuned = samples(drawing)
     pipe = stock.pipeline("sdxl")
     stock.attach_lllite(
@@ -172,15 +169,13 @@ def test_the_sample_command_draws_what_evaluate_drew(drawing, kind):
 def test_metadata_tells_uis_the_base_model(filled):
     exports = filled.run(captions={"trigger": "sks"}).exports
     with safe_open(exports["kohya"], "pt") as file:
-        assert (
-            file.metadata().items()
-            >= {
-                "ss_base_model_version": "sdxl_base_v1-0",
-                "ss_output_name": "test",
-                "modelspec.architecture": "stable-diffusion-xl-v1-base/lora",
-                "modelspec.trigger_phrase": "sks",
-            }.items()
-        )
+        expected = {
+            "ss_base_model_version": "sdxl_base_v1-0",
+            "ss_output_name": "test",
+            "modelspec.architecture": "stable-diffusion-xl-v1-base/lora",
+            "modelspec.trigger_phrase": "sks",
+        }
+        assert file.metadata().items() >= expected.items()
         assert str(filled.root) not in json.dumps(file.metadata())
 
 
@@ -212,44 +207,39 @@ def count(shapes, prefix):
 def test_full_size_sd15_names_and_shapes(project):
     shapes = kohya_shapes(project, "sd15")
     assert (count(shapes, "lora_unet_"), count(shapes, "lora_te_"), len(shapes)) == (192, 72, 3 * 264)
-    assert (
-        shapes.items()
-        >= {
-            "lora_unet_down_blocks_0_attentions_0_proj_in.lora_down.weight": (4, 320, 1, 1),
-            "lora_unet_down_blocks_0_attentions_0_proj_in.lora_up.weight": (320, 4, 1, 1),
-            "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn2_to_k.lora_down.weight": (4, 768),
-            "lora_unet_up_blocks_3_attentions_2_transformer_blocks_0_ff_net_0_proj.lora_up.weight": (2560, 4),
-            "lora_te_text_model_encoder_layers_11_mlp_fc2.lora_down.weight": (4, 3072),
-            "lora_te_text_model_encoder_layers_0_self_attn_q_proj.alpha": (),
-        }.items()
-    )
+    expected = {
+        "lora_unet_down_blocks_0_attentions_0_proj_in.lora_down.weight": (4, 320, 1, 1),
+        "lora_unet_down_blocks_0_attentions_0_proj_in.lora_up.weight": (320, 4, 1, 1),
+        "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn2_to_k.lora_down.weight": (4, 768),
+        "lora_unet_up_blocks_3_attentions_2_transformer_blocks_0_ff_net_0_proj.lora_up.weight": (2560, 4),
+        "lora_te_text_model_encoder_layers_11_mlp_fc2.lora_down.weight": (4, 3072),
+        "lora_te_text_model_encoder_layers_0_self_attn_q_proj.alpha": (),
+    }
+    assert shapes.items() >= expected.items()
 
 
 def test_full_size_sdxl_names_and_shapes(project):
     shapes = kohya_shapes(project, "sdxl")
-    assert [
-        count(shapes, prefix) for prefix in ("lora_unet_", "lora_te1_text_model_", "lora_te2_text_model_")
-    ] == [722, 72, 192]
+    prefixes = "lora_unet_", "lora_te1_text_model_", "lora_te2_text_model_"
+    assert [count(shapes, prefix) for prefix in prefixes] == [722, 72, 192]
     blocks = {name.split("_1_proj_in")[0][10:] for name in shapes if "proj_in" in name}
     assert blocks == {
         "middle_block",
         *(f"input_blocks_{n}" for n in (4, 5, 7, 8)),
         *(f"output_blocks_{n}" for n in range(6)),
     }
-    assert (
-        kohya_shapes(project, "sdxl", conv=True).items()
-        >= {
-            "lora_unet_input_blocks_4_1_proj_in.lora_down.weight": (4, 640),
-            "lora_unet_middle_block_1_transformer_blocks_9_attn2_to_v.lora_down.weight": (4, 2048),
-            "lora_unet_output_blocks_2_1_transformer_blocks_9_attn1_to_out_0.lora_up.weight": (1280, 4),
-            "lora_te2_text_model_encoder_layers_31_mlp_fc1.lora_up.weight": (5120, 4),
-            "lora_unet_input_blocks_1_0_in_layers_2.lora_down.weight": (4, 320, 3, 3),
-            "lora_unet_input_blocks_3_0_op.lora_up.weight": (320, 4, 1, 1),
-            "lora_unet_middle_block_2_emb_layers_1.lora_down.weight": (4, 1280),
-            "lora_unet_output_blocks_5_2_conv.lora_down.weight": (4, 640, 3, 3),
-            "lora_unet_output_blocks_8_0_skip_connection.lora_down.weight": (4, 640, 1, 1),
-        }.items()
-    )
+    expected = {
+        "lora_unet_input_blocks_4_1_proj_in.lora_down.weight": (4, 640),
+        "lora_unet_middle_block_1_transformer_blocks_9_attn2_to_v.lora_down.weight": (4, 2048),
+        "lora_unet_output_blocks_2_1_transformer_blocks_9_attn1_to_out_0.lora_up.weight": (1280, 4),
+        "lora_te2_text_model_encoder_layers_31_mlp_fc1.lora_up.weight": (5120, 4),
+        "lora_unet_input_blocks_1_0_in_layers_2.lora_down.weight": (4, 320, 3, 3),
+        "lora_unet_input_blocks_3_0_op.lora_up.weight": (320, 4, 1, 1),
+        "lora_unet_middle_block_2_emb_layers_1.lora_down.weight": (4, 1280),
+        "lora_unet_output_blocks_5_2_conv.lora_down.weight": (4, 640, 3, 3),
+        "lora_unet_output_blocks_8_0_skip_connection.lora_down.weight": (4, 640, 1, 1),
+    }
+    assert kohya_shapes(project, "sdxl", conv=True).items() >= expected.items()
 
 
 def test_full_size_lllite_has_the_136_documented_modules(project):
@@ -262,18 +252,13 @@ def test_full_size_lllite_has_the_136_documented_modules(project):
         ("input_blocks_8", 10, 1280),
         ("middle_block", 10, 1280),
     ]:
-        convs = (
-            [(16, 3, 4, 4), (32, 16, 4, 4)]
-            if width == 640
-            else [(16, 3, 4, 4), (16, 16, 4, 4), (32, 16, 2, 2)]
-        )
+        later = [(32, 16, 4, 4)] if width == 640 else [(16, 16, 4, 4), (32, 16, 2, 2)]
+        convs = [(16, 3, 4, 4), *later]
         parts = {f"conditioning1.{2 * n}": shape for n, shape in enumerate(convs)}
         parts |= {"down.0": (64, width), "mid.0": (64, 96), "up.0": (width, 64)}
-        for stem in (
-            f"lllite_unet_{block}_1_transformer_blocks_{k}_{layer}"
-            for k in range(layers)
-            for layer in ("attn1_to_q", "attn1_to_k", "attn1_to_v", "attn2_to_q")
-        ):
+        names = "attn1_to_q", "attn1_to_k", "attn1_to_v", "attn2_to_q"
+        stems = [f"lllite_unet_{block}_1_transformer_blocks_{k}_{n}" for k in range(layers) for n in names]
+        for stem in stems:
             for part, shape in parts.items():
                 expected |= {f"{stem}.{part}.weight": shape, f"{stem}.{part}.bias": shape[:1]}
     assert len({name.partition(".")[0] for name in weights}) == 136

@@ -50,10 +50,8 @@ def test_the_shift_and_sigma_by_hand():
 def test_conditioning_is_stock_diffusers(project, length):
     caption = "a red star! " * 30
     project.add_image("a.png", 0, caption)
-    assert (
-        "lose"
-        in project.run("text", model={"source": "miniature:flux"}, captions={"max_tokens": length}).notes
-    )
+    stages = project.run("text", model={"source": "miniature:flux"}, captions={"max_tokens": length})
+    assert "lose" in stages.notes
     states, pooled, _ = stock.pipeline("flux").encode_prompt(caption.strip(), max_sequence_length=length)
     (batch,) = project.batches(1)
     assert batch["states"].equal(states)
@@ -83,10 +81,8 @@ def test_stock_diffusers_draws_what_evaluate_drew_and_t5_never_meets_the_transfo
     drawn = stock.draw(
         stock.load_lora(pipe, outcome.exports["diffusers"]), ["a star"], 2, width=96, height=64, **options
     )
-    before, after = (
-        np.array(Image.open(Path(outcome.files["grid"]).parent / name / "0-0.png"), int)
-        for name in ("base", "step-2")
-    )
+    folder = Path(outcome.files["grid"]).parent
+    before, after = (np.array(Image.open(folder / name / "0-0.png"), int) for name in ("base", "step-2"))
     assert abs(before - after).max() > 20
     assert abs(np.array(drawn[0], int) - after).max() <= 1
 
@@ -94,10 +90,8 @@ def test_stock_diffusers_draws_what_evaluate_drew_and_t5_never_meets_the_transfo
 def test_a_lora_goes_on_from_its_fused_kohya_file(flux):
     flux.set(method={"rank": 4, "targets": ["to_k", "proj_mlp"]})
     exports, weights = flux.run().exports, flux.weights()
-    assert load_file(exports["kohya"])["lora_unet_single_blocks_0_linear1.lora_up.weight"].shape == (
-        7 * 128,
-        16,
-    )
+    up = load_file(exports["kohya"])["lora_unet_single_blocks_0_linear1.lora_up.weight"]
+    assert up.shape == (7 * 128, 16)
     flux.run(
         "train", method={"init": exports["kohya"]}, train={"learning_rate": 1e-30}, export={"to": "second"}
     )

@@ -68,10 +68,8 @@ def test_orientation_is_applied_once_in_every_format(project, suffix):
         **({} if suffix == "tif" else {"quality": 95}),
     )
     assert project.inspect()["items"][0]["size"] == [96, 32]
-    assert (
-        abs(project.previews(buckets={"resolution": [96, 32]})[f"a.{suffix}"] - np.asarray(upright)).mean()
-        < 8
-    )
+    preview = project.previews(buckets={"resolution": [96, 32]})[f"a.{suffix}"]
+    assert abs(preview - np.asarray(upright)).mean() < 8
 
 
 def test_transparency_shows_the_background_whatever_it_hides(project):
@@ -187,11 +185,8 @@ def png_claiming(width, height):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-        + chunk(b"IDAT", b"")
-    )
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", b"")
 
 
 def test_bad_files_are_all_listed_and_skipped_up_to_a_share(project):
@@ -201,16 +196,12 @@ def test_bad_files_are_all_listed_and_skipped_up_to_a_share(project):
     (project.data / "empty.png").touch()
     (project.data / "huge.png").write_bytes(png_claiming(60_000, 60_000))
     stages = project.run("scan")
-    for told in (
-        "half.jpg cannot be decoded",
-        "empty.png is empty",
-        "huge.png is 60000×60000, past the limit",
-    ):
-        assert told in stages.notes
+    assert "half.jpg cannot be decoded" in stages.notes
+    assert "empty.png is empty" in stages.notes
+    assert "huge.png is 60000×60000, past the limit" in stages.notes
     assert stages.counts("scan") == (12, 0)
-    with pytest.raises(
-        UserError, match=r"(?s)3 of the 15 items.*scan.max_skipped.*empty.png.*half.jpg.*huge.png"
-    ):
+    refusal = r"(?s)3 of the 15 items.*scan.max_skipped.*empty.png.*half.jpg.*huge.png"
+    with pytest.raises(UserError, match=refusal):
         project.run("scan", scan={"max_skipped": 0.1})
 
 
@@ -246,9 +237,8 @@ def test_a_control_of_another_size_gets_the_same_crop_and_flip(project):
     workspace = project.workspace()
     (example,) = workspace.corpus
     for flip in (False, True):
-        image, control = (
-            workspace.pixels.of(example, role, flip).astype(int) for role in ("image", "control")
-        )
+        image = workspace.pixels.of(example, "image", flip).astype(int)
+        control = workspace.pixels.of(example, "control", flip).astype(int)
         assert abs(image - control).mean() < 4 < abs(image - control[:, ::-1]).mean()
 
 

@@ -88,9 +88,8 @@ def test_demo(project, served):
     answer = project.json("demo", "here")
     assert answer["scores"]["after"]["subject"] >= 14
     assert (project.root / "here/before-and-after.png").exists()
-    kohya, own = (
-        stock.load_lora(stock.pipeline("sdxl"), answer["exports"][name]) for name in ("kohya", "diffusers")
-    )
+    kohya = stock.load_lora(stock.pipeline("sdxl"), answer["exports"]["kohya"])
+    own = stock.load_lora(stock.pipeline("sdxl"), answer["exports"]["diffusers"])
     assert_learnt(stock.grade(kohya))
     first, second = (np.array(stock.draw(pipe, ["a sks star"] * 2), int) for pipe in (kohya, own))
     assert abs(first - second).max() <= 1
@@ -107,9 +106,8 @@ def test_the_base_model_does_not_know_the_subject(model):
 @pytest.mark.thorough
 def test_prior_preservation_keeps_the_class(stars):
     subject.write_pictures(stars.data)
-    exports = stars.run(
-        method={"rank": 8}, prior={"prompt": "a photo of a star", "images": 64}, export={"formats": ["kohya"]}
-    ).exports
+    prior = {"prompt": "a photo of a star", "images": 64}
+    exports = stars.run(method={"rank": 8}, prior=prior, export={"formats": ["kohya"]}).exports
     pipe = stock.load_lora(stock.pipeline("sdxl"), exports["kohya"])
     assert_learnt(stock.grade(pipe))
     print("orange stars:", orange := orange_stars(pipe))

@@ -62,16 +62,13 @@ def test_a_single_file_trains_offline_as_its_folder_does(filled, model):
 
 def test_v_prediction_is_read_from_a_files_marks_and_cannot_be_contradicted(filled):
     as_single_file(filled, v_pred=torch.zeros(0), ztsnr=torch.zeros(0))
-    exports = filled.run(
-        method={"kind": "full"}, train={"min_snr_gamma": 5}, evaluate={"prompts": ["a"]}
-    ).exports
+    stages = filled.run(method={"kind": "full"}, train={"min_snr_gamma": 5}, evaluate={"prompts": ["a"]})
+    exports = stages.exports
     assert filled.last.model.predicts_v
     assert filled.last.model.scheduler["rescale_betas_zero_snr"]
     assert {"v_pred", "ztsnr"} <= load_file(exports["checkpoint"]).keys()
-    assert (
-        diffusers.DiffusionPipeline.from_pretrained(exports["pipeline"]).scheduler.config.prediction_type
-        == "v_prediction"
-    )
+    pipe = diffusers.DiffusionPipeline.from_pretrained(exports["pipeline"])
+    assert pipe.scheduler.config.prediction_type == "v_prediction"
     for setting, value in (("prediction", "epsilon"), ("zero_terminal_snr", False)):
         with pytest.raises(UserError, match=f"model.{setting}: the model is marked"):
             filled.open(model={setting: value})
@@ -217,10 +214,8 @@ def hub(project):
 def test_the_hub_gives_one_variant_and_is_not_needed_again(filled, served, hub):
     sent, env = hub
     filled.write(model={"source": "owner/model"})
-    assert (
-        filled.json("plan", "recipe.toml", env=env)["stages"][2]["reason"]
-        == "the model has yet to be downloaded"
-    )
+    planned = filled.json("plan", "recipe.toml", env=env)
+    assert planned["stages"][2]["reason"] == "the model has yet to be downloaded"
     assert not [name for name in sent if name.endswith(".safetensors")]
     filled.json("run", "recipe.toml", "--until", "latents", env=env)
     assert sorted(name for name in sent if name.endswith((".safetensors", ".bin"))) == [
@@ -228,12 +223,8 @@ def test_the_hub_gives_one_variant_and_is_not_needed_again(filled, served, hub):
         "unet/diffusion_pytorch_model.fp16.safetensors",
         "vae/diffusion_pytorch_model.safetensors",
     ]
-    assert (
-        filled.json("plan", "recipe.toml", env={**env, "HF_HUB_OFFLINE": "1"})["stages"][2]["state"]
-        == "cached"
-    )
+    offline = filled.json("plan", "recipe.toml", env={**env, "HF_HUB_OFFLINE": "1"})
+    assert offline["stages"][2]["state"] == "cached"
     for name, message in (("owner/gated", "hf auth login"), ("owner/absent", "answers 404")):
-        assert (
-            message
-            in filled.cli("plan", "recipe.toml", "--set", f"model.source={name}", env=env, status=2).stderr
-        )
+        refused = filled.cli("plan", "recipe.toml", "--set", f"model.source={name}", env=env, status=2)
+        assert message in refused.stderr

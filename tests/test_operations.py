@@ -68,9 +68,8 @@ def test_a_full_disk_publishes_no_part_and_the_same_command_goes_on(filled, monk
         write(self, name, data)
 
     monkeypatch.setattr(Folder, "write", filling)
-    monkeypatch.setattr(
-        "safelight.store.leases._has_died", lambda holder: True
-    )  # a full disk cannot release one
+    # A full disk cannot release a lease.
+    monkeypatch.setattr("safelight.store.leases._has_died", lambda holder: True)
     failures = 0
     for budget[0] in range(3, 200, 7):
         try:
@@ -108,8 +107,7 @@ def test_two_runs_at_once_do_the_work_once(filled, served):
 
 
 def assert_close(first, second):
-    # Adam turns a gradient's last bit into a whole step where the gradient is nothing, so not weight by
-    # weight.
+    # Not weight by weight: where a gradient is nothing, Adam turns its last bit into a whole step.
     a, b = (
         torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_B" in name])
         for weights in (first, second)

@@ -21,9 +21,8 @@ def test_each_change_reruns_what_follows_it_and_says_why(filled):
         evaluate={"prompts": ["a star", {"prompt": "a", "negative": "b", "size": [96, 64], "guidance": 5}]}
     )
     assert (stages.having("ran"), stages.counts("evaluate")) == (["evaluate"], (2, 2))
-    assert not filled.run(
-        train={"executor": "eager", "gradient_checkpointing": True, "weight_decay": 0.01}
-    ).having("ran")
+    train = {"executor": "eager", "gradient_checkpointing": True, "weight_decay": 0.01}
+    assert not filled.run(train=train).having("ran")
 
 
 def test_without_prompts_the_datasets_captions_are_drawn(filled):

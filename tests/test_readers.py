@@ -124,9 +124,8 @@ def test_every_layout_gives_the_same_keys_and_the_same_latents(project):
 def test_kohya_folders_give_repeats_and_captions_and_albums_do_not(project):
     project.add_image("5_sks dog/a.png", 0)
     project.add_image("2_cat/b.png", 1, "own")
-    assert [
-        (item["caption"], item["repeats"]) for item in project.inspect(dataset={"repeats": 2})["items"]
-    ] == [("own", 4), ("sks dog", 10)]
+    items = project.inspect(dataset={"repeats": 2})["items"]
+    assert [(item["caption"], item["repeats"]) for item in items] == [("own", 4), ("sks dog", 10)]
     project.add_image("../albums/2024_holiday/a.png", 0, "x")
     project.add_image("../albums/03_beach/a.png", 1, "x")
     project.add_image("../albums/7_dog/a.png", 2, "x")
@@ -233,8 +232,7 @@ def test_what_a_table_leaves_out_is_told(project):
 
 
 def test_a_control_is_not_borrowed_from_an_image_of_the_same_name(project):
-    for seed, name in enumerate(
-        ["1.png", "cats/1.png", "cats/2.png", "../control/1.png", "../control/2.png"]
-    ):
+    names = ["1.png", "cats/1.png", "cats/2.png", "../control/1.png", "../control/2.png"]
+    for seed, name in enumerate(names):
         project.add_image(name, seed, "x")
     assert list(project.problems(dataset={"control": "control"}, method={"kind": "lllite"})) == ["cats/1.png"]

@@ -144,9 +144,8 @@ def test_one_of_many_gets_a_lease_and_a_silent_holder_loses_it(tmp_path, s3, whe
 @pytest.mark.slow
 def test_credentials_come_from_a_block_and_show_nowhere(remote, s3, served):
     kind = ask(served, "block_types/slug/secret")["id"]
-    schema = ask(served, "block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})[0][
-        "id"
-    ]
+    of_kind = {"block_schemas": {"block_type_id": {"any_": [kind]}}}
+    schema = ask(served, "block_schemas/filter", of_kind)[0]["id"]
     # The endpoint stays in the environment, so that nothing can be aimed anywhere else.
     keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
     ask(

@@ -67,10 +67,8 @@ def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
         project.add_image(f"../my dog/{index}.jpg", index)
     project.cli("init", "my dog", "--model", "miniature:sdxl", "--out", "recipes/dog.toml")
     recipe = load_recipe(project.root / "recipes/dog.toml")
-    assert (recipe.datasets[0].path, recipe.datasets[0].caption) == (
-        str(project.root / "my dog"),
-        "a photo of a sks my dog",
-    )
+    assert recipe.datasets[0].path == str(project.root / "my dog")
+    assert recipe.datasets[0].caption == "a photo of a sks my dog"
     assert project.json("plan", "recipes/dog.toml")["stages"][0]["computed"] == 3
     assert "exists already" in project.cli("init", "my dog", "--out", "recipes/dog.toml", status=2).stderr
 
@@ -117,9 +115,8 @@ def test_the_imported_lllite_command_learns(project, imported):
     subject.write_silhouette_pairs(project.root / "img", project.root / "depth", 256)
     project.settings, _ = imported(LLLITE_COMMAND)
     train = {"steps": 150, "batch_size": 8, "learning_rate": 2e-3, "precision": "float32"}
-    judgement = project.run(
-        model={"source": "miniature:sdxl"}, buckets={"resolution": 128}, train=train
-    ).outcome.evaluation
+    stages = project.run(model={"source": "miniature:sdxl"}, buckets={"resolution": 128}, train=train)
+    judgement = stages.outcome.evaluation
     print(judgement.message)
     assert judgement.verdict == "learned"
 
@@ -135,10 +132,8 @@ def test_a_windows_batch_file_is_read_and_nothing_in_it_runs(project, imported):
         b"  --optimizer_type Lion --seed 3 > log\r\npause\r\n"
     )
     settings, answer = imported("train.bat")
-    assert (settings["model"]["source"], settings["datasets"][0]["path"]) == (
-        "C:/My Models/a.safetensors",
-        "D:/new/img",
-    )
+    assert settings["model"]["source"] == "C:/My Models/a.safetensors"
+    assert settings["datasets"][0]["path"] == "D:/new/img"
     assert settings["method"] == {
         "kind": "lora",
         "rank": 4,
@@ -197,10 +192,8 @@ def test_a_training_file_with_its_dataset_and_prompts(project, imported):
         },
         {"path": "../img/b", "lines": "first"},
     ]
-    assert (settings["model"], settings["prior"]) == (
-        {"source": "owner/model-xl"},
-        {"prompt": "dog", "path": "../reg"},
-    )
+    assert settings["model"] == {"source": "owner/model-xl"}
+    assert settings["prior"] == {"prompt": "dog", "path": "../reg"}
     assert settings["train"] == {
         "learning_rate": 2e-6,
         "epochs": 3,

@@ -30,9 +30,8 @@ def collect(project, keep=1, grace_seconds=0):
 
 
 def test_a_key_is_the_hash_of_canonical_json():
-    assert (
-        key_of({"a": 1, "b": [2, "é"]}) == key_of({"b": (2, "é"), "a": 1}) != key_of({"a": 1, "b": [2, "e"]})
-    )
+    key = key_of({"a": 1, "b": [2, "é"]})
+    assert key == key_of({"b": (2, "é"), "a": 1}) != key_of({"a": 1, "b": [2, "e"]})
 
 
 def test_changes_are_told_in_the_users_words():
@@ -157,10 +156,8 @@ def test_gc_spares_a_live_run(filled):
     assert not deleted
     collect(filled, keep=0)
     assert not (filled.store / "packs").exists()
-    assert sorted(path.name[:6] for path in (filled.store / "results").iterdir()) == [
-        "checkp",
-        "export",
-    ]  # published
+    published = sorted(path.name[:6] for path in (filled.store / "results").iterdir())
+    assert published == ["checkp", "export"]
 
 
 def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monkeypatch):

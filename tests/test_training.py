@@ -187,9 +187,8 @@ def test_an_optimizer_that_waits_for_each_tensor_gets_one_and_moves_every_weight
     student.update(1, syllabus.lessons(phase, 1), 1)
     assert [len(own.state) for own in student._optimizers.values()] == [1, 1, 1]
     moved = {name for name, weight in student.weights.items() if not weight.equal(before[name])}
-    assert (
-        moved >= {name for name, weight in student.weights.items() if weight.grad.abs().max() > 1e-6} > set()
-    )
+    pulled = {name for name, weight in student.weights.items() if weight.grad.abs().max() > 1e-6}
+    assert moved >= pulled > set()
 
 
 def test_textual_inversion_moves_new_rows_in_both_encoders_and_no_old_one(tokened):
@@ -307,9 +306,8 @@ def test_all_class_images_are_used_evenly_and_weighed_apart(project):
     project.set(prior={"prompt": "a star", "path": "class", "weight": 0.5}, captions={"trigger": "sks"})
     project.run("train", train={"batch_size": 2})
     corpus = project.workspace().corpus
-    assert Counter(
-        Counter(visit.row for index in range(15) for visit in corpus.class_order[index]).values()
-    ) == {3: 10}
+    visits = Counter(visit.row for index in range(15) for visit in corpus.class_order[index])
+    assert Counter(visits.values()) == {3: 10}
     _, syllabus = project.learner()
     lessons = syllabus.lessons(loop.Phase(0, 1, frozenset(), True), 1)
     assert [(lesson.is_class, lesson.weight) for lesson in lessons] == [(False, 0.5), (True, 0.25)]
