@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,8 +17,6 @@ from .checking import Failure, Outcome, attempt, perturbed
 from .compiling import repays
 from .eager import EagerExecutor, Shortcut
 from .graph import GraphExecutor, Recorder, largest_first
-
-_GRAPHS = "CUDA graphs"
 
 
 class Fit(NamedTuple):
@@ -68,9 +67,8 @@ class Choice:
         self.gradients = eager.gradients
         self._use(Fit(bool(options.checkpointing), self._fullest))
         if batches:  # a rank's share of every batch can be empty
-            ballast = torch.empty(
-                options.reserved * options.has_budget, dtype=torch.uint8, device=eager.device
-            )
+            reserved = options.reserved if options.has_budget else 0
+            ballast = torch.empty(reserved, dtype=torch.uint8, device=eager.device)
             self._choose()
             del ballast
 
@@ -84,7 +82,7 @@ class Choice:
     def ways(self) -> list[str]:
         """In words, all that differs from plain passes over whole batches."""
         return [
-            *[_GRAPHS] * bool(self._graphs and self._graphs.is_on),
+            *[GraphExecutor.name] * bool(self._graphs and self._graphs.is_on),
             *(shortcut.name for shortcut in self._eager.shortcuts),
             *["gradient checkpointing"] * self._fit.checkpointing,
             *[f"micro-batches of {self._fit.micro_batch}"] * (self._fit.micro_batch < self._fullest),
@@ -103,7 +101,7 @@ class Choice:
 
     def _without(self, name: str, failure: Failure) -> None:
         free_memory()
-        self._note(f"Training goes on without {name}, which is slower ({failure.reason}).")
+        self._note(failure.note(name))
 
     def _choose(self) -> None:
         fits = self._fits()
@@ -122,7 +120,7 @@ class Choice:
                     break
             assert failure
             self._use(first)
-            self._without(_GRAPHS, failure)
+            self._without(graphs.name, failure)
 
     def _fits(self) -> Iterator[Fit]:
         """Those in which the largest batch runs, the quickest first. Each is in use as it is yielded."""
@@ -130,13 +128,11 @@ class Choice:
             yield self._fit
             return
         # Parts of about equal size. A smaller batch costs less time than computing every block twice.
-        sizes = sorted(
-            {-(-self._fullest // 2**n) for n in range(self._fullest.bit_length() + 1)}, reverse=True
-        )
-        wish, found = self._options.checkpointing, False
-        for fit in itertools.starmap(
-            Fit, itertools.product([False, True] if wish is None else [wish], sizes)
-        ):
+        sizes = {math.ceil(self._fullest / 2**n) for n in range(self._fullest.bit_length() + 1)}
+        wish = self._options.checkpointing
+        choices = [False, True] if wish is None else [wish]
+        found = False
+        for fit in (Fit(on, size) for on in choices for size in sorted(sizes, reverse=True)):
             self._use(fit)
             try:
                 Outcome.of(self._eager.backward, self._shapes[0], self.gradients)
@@ -160,9 +156,8 @@ class Choice:
             free_memory()  # or its lasting buffers would pin the memory that those passes left
             eager.shortcuts = [*kept, make()]
             for batch, outcome in zip(batches, expected, strict=True):
-                Outcome.of(eager.backward, batch, self.gradients).confirm(
-                    outcome, batch, self._options.tolerance
-                )
+                found = Outcome.of(eager.backward, batch, self.gradients)
+                found.confirm(outcome, batch, self._options.tolerance)
 
         with perturbed(eager):
             failure = attempt(check)
@@ -173,7 +168,8 @@ class Choice:
         return eager.shortcuts[-1]
 
     def _compile(self) -> None:
-        self._has_tried_compiling, shapes = True, self._shapes
+        self._has_tried_compiling = True
+        shapes = self._shapes
         if compiler := self._options.compiler:
             self._note("Compiling the model's blocks. The first time, that can take minutes.")
             self._compiled = self._add("compiled blocks", lambda: compiler(len(shapes)), shapes)
