@@ -72,7 +72,7 @@ def draw_sample(
             "control": control and str(given),
             "out": str(drawn),
         }
-        child.call("sampling.draw_from_exports", job, arguments, hear)
+        child.call("trying.draw_from_exports", job, arguments, hear)
         out.parent.mkdir(parents=True, exist_ok=True)
         with Image.open(drawn) as image:
             image.save(out, quality=95)

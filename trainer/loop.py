@@ -94,7 +94,9 @@ class Training:
             for p in self.trajectory.phases
             if p.end > self.step and p.roles == phase.roles
         )
+        reads = self.loader.reads.copy()
         self.learner.enter(phase, functools.partial(syllabus.shapes, steps), left * syllabus.passes)
+        self.loader.reads = reads  # what its checks read is not trained on
         threads = 1 if self._workspace.store.folder.is_local else _REMOTE_READERS
         if self.loader.runs_models:  # which must not happen on another thread while a graph is captured
             threads = 0

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ..configs.errors import SafelightError
@@ -17,7 +14,7 @@ from .checkpoints import read_tensors
 from .encoders import ImageCoder, TextCoder, image_tensor, padded, tensors_of
 from .families import family_of
 from .families.base import Batch, Family, Networks
-from .formats import FORMATS, as_exported
+from .formats import as_exported
 from .job import Workspace
 from .methods import Method
 from .pictures import Picture
@@ -48,7 +45,7 @@ def _length(picture: Picture, encoded: dict[str, Batch]) -> int:
     return max(len(encoded[text]["states"]) for text in (picture.negative or "", picture.prompt))
 
 
-def _conditions(family: Family, pictures: Sequence[Picture], encoded: dict[str, Batch]) -> Batch:
+def conditions_of(family: Family, pictures: Sequence[Picture], encoded: dict[str, Batch]) -> Batch:
     """The negative prompts' rows, then the prompts', for pictures whose longer texts have one length."""
     texts = [*(picture.negative for picture in pictures), *(picture.prompt for picture in pictures)]
     length = _length(pictures[0], encoded)
@@ -97,7 +94,9 @@ class Painter:
             if pixels := [image_tensor(controls.read(p.control)["image"]) for p in portion if p.control]:
                 method.receive({"control": torch.stack(pixels).to(self._runtime.device)})
             with self._runtime.autocast():
-                latents = self._family.sample(networks, portion, _conditions(self._family, portion, encoded))
+                latents = self._family.sample(
+                    networks, portion, conditions_of(self._family, portion, encoded)
+                )
             if not latents.isfinite().all():
                 raise SafelightError(
                     "Sampling gave NaN, so the weights have diverged. Nothing was exported. "
@@ -149,34 +148,3 @@ def draw(workspace: Workspace, kind: str, space: str, orders: list[dict[str, Any
                     writer.add(key, {"image": coder.decode(latents)})
             del coder
             workspace.end_if_stopped()
-
-
-@torch.no_grad()
-def draw_from_exports(
-    workspace: Workspace, paths: dict[str, str], picture: dict[str, Any], control: str | None, out: str
-) -> None:
-    """The files are loaded into a stock pipeline, as their users would: one format of each part."""
-    runtime, wanted = Runtime.of(workspace.recipe), Picture(**picture)
-    family = family_of(workspace.model, workspace.recipe, runtime.device)
-    forms = [(FORMATS[name](family, {}), Path(path)) for name, path in reversed(paths.items())]
-    chosen = {form.part: (form, path) for form, path in forms}
-    encoded = None
-    if not workspace.recipe.method.changes_text:  # then the text encoders need not stay in memory
-        coder = TextCoder(workspace)
-        texts = "", wanted.prompt, wanted.negative or ""
-        encoded = {text: tensors_of(coder.encode([text])[0]) for text in texts}
-        del coder
-        free_memory()
-    first, path = next(iter(chosen.values()))
-    pipeline = first.open(path, runtime.dtype)
-    for form, path in chosen.values():
-        if (method := form.apply(pipeline, path)) and control:
-            method.receive({"control": image_tensor(np.array(Image.open(control)))[None].to(runtime.device)})
-    with runtime.autocast():
-        if encoded:
-            latents = family.sample(pipeline.components, [wanted], _conditions(family, [wanted], encoded))
-        else:
-            latents = family.stock_sample(pipeline, wanted)
-    del pipeline, method
-    free_memory()
-    Image.fromarray(ImageCoder(workspace).decode(latents)).save(out)
