@@ -93,10 +93,9 @@ class Painter:
         def sample(portion: Sequence[Picture]) -> Iterable[Tensor]:
             if pixels := [image_tensor(controls.read(p.control)["image"]) for p in portion if p.control]:
                 method.receive({"control": torch.stack(pixels).to(self._runtime.device)})
+            conditions = conditions_of(self._family, portion, encoded)
             with self._runtime.autocast():
-                latents = self._family.sample(
-                    networks, portion, conditions_of(self._family, portion, encoded)
-                )
+                latents = self._family.sample(networks, portion, conditions)
             if not latents.isfinite().all():
                 raise SafelightError(
                     "Sampling gave NaN, so the weights have diverged. Nothing was exported. "
