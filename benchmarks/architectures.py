@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +84,10 @@ def build(model: str, component: str, device: str) -> Any:
         return kind(kind.config_class(**config)) if component.startswith("text") else kind(**config)
 
 
-def write_random_model(model: str, folder: Path, device: str) -> None:
-    """A diffusers folder at full size. Its tokenizers and scheduler are the miniature's."""
+def write_random_model(model: str, folder: Path, device: str, components: Sequence[str] = ()) -> None:
+    """A diffusers folder with those components at full size, or else all. The rest is the miniature's."""
     shutil.copytree(MINIATURES / model, folder)
     torch.manual_seed(0)
-    for component in ARCHITECTURES[model]:
+    for component in components or ARCHITECTURES[model]:
         shutil.rmtree(folder / component)
-        build(model, component, device).to(torch.bfloat16).save_pretrained(folder / component)
+        build(model, component, device).bfloat16().save_pretrained(folder / component)
