@@ -26,7 +26,7 @@ from safelight.trainer.runtime import Runtime
 from safelight.trainer.syllabus import Syllabus
 from safelight.trainer.timeline import phases
 
-STEPS = 300
+IMAGES, STEPS = 8, 300
 
 
 def images_a_second(folder: Path, batch: int) -> float:
@@ -51,10 +51,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_random_model("sdxl", folder / "model", "cpu", ["text_encoder", "text_encoder_2"])
-        write_photos(folder, [(1024, 1024)] * 8)
+        write_photos(folder, [(1024, 1024)] * IMAGES)
         torch.set_num_threads(1)
         for batch in (1, 4):
             print(f"batch {batch}: {images_a_second(folder, batch):.0f} images a second")
+        for cache, entries in (("latents", IMAGES), ("text", 2)):  # the caption, and the empty one
+            size = sum(path.stat().st_size for path in folder.glob(f"store/packs/{cache}/*/*.safetensors"))
+            print(f"{cache}: {size // entries:,} bytes an entry")
 
 
 if __name__ == "__main__":
