@@ -52,6 +52,7 @@ class Row:
     model: str = "sdxl"
     side: int = 1024
     steps: int = 64
+    rounds: int = 1
     method: dict[str, Any] = dataclasses.field(default_factory=dict)
     train: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -118,7 +119,8 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
     began = time.perf_counter()
     run = Run(load_recipe(recipe), times := Times())
     with card_readings() as used:
-        stages = {stage.name: stage for stage in execute(run, until=until).stages}
+        outcome = execute(run, until=until, force=["train"] if until == "train" else [])
+    stages = {stage.name: stage for stage in outcome.stages}
     seconds = time.perf_counter() - began
     host = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
     card = f"{(max(used) - used[0]) / 1024:.1f} GiB of the card, " if used else ""
@@ -154,24 +156,27 @@ def compared(ours: float, plain: float, unit: str) -> str:
     return f"{ours * 1e3:.1f} ms {unit} against {plain * 1e3:.1f} ms: {plain / ours:.2f}×"
 
 
+def plain_step(row: Row, model: Path, folder: Path, found: Measured) -> float:
+    kind = row.method.get("kind", "lora")
+    shapes = found.buckets, row.train.get("batch_size", 1), row.steps
+    if row.model == "flux":
+        return apart(baselines.flux_step, model, found.tokens, *shapes)
+    if kind == "textual_inversion" or row.method.get("text_encoders"):
+        eager = dataclasses.replace(row, train={**row.train, "executor": "eager", "compile": False})
+        return median_step(apart(pipeline, eager, model, folder, "train").ends["train"])
+    return apart(baselines.unet_step, model, kind, *shapes)
+
+
 def step(row: Row, model: Path, folder: Path) -> str:
     """A step of a run that is long enough to compile."""
     write_buckets(row, folder)
     settings = {"gradient_checkpointing": False, "compile": DEVICE == "cuda", "save_every": row.steps}
-    row = dataclasses.replace(row, train={**settings, **row.train})
-    found = apart(pipeline, row, model, folder, "train")
-    kind = row.method.get("kind", "lora")
-    shapes = found.buckets, row.train.get("batch_size", 1), row.steps
-    if row.model == "flux":
-        plain = apart(baselines.flux_step, model, found.tokens, *shapes)
-    elif kind == "textual_inversion" or row.method.get("text_encoders"):
-        # Here the baseline is the stage with every shortcut off. The decay only makes it train again.
-        settings = {"executor": "eager", "compile": False, "weight_decay": 0}
-        eager = dataclasses.replace(row, train={**row.train, **settings})
-        plain = median_step(apart(pipeline, eager, model, folder, "train").ends["train"])
-    else:
-        plain = apart(baselines.unet_step, model, kind, *shapes)
-    return f"{compared(median_step(found.ends['train']), plain, 'a step')}; {training_line(found)}"
+    row, ours, plain = dataclasses.replace(row, train={**settings, **row.train}), [], []
+    for _ in range(row.rounds):
+        found = apart(pipeline, row, model, folder, "train")
+        ours.append(median_step(found.ends["train"]))
+        plain.append(plain_step(row, model, folder, found))
+    return f"{compared(min(ours), min(plain), 'a step')}; {training_line(found)}"
 
 
 def latents(row: Row, model: Path, folder: Path) -> str:
@@ -222,6 +227,9 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
     parser.add_argument("--miniature", action="store_true")
     parser.add_argument("--steps", type=int, help="instead of each row's own number")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="time steps by turns, and keep each side's best"
+    )
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -233,7 +241,7 @@ def main() -> None:
         for name in args.rows or ROWS:
             row = ROWS[name]
             side = 128 if args.miniature else row.side
-            row = dataclasses.replace(row, side=side, steps=args.steps or row.steps)
+            row = dataclasses.replace(row, side=side, steps=args.steps or row.steps, rounds=args.rounds)
             model = (MINIATURES if args.miniature else Path(models)) / row.model
             try:
                 print(f"{name}: {result_of(row, model)}", flush=True)
