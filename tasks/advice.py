@@ -18,7 +18,7 @@ from .outcomes import Observer
 from .run import Run
 from .scan import check_data
 
-_UNCAPTIONED = "\x7funcaptioned"
+_UNCAPTIONED = "\ue000uncaptioned"  # a private-use character, which no real caption starts with
 _NO_NOUNS = ("", "photos", "images", "img", "pictures", "data", "dataset", "train")
 _MANY = 60  # from here on, a tenth held out is enough to judge by
 

@@ -86,9 +86,11 @@ def test_init_fits_the_recipe_to_the_card(filled, monkeypatch, family, gib, floa
     monkeypatch.setattr(Child, "call", lambda *_: {"name": "A card", "gib": gib})
     monkeypatch.setattr(BaseModelInfo, "resolution", 1024)
     places = (str(filled.data), f"miniature:{family}")
+    filled.add_image("uncaptioned.png", 9)
     text, found = first_recipe(*places, places, None, Observer())
     assert load_recipe(tomllib.loads(text)).train.float8 == float8
-    assert ("too small" in found[-1]) == too_small
+    assert found[0].startswith("5 images, 4 with captions")
+    assert ["too small" in line for line in found[1:]] == [True] * too_small
 
 
 def test_a_pasted_command_is_accounted_for_option_by_option(imported):
