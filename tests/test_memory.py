@@ -1,5 +1,6 @@
 """Fitting a budget: checkpointing, micro-batches, float8, and batches for the frozen models."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -74,6 +75,25 @@ def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled
     stages = filled.run("train", force=["train"], train={"batch_size": 4})
     assert stages["train"].details["ways"] == ["fused layers"]
     assert "without CUDA graphs, which is slower (memory ran out)" in stages.notes
+
+
+def test_compiled_blocks_are_checked_again_at_a_smaller_fit(filled, card, monkeypatch):
+    class Tight(Rerun):
+        def capture(self, work):
+            if next(attempts) == 0:
+                raise out_of_memory()
+            return work
+
+    def wrong_for_two(forward, **_):
+        return lambda hidden, **named: forward(hidden, **named) * (2 if len(hidden) == 2 else 1)
+
+    attempts = itertools.count()
+    card(4, 4)
+    record_with(monkeypatch, Tight)
+    monkeypatch.setattr(torch, "compile", wrong_for_two)
+    stages = filled.run("train", train={"batch_size": 4, "compile": True})
+    assert stages["train"].details["ways"] == ["CUDA graphs", "fused layers", "micro-batches of 2"]
+    assert "at shape 2×4×8×8 came out" in stages.notes
 
 
 def test_a_lack_of_memory_gives_advice(filled, card, monkeypatch):

@@ -63,7 +63,7 @@ class Choice:
         self._fullest = max((len(batch["latents"]) for batch in batches), default=0)
         self._graphs: GraphExecutor | None = None
         self._compiled: Shortcut | None = None
-        self._has_tried_compiling = False
+        self._compiled_for: Fit | None = None  # None until compiling has been tried
         self.gradients = eager.gradients
         self._use(Fit(bool(options.checkpointing), self._fullest))
         if batches:  # a rank's share of every batch can be empty
@@ -113,6 +113,7 @@ class Choice:
         if recorder := self._options.recorder:
             graphs = GraphExecutor(self._eager, recorder, self._note)
             for _ in itertools.chain([first], fits):
+                self._check_compiled_again()
                 if not (failure := self._capture(graphs)):
                     self._graphs = graphs
                     return
@@ -120,6 +121,7 @@ class Choice:
                     break
             assert failure
             self._use(first)
+            self._check_compiled_again()
             self._without(graphs.name, failure)
 
     def _fits(self) -> Iterator[Fit]:
@@ -168,16 +170,23 @@ class Choice:
         return eager.shortcuts[-1]
 
     def _compile(self) -> None:
-        self._has_tried_compiling = True
+        self._compiled_for = self._fit
         shapes = self._shapes
         if compiler := self._options.compiler:
             self._note("Compiling the model's blocks. The first time, that can take minutes.")
             self._compiled = self._add("compiled blocks", lambda: compiler(len(shapes)), shapes)
 
+    def _check_compiled_again(self) -> None:
+        """Another fit has other shapes, and so other kernels."""
+        if (compiled := self._compiled) and self._compiled_for != self._fit:
+            self._compiled_for = self._fit
+            self._eager.shortcuts.remove(compiled)
+            self._compiled = self._add(compiled.name, lambda: compiled, self._shapes)
+
     def _capture(self, graphs: GraphExecutor) -> Failure | None:
         def capture() -> None:
             shapes = self._shapes
-            if self._options.compiler and not self._has_tried_compiling:
+            if self._options.compiler and not self._compiled_for:
                 # Only a replay shows the card's own speed: an eager pass waits for the host.
                 graphs.capture(shapes[:1])
                 seconds = graphs.seconds(shapes[0]) * len(self._parts(self._batches[0])) * self._passes
