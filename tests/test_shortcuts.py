@@ -56,7 +56,7 @@ def test_in_half_precision_fusing_rounds_no_worse_than_the_plain_path(filled, re
         return torch.cat([gradient.flatten() for gradient in gradients(filled, **train)[1].values()])
 
     vary(filled, recipe)
-    exact, plain, fused = flat(), flat(precision="bfloat16", fuse=False), flat(precision="bfloat16")
+    exact, plain, fused = flat(fuse=False), flat(precision="bfloat16", fuse=False), flat(precision="bfloat16")
     assert not fused.equal(plain)
     assert (fused - exact).norm() < 1.5 * (plain - exact).norm()
 
