@@ -25,6 +25,15 @@ class Spoilt(RuntimeError):
     """The device was left in a state that only a new process mends."""
 
 
+class OptimizationCheck(NamedTuple):
+    """The final result of one fast path's self-check."""
+
+    name: str
+    ok: bool
+    detail: str
+    """The measured difference and the limit that it was held to, or why the path failed."""
+
+
 class Outcome(NamedTuple):
     loss: Tensor
     gradients: Tensor
@@ -36,12 +45,15 @@ class Outcome(NamedTuple):
         loss = backward(weighted(batch))
         return cls(loss.cpu(), gradients[:: len(gradients) // _COMPARED_VALUES | 1].to("cpu", copy=True))
 
-    def confirm(self, expected: Outcome, batch: Batch, tolerance: float) -> None:
+    def confirm(self, expected: Outcome, batch: Batch, tolerance: float) -> float:
+        errors = []
         for what, found, wanted in zip(self._fields, self, expected, strict=True):
             error = float((found - wanted).norm() / wanted.norm())
             if not error <= tolerance:  # also when it is not a number: a check that proves nothing has failed
                 shape = "×".join(map(str, batch["latents"].shape))
                 raise Disagreement(f"the {what} at shape {shape} came out {error:.1%} different")
+            errors.append(error)
+        return max(errors)
 
 
 def weighted(batch: Batch) -> Batch:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..families.base import Batch, split
 from ..runtime import free_memory, is_out_of_memory
-from .checking import Failure, Outcome, attempt, perturbed
+from .checking import Failure, OptimizationCheck, Outcome, attempt, perturbed
 from .compiling import repays
 from .eager import EagerExecutor, Shortcut
 from .graph import GraphExecutor, Recorder, largest_first
@@ -64,6 +64,7 @@ class Choice:
         self._graphs: GraphExecutor | None = None
         self._compiled: Shortcut | None = None
         self._compiled_for: Fit | None = None  # None until compiling has been tried
+        self._checks: dict[str, OptimizationCheck] = {}
         self.gradients = eager.gradients
         self._use(Fit(bool(options.checkpointing), self._fullest))
         if batches:  # a rank's share of every batch can be empty
@@ -88,6 +89,11 @@ class Choice:
             *[f"micro-batches of {self._fit.micro_batch}"] * (self._fit.micro_batch < self._fullest),
         ]
 
+    @property
+    def checks(self) -> list[OptimizationCheck]:
+        """The final result for each fast path that was tried."""
+        return [*self._checks.values(), *([self._graphs.check] if self._graphs else [])]
+
     def _parts(self, batch: Batch) -> list[Batch]:
         return split(batch, self._fit.micro_batch) if self._fit.micro_batch < self._fullest else [batch]
 
@@ -101,6 +107,7 @@ class Choice:
 
     def _without(self, name: str, failure: Failure) -> None:
         free_memory()
+        self._checks[name] = OptimizationCheck(name, False, failure.reason)
         self._note(failure.note(name))
 
     def _choose(self) -> None:
@@ -159,7 +166,9 @@ class Choice:
             eager.shortcuts = [*kept, make()]
             for batch, outcome in zip(batches, expected, strict=True):
                 found = Outcome.of(eager.backward, batch, self.gradients)
-                found.confirm(outcome, batch, self._options.tolerance)
+                error = found.confirm(outcome, batch, self._options.tolerance)
+                detail = f"{error:.2%} different, with a limit of {self._options.tolerance:.0%}"
+                self._checks[name] = OptimizationCheck(name, True, detail)
 
         with perturbed(eager):
             failure = attempt(check)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..families.base import Batch
 from ..runtime import free_memory
-from .checking import Outcome, Spoilt, attempt, perturbed, weighted
+from .checking import OptimizationCheck, Outcome, Spoilt, attempt, perturbed, weighted
 from .eager import EagerExecutor
 
 _TOLERANCE = 0.03  # attention's backward pass is not deterministic, and differs by about 0.003 in bfloat16
@@ -91,6 +91,7 @@ class GraphExecutor:
         self._graphs: dict[tuple, _Graph] = {}
         self._examples: list[Batch] = []
         self.is_on = True
+        self.check = OptimizationCheck(self.name, False, "nothing was captured")
 
     def capture(self, batches: Sequence[Batch]) -> None:
         """Add their shapes. Raises whatever goes wrong, after which `release` has to be called."""
@@ -101,7 +102,9 @@ class GraphExecutor:
             free_memory()
             for batch, outcome in zip(batches, expected, strict=True):
                 graph = self._captured(weighted(batch))
-                Outcome.of(graph.run, batch, gradients).confirm(outcome, batch, _TOLERANCE)
+                error = Outcome.of(graph.run, batch, gradients).confirm(outcome, batch, _TOLERANCE)
+                detail = f"{error:.2%} different, with a limit of {_TOLERANCE:.0%}"
+                self.check = OptimizationCheck(self.name, True, detail)
                 self._graphs[shape_of(batch)] = graph
         self._examples += batches
 
@@ -131,7 +134,7 @@ class GraphExecutor:
             failure = attempt(lambda: self.capture(every))
         if failure:
             self.release()
-            self.is_on = False
+            self.is_on, self.check = False, OptimizationCheck(self.name, False, failure.reason)
             self._note(failure.note(self.name))
 
     def _warm_up(self, batch: Batch) -> Tensor:
