@@ -1,6 +1,7 @@
 """What stands in for a GPU where there is none, and the recipes that every quicker path is tried on."""
 
 import torch
+from replay import ReplayRecorder
 
 from safelight.trainer import learner
 
@@ -46,7 +47,7 @@ class Rerun:
         return work
 
 
-def record_with(monkeypatch, recorder=Rerun):
+def record_with(monkeypatch, recorder=ReplayRecorder):
     monkeypatch.setattr(
         learner, "_recorder", lambda train, _: None if train.executor == "eager" else recorder
     )
