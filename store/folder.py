@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import time
@@ -15,10 +16,19 @@ from typing import IO, Any, NamedTuple
 
 from ..configs.errors import UserError
 from ..configs.locations import is_url, parent
+from . import windows
+from .windows import long_path, retry_while_locked
 
 _CHUNK = 8 * 2**20
-# Otherwise s3fs asks for each object's size before it reads it, and reads far ahead in archives.
-_OPTIONS = {"s3": {"max_concurrency": 1, "default_block_size": 8 * 2**20}}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # Otherwise s3fs asks for each object's size before it reads it, and reads far ahead in archives.
+    "s3": {"max_concurrency": 1, "default_block_size": 8 * 2**20},
+    # It keeps its listings whatever `use_listings_cache` says, so an earlier run's instance is out of date.
+    "hf": {"skip_instance_cache": True},
+}
+# What s3fs, gcsfs, adlfs, huggingface_hub and others call a file's time, and the tag of its content.
+_TIMES = ("LastModified", "mtime", "updated", "last_modified", "created")
+_TAGS = ("ETag", "etag", "blob_id", "xet_hash")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
@@ -29,9 +39,13 @@ class Stat(NamedTuple):
     """Differs whenever the bytes do. Empty if that cannot be promised, and then the file must be read."""
 
 
-def _local_stat(status: os.stat_result, now: int) -> Stat:
+def _local_stat(path: str, now: int) -> Stat:
+    """By path: on Windows a directory entry's own status has no inode, and its size and times can lag."""
+    status = os.stat(path := long_path(path))
+    changed = (
+        (windows.change_time_ns(path) or status.st_mtime_ns) if windows.IS_WINDOWS else status.st_ctime_ns
+    )
     # A second write within one tick of the file system's clock would leave the times as they are.
-    changed = status.st_ctime_ns
     tick = 2_000_000_000 if changed % 10_000_000 == 0 else 20_000_000
     settled = abs(now - changed) > tick
     stamp = f"{status.st_size}:{status.st_mtime_ns}:{changed}:{status.st_ino}" if settled else ""
@@ -39,12 +53,23 @@ def _local_stat(status: os.stat_result, now: int) -> Stat:
 
 
 def _remote_stat(info: dict[str, Any]) -> Stat:
-    when = next((info[n] for n in ("LastModified", "mtime", "updated", "created") if info.get(n)), None)
+    when = next((info[n] for n in _TIMES if info.get(n)), None)
     if isinstance(when, str):
         when = datetime.fromisoformat(when)
     modified = when.timestamp() if isinstance(when, datetime) else float(when or time.time())
-    tag = info.get("ETag") or info.get("etag")
+    tag = next((info[name] for name in _TAGS if info.get(name)), None)
     return Stat(info["size"], modified, f"{info['size']}:{tag}" if tag else "")
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether this is a 401 or 403. Only s3fs raises a PermissionError for it."""
+    response = getattr(error, "response", None)  # of Azure's and the hub's errors
+    status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    return status in (401, 403) or (type(error) is OSError and str(error).startswith("Forbidden"))  # gcsfs
+
+
+def _replace(source: str, target: str) -> None:
+    retry_while_locked(lambda: os.replace(source, target), target)
 
 
 def _check_credentials(system: Any, url: str) -> None:
@@ -92,21 +117,35 @@ class Folder:
         return os.path.normpath(os.path.join(self.url, name)) if self.is_local else f"{self.url}/{name}"
 
     def _path(self, name: str) -> str:
-        return f"{self._root}/{name}" if name else self._root
+        path = f"{self._root}/{name}" if name else self._root
+        return long_path(path) if self.is_local else path
+
+    @contextlib.contextmanager
+    def _accessing(self, name: str) -> Iterator[None]:
+        """Make a backend's refusal a PermissionError, which is explained to the user and not retried."""
+        try:
+            yield
+        except Exception as error:
+            if _is_refusal(error):
+                why = "The credentials give no access to it"
+                raise PermissionError(errno.EACCES, why, self.location(name)) from error
+            raise
 
     def stat(self, name: str = "") -> Stat | None:
         """None unless there is a file of that name."""
         try:
             if self.is_local:
                 now, path = time.time_ns(), self._path(name)
-                return _local_stat(os.stat(path), now) if os.path.isfile(path) else None
-            info = self._system.info(self._path(name))
+                return _local_stat(path, now) if os.path.isfile(path) else None
+            with self._accessing(name):
+                info = self._system.info(self._path(name))
         except FileNotFoundError:
             return None
         return _remote_stat(info) if info["type"] == "file" else None
 
     def exists(self) -> bool:
-        return os.path.exists(self._root) if self.is_local else bool(self._system.exists(self._root))
+        with self._accessing(""):
+            return os.path.exists(self._path("")) if self.is_local else bool(self._system.exists(self._root))
 
     def walk(self, under: str = "", skip: Callable[[str], bool] = lambda _: False) -> dict[str, Stat]:
         """Every file below `under`, by name from this folder. `skip` prunes by base name."""
@@ -114,7 +153,8 @@ class Folder:
         if self.is_local:
             return self._walk_local(prefix, skip)
         start = len(self._root.rstrip("/")) + 1
-        found = self._system.find(self._path(under), detail=True)
+        with self._accessing(under):
+            found = self._system.find(self._path(under), detail=True)
         names = {path[start:]: info for path, info in found.items() if info["type"] == "file"}
         return {
             name: _remote_stat(info)
@@ -140,7 +180,7 @@ class Folder:
                         continue
                     try:
                         if entry.is_file():
-                            found[folder + entry.name] = _local_stat(entry.stat(), now)
+                            found[folder + entry.name] = _local_stat(entry.path, now)
                         elif entry.is_dir():
                             (links if entry.is_symlink() else folders).append(f"{folder}{entry.name}/")
                     except OSError:  # a link to nowhere or to itself, or a file just deleted
@@ -154,7 +194,11 @@ class Folder:
         return found
 
     def open(self, name: str) -> IO[bytes]:
-        return open(self._path(name), "rb") if self.is_local else self._system.open(self._path(name), "rb")
+        path = self._path(name)
+        if self.is_local:  # briefly: a file is locked against readers only while it is being replaced
+            return retry_while_locked(lambda: open(path, "rb"), path, seconds=0.2)
+        with self._accessing(name):
+            return self._system.open(path, "rb")
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         if self.is_local:
@@ -162,10 +206,11 @@ class Folder:
                 file.seek(start)
                 return file.read(-1 if size is None else size)
         end = None if size is None else start + size
-        return self._system.cat_file(self._path(name), start=start or None, end=end) if size != 0 else b""
+        with self._accessing(name):
+            return self._system.cat_file(self._path(name), start=start or None, end=end) if size != 0 else b""
 
     def chunks(self, name: str, start: int = 0, size: float = float("inf")) -> Iterator[bytes]:
-        with self.open(name) as file:
+        with self._accessing(name), self.open(name) as file:
             file.seek(start)
             while size > 0 and (chunk := file.read(int(min(size, _CHUNK)))):
                 size -= len(chunk)
@@ -181,7 +226,7 @@ class Folder:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            aside.replace(path)
+            _replace(str(aside), str(path))
         finally:
             aside.unlink(missing_ok=True)
 
@@ -195,8 +240,9 @@ class Folder:
             with self._replacing(name) as file:
                 file.write(data)
         else:
-            self._make_room(name)
-            self._system.pipe_file(self._path(name), data)
+            with self._accessing(name):
+                self._make_room(name)
+                self._system.pipe_file(self._path(name), data)
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file that does not exist yet. Of several who try at once, one gets True."""
@@ -206,7 +252,10 @@ class Folder:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             else:
                 self._make_room(name)
-            with open(path, "xb") if self.is_local else self._system.open(path, "xb") as file:
+            with (
+                self._accessing(name),
+                open(path, "xb") if self.is_local else self._system.open(path, "xb") as file,
+            ):
                 file.write(data)
         except (NotImplementedError, ValueError):  # a backend without exclusive writes
             self.write(name, data)
@@ -221,30 +270,33 @@ class Folder:
     def put(self, name: str, source: Path, *, move: bool = False) -> None:
         """Like `write`, from a local file."""
         if not self.is_local:
-            self._make_room(name)
-            self._system.put_file(str(source), self._path(name))
+            with self._accessing(name):
+                self._make_room(name)
+                self._system.put_file(str(source), self._path(name))
         elif move:
             os.makedirs(os.path.dirname(self._path(name)), exist_ok=True)
-            source.replace(self._path(name))
+            _replace(long_path(str(source)), self._path(name))
         else:
             with source.open("rb") as original, self._replacing(name) as file:
                 shutil.copyfileobj(original, file, _CHUNK)
 
     def fetch(self, name: str, target: Folder) -> None:
         """Copy a file to the same name in a local folder."""
-        with self.open(name) as original, target._replacing(name) as file:
+        with self._accessing(name), self.open(name) as original, target._replacing(name) as file:
             shutil.copyfileobj(original, file, _CHUNK)
 
     def rename(self, name: str, new_name: str) -> None:
         if self.is_local:
-            os.replace(self._path(name), self._path(new_name))
+            _replace(self._path(name), self._path(new_name))
         else:
-            self._system.cp_file(self._path(name), self._path(new_name))
+            with self._accessing(new_name):
+                self._system.cp_file(self._path(name), self._path(new_name))
             self.remove(name)
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        path = self._path(name)
+        with contextlib.suppress(FileNotFoundError), self._accessing(name):
             if self.is_local:
-                os.unlink(self._path(name))
+                retry_while_locked(lambda: os.unlink(path), path)
             else:
-                self._system.rm_file(self._path(name))
+                self._system.rm_file(path)

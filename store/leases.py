@@ -10,9 +10,10 @@ import contextlib
 import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
+
+import psutil
 
 from .behind import repeating
 from .folder import Folder
@@ -35,13 +36,7 @@ def _host() -> str:
 
 def _has_died(holder: dict) -> bool:
     """Known only for a process on this machine; the others have to expire."""
-    if sys.platform == "win32" or holder["host"] != _host():  # on Windows, signal 0 is not a question
-        return False
-    try:
-        os.kill(holder["pid"], 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
+    return holder["host"] == _host() and not psutil.pid_exists(holder["pid"])
 
 
 class Lease:
