@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
 from ..configs.errors import SafelightError, Stopped
+from ..store.disk import full_disk_message
+from ..tasks.redaction import redacted
 
 
 def print_json(answer: dict[str, Any]) -> None:
@@ -22,20 +23,18 @@ def failure(message: str, status: str = "failed") -> dict[str, Any]:
     return {"status": status, "error": message, "stages": [], "exports": {}, "items": [], "problems": []}
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
+    """The one message that the user gets for an error."""
     if isinstance(error, SafelightError):
         return str(error)
     if not isinstance(error, Exception):
         return "Stopped. The same command goes on from here."
+    if message := full_disk_message(error):
+        return message
     if isinstance(error, OSError) and error.strerror:
         what = error.filename or "A file or connection failed"
         return f"{what}: {error.strerror}. Mend that, and run the same command again."
-    if re.search(r"No space left|File too large|quota exceeded", str(error)):
-        return (
-            f"A file could not be written ({error}). "
-            "Make room, for instance with `safelight gc`, and run the same command again."
-        )
-    return f"{str(error) or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
+    return f"{redacted(str(error)) or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
 
 
 @contextlib.contextmanager
@@ -52,12 +51,12 @@ def answering(as_json: bool) -> Iterator[dict[str, Any]]:
         raise SystemExit(1) from None
     except BaseException as error:
         if os.environ.get("SAFELIGHT_DEBUG"):
-            say(getattr(error, "log", "") + traceback.format_exc(), console=err)
+            say(getattr(error, "log", "") + redacted(traceback.format_exc()), console=err)
         stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
-        say(_message(error) if stopped else f"Error: {_message(error)}", "red", err)
+        say(message_of(error) if stopped else f"Error: {message_of(error)}", "red", err)
         if as_json:
             status = "stopped" if stopped else "failed"
-            print_json({**failure(_message(error)), **answer, "status": status})
+            print_json({**failure(message_of(error)), **answer, "status": status})
         raise SystemExit(getattr(error, "exit_status", 1)) from None
     if as_json:
         print_json(answer)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
+import platform
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +19,7 @@ from typing import IO, Any
 from ..configs import errors
 from ..store.nearby import cache_home
 from ..trainer.job import Job
+from .redaction import redacted
 
 _QUIET = {
     "DIFFUSERS_VERBOSITY": "error",
@@ -26,23 +30,56 @@ _QUIET = {
 }
 _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _STOPPING = "Stopping, once the work so far is saved. Press Ctrl-C again to stop at once."
+_ALLOCATOR_SETTINGS = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+_NO_MEMORY = (0xC0000017, 0xC000012D)  # Windows' STATUS_NO_MEMORY and STATUS_COMMITMENT_LIMIT
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 Listener = Callable[[dict[str, Any]], None]
+
+worker_log = logging.getLogger("safelight.worker")
+"""The worker's warnings and tracebacks, without credentials. A flow passes them on to Prefect's log."""
+worker_log.addHandler(logging.NullHandler())
+worker_log.propagate = False
+
+_expandable_segments_failed = threading.Event()  # a fact about this machine, so it holds for every worker
 
 
 class ChildFailed(RuntimeError):
-    """It crashed or raised. A new process may do better."""
+    """The worker crashed or raised. A new process may do better."""
 
-    def __init__(self, message: str, log: str = "", *, out_of_memory: bool = False) -> None:
-        super().__init__(message)
-        self.log, self.out_of_memory = log, out_of_memory
+    def __init__(
+        self, message: str, log: str = "", *, out_of_memory: bool = False, maybe_gpu: bool = True
+    ) -> None:
+        super().__init__(redacted(message))
+        self.log, self.out_of_memory = redacted(log), out_of_memory
+        self.maybe_gpu = maybe_gpu
+        """False if the cause is known to lie elsewhere, as an outage of the store does."""
 
 
-def _torch_settings() -> dict[str, str]:
-    settings = {"TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "compiled")}  # its own is lost at a reboot
-    # Segments that grow leave no holes between weights and buckets. Windows' driver, also in WSL, has none.
-    if sys.platform == "linux" and not {"WSL_DISTRO_NAME", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
-        settings["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    return settings
+class _SegmentsFailed(ChildFailed):
+    """The driver refused the expandable segments that this module asked for."""
+
+
+def _wants_expandable_segments() -> bool:
+    """They leave no holes between weights and buckets, but Windows' driver cannot be relied on for them."""
+    is_wsl = "microsoft" in platform.release().lower()  # the kernel's name, which Docker Desktop shows too
+    is_ruled_out = is_wsl or _expandable_segments_failed.is_set()
+    return sys.platform == "linux" and not is_ruled_out and not _ALLOCATOR_SETTINGS & os.environ.keys()
+
+
+def _death(status: int, log: str) -> ChildFailed:
+    """Explain a worker's exit status: a signal's negated number, or on Windows an NTSTATUS."""
+    name = {-number.value: number.name for number in signal.Signals}.get(status, "")
+    has_crashed = name in _CRASHES or (status >= 0xC0000000 and status not in _NO_MEMORY)
+    if status in _NO_MEMORY:
+        cause = "ran out of memory"
+    elif has_crashed:
+        cause = f"crashed ({name or f'status 0x{status:X}'})"
+    elif name == "SIGKILL":
+        cause = "was killed, perhaps for lack of memory"
+    else:
+        cause = f"ended with status {status}"
+    message = f"the process that runs the models {cause}"
+    return ChildFailed(message, log, out_of_memory=status in _NO_MEMORY, maybe_gpu=has_crashed)
 
 
 def start_python(
@@ -50,11 +87,13 @@ def start_python(
 ) -> subprocess.Popen[bytes]:
     """A process that must end when its standard input closes. Ctrl-C reaches it only by way of this one."""
     if sys.platform == "win32":
-        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+        # A hidden console of its own: Ctrl-Break reaches every process on the user's, in whatever group.
+        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
     else:
         options["start_new_session"] = True
     # -P: a user's folder named like a library must not shadow it.
     command = [sys.executable, "-P", "-m", module, *arguments]
+    env = {**env, "PYTHONIOENCODING": "utf-8"}  # as `tail` reads its log
     return subprocess.Popen(command, stdin=subprocess.PIPE, env=env, **options)
 
 
@@ -70,8 +109,10 @@ def end_process(process: subprocess.Popen[bytes], seconds: float = 10) -> None:
 
 
 def tail(log: IO[bytes]) -> str:
-    log.seek(max(0, log.seek(0, os.SEEK_END) - 8000))
-    return log.read().decode(errors="replace")
+    """The log's last lines. A line that is cut could hold half a secret, which no redaction would find."""
+    start = log.seek(max(0, log.seek(0, os.SEEK_END) - 8000))
+    text = log.read().decode(errors="replace")
+    return text.partition("\n")[2] if start else text
 
 
 class Child:
@@ -81,10 +122,12 @@ class Child:
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._expands = _wants_expandable_segments()
         # Whatever launched this process, the child is a rank only if it is told so here.
         env = {
             **_QUIET,
-            **_torch_settings(),
+            "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "compiled"),  # its own is lost at a reboot
+            **({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if self._expands else {}),
             **{name: value for name, value in os.environ.items() if name not in _RANKS},
             **self._env,
         }
@@ -112,12 +155,23 @@ class Child:
 
     def call(self, function: str, job: Job, arguments: dict[str, Any], listener: Listener) -> Any:
         """Run `trainer.MODULE.NAME(workspace, **arguments)`. If interrupted, it gets to save first."""
+        try:
+            return self._call(function, job, arguments, listener)
+        except _SegmentsFailed:
+            _expandable_segments_failed.set()
+            listener({"note": "This GPU's driver fails with expandable segments, so they are turned off."})
+            if "RANK" in self._env:  # ranks can only start again together
+                raise
+        return self._call(function, job, arguments, listener)
+
+    def _call(self, function: str, job: Job, arguments: dict[str, Any], listener: Listener) -> Any:
         if self._process is None:
             self._start()
         self._send({"function": function, "job": job.model_dump(mode="json"), "arguments": arguments})
         try:
             return self._answer(listener)
-        except ChildFailed:
+        except ChildFailed as error:
+            worker_log.error("The worker failed in %s: %s\n%s", function, error, error.log)
             self.close()
             raise
         except Exception:
@@ -142,19 +196,24 @@ class Child:
             except queue.Empty:
                 continue
             if message is None:
-                raise self._death()
+                assert self._process
+                raise _death(self._process.wait(), tail(self._log))
             if "done" in message:
                 return message["done"]
             if "refusal" in message:
                 raise getattr(errors, message["refusal"])(*message["arguments"])
             if "failure" in message:
-                raise ChildFailed(message["failure"], tail(self._log), out_of_memory=message["out_of_memory"])
-            listener(message)
+                raise self._failure(message)
+            if "warning" in message:
+                worker_log.warning("%s", redacted(message["warning"]))
+            else:
+                listener(message)
 
-    def _death(self) -> ChildFailed:
-        status, log = (self._process.wait(), tail(self._log)) if self._process else (0, "")
-        cause = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
-        return ChildFailed(f"the process that runs the models {cause}", log)
+    def _failure(self, message: dict[str, Any]) -> ChildFailed:
+        text, log = message["failure"], tail(self._log) + message["traceback"]
+        if self._expands and message["in_allocator"]:
+            return _SegmentsFailed(text, log, maybe_gpu=False)
+        return ChildFailed(text, log, out_of_memory=message["out_of_memory"], maybe_gpu=message["maybe_gpu"])
 
     def kill(self) -> None:
         if process := self._process:

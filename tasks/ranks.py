@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from ..configs.errors import SafelightError
 from ..trainer.job import Job
 from .child import Child, ChildFailed, Listener
+
+_GRACE_SECONDS = 5
 
 
 def _address(job: Job) -> tuple[str, str]:
@@ -20,6 +23,15 @@ def _address(job: Job) -> tuple[str, str]:
         return host, port
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return "127.0.0.1", str(listener.getsockname()[1])
+
+
+def _root_cause(failures: list[Exception]) -> Exception:
+    """One rank's failure reaches the others as a broken connection, which looks like a fault of the GPU."""
+
+    def is_final(error: Exception) -> bool:
+        return isinstance(error, SafelightError) or getattr(error, "out_of_memory", False)
+
+    return min(failures, key=lambda error: (not is_final(error), getattr(error, "maybe_gpu", False)))
 
 
 def call_together(function: str, job: Job, arguments: dict[str, Any], listener: Listener) -> Any:
@@ -40,6 +52,7 @@ def call_together(function: str, job: Job, arguments: dict[str, Any], listener: 
     children = [Child({name: str(value) for name, value in (shared | place).items()}) for place in places]
     first, *others = children
     failures: list[Exception] = []
+    first_ended, first_killed = threading.Event(), threading.Event()
 
     def hear_of_graphs(message: dict[str, Any]) -> None:
         if "graphs" in message:
@@ -50,21 +63,22 @@ def call_together(function: str, job: Job, arguments: dict[str, Any], listener: 
             child.call(function, job, arguments, hear_of_graphs)
         except Exception as error:
             failures.append(error)
-            time.sleep(5)  # if all have failed alike, the first gets to say so itself
-            first.kill()  # or it would wait for this one for good
+            if not first_ended.wait(_GRACE_SECONDS):  # if all have failed alike, the first gets to say so
+                first_killed.set()
+                first.kill()  # or it would wait for this one for good
 
     with contextlib.ExitStack() as cleanup:
         pool = ThreadPoolExecutor(max(1, len(others)))
         cleanup.callback(pool.shutdown, wait=False)
         for child in children:
             cleanup.callback(child.close)
-        for child in others:
-            pool.submit(assist, child)
+        cleanup.callback(first_ended.set)
+        # Each in a copy of this context, where Prefect keeps the run to log to.
+        assisting = [pool.submit(contextvars.copy_context().run, assist, child) for child in others]
         try:
             return first.call(function, job, arguments, listener)
-        except ChildFailed:
-            # One process's damaged pack or lack of memory reaches the others as a broken connection.
-            for error in failures:
-                if isinstance(error, SafelightError) or getattr(error, "out_of_memory", False):
-                    raise error from None
-            raise
+        except ChildFailed as error:
+            first_ended.set()
+            own: list[Exception] = [] if first_killed.is_set() else [error]
+            wait(assisting, _GRACE_SECONDS)
+            raise _root_cause(own + failures) from None

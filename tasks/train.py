@@ -207,7 +207,7 @@ class TrainStage(Stage):
         try:
             return run.in_ranks("loop.train", kind=self._kind, pause=pause, start=start and start["manifest"])
         except ChildFailed as error:
-            if not run.has_used_graphs or run.recipe.train.executor == "eager":
+            if not (error.maybe_gpu and run.has_used_graphs) or run.recipe.train.executor == "eager":
                 raise
             cause = str(error).splitlines()[0]
             run.note(f"Training with CUDA graphs failed ({cause}). It goes on eagerly in a new process.")

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from prefect import task
+from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import MissingContextError
 from prefect.runtime import task_run
 from prefect.states import Completed, State
 
 from ..configs.errors import SafelightError, UserError
+from ..store.disk import full_disk_message
 from .catalogue import STAGES
-from .child import Child
+from .child import Child, worker_log
 from .outcomes import StageReport
 from .pipeline import run_stage
+from .redaction import redacted
 from .run import Run
 from .shards import Shard
 
@@ -28,8 +32,20 @@ _SHARDS_IN_FLIGHT = 256
 _run: ContextVar[Run] = ContextVar("run")
 
 
+class _ToRunLog(logging.Handler):
+    """Passes a record on to the log of the flow or task that is running."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(MissingContextError):
+            get_run_logger().log(record.levelno, "%s", record.getMessage())
+
+
+worker_log.addHandler(_ToRunLog())
+
+
 def _is_transient(error: object) -> bool:
-    return not isinstance(error, SafelightError | PermissionError)
+    is_disk_full = isinstance(error, BaseException) and full_disk_message(error)
+    return not (is_disk_full or isinstance(error, SafelightError | PermissionError))
 
 
 def _should_retry(task: Any, task_run: Any, state: State) -> bool:
@@ -55,7 +71,7 @@ def _telling_of_failure(run: Run) -> Iterator[None]:
         yield
     except Exception as error:
         if _is_transient(error):
-            run.note(f"An attempt failed: {(str(error) or type(error).__name__).splitlines()[0]}")
+            run.note(f"An attempt failed: {redacted(str(error) or type(error).__name__).splitlines()[0]}")
         raise
 
 

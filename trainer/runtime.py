@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -21,6 +23,13 @@ _HEADROOM = 0.25 * GIB  # of which this much may be taken after the start
 _MOST_AT_ONCE = 16
 # cuDNN tries one plan after another as each runs out of memory, and then says only that it found none.
 _LACK = re.compile("out of memory|unable to find an engine|ALLOC(ATION)?_FAILED")
+# torch's allocator, C++'s `new` under GCC and MSVC, a failed mmap, and Windows' "paging file is too small".
+_HOST_LACK = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|bad_alloc|bad allocation"
+    r"|Cannot allocate memory|(os error|WinError) 1455\b"
+)
+# torch's allocator calls the driver's own API only for expandable segments.
+_ALLOCATOR = re.compile(r"CUDA driver error|INTERNAL ASSERT FAILED at .*CUDACachingAllocator")
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,16 @@ class Runtime:
 
     @classmethod
     def of(cls, recipe: Recipe) -> Runtime:
-        available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        # Asked only as needed, so that a run on the CPU never touches the driver.
+        available = {
+            "cuda": torch.cuda.is_available,
+            "mps": torch.backends.mps.is_available,
+            "cpu": lambda: True,
+        }
         name: str = recipe.train.device
         if name == "auto":
-            name = next(name for name, found in available.items() if found)
-        elif not available[name]:
+            name = next(name for name, found in available.items() if found())
+        elif not available[name]():
             raise UserError(
                 f'train.device: torch finds no {name} device here. Use "auto", or check the driver.'
             )
@@ -113,7 +127,7 @@ class Runtime:
         """The most bytes that this process has held of the host's memory, and torch of the card's."""
         peaks = {"card": torch.cuda.max_memory_reserved(self.device)} if self.device.type == "cuda" else {}
         if sys.platform == "win32":
-            return peaks
+            return {**peaks, "host": psutil.Process().memory_info().peak_wset}
         import resource
 
         unit = 1 if sys.platform == "darwin" else 1024
@@ -134,5 +148,22 @@ def free_memory() -> None:
         torch.mps.empty_cache()
 
 
+def _lacks_host_memory(error: BaseException) -> bool:
+    is_typed = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return is_typed or bool(_HOST_LACK.search(str(error)))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_LACK.search(str(error)))
+    """Whether the GPU or the host has run out."""
+    lacks_vram = isinstance(error, torch.OutOfMemoryError) or bool(_LACK.search(str(error)))
+    return lacks_vram or _lacks_host_memory(error)
+
+
+def may_come_from_gpu(error: BaseException) -> bool:
+    """CUDA, cuBLAS, cuDNN and the compiler all raise RuntimeErrors; files, stores and networks do not."""
+    return isinstance(error, RuntimeError) and not _lacks_host_memory(error)
+
+
+def is_allocator_failure(error: BaseException) -> bool:
+    """Whether CUDA's allocator has failed as it does on a driver without expandable segments."""
+    return isinstance(error, RuntimeError) and bool(_ALLOCATOR.search(str(error)))
