@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from rich.text import Text
 from ..configs import UserError, load_recipe
 from ..demo import subject
 from .running import run_recipe
+from .shell import quoted
 from .terminal import out, say, table
 
 _RECIPE = Path(subject.__file__).with_name("recipe.toml")
@@ -78,4 +78,4 @@ def run_demo(folder: Path, overrides: Sequence[str], answer: dict[str, Any], *, 
     ]
     out.print(table(("", "Orange star with a blue core", "Background as asked"), rows))
     say(f"\nAll the pictures: {answer['grid']}")
-    say(f"Now edit the recipe or a caption, and see what would run: safelight plan {shlex.quote(str(path))}")
+    say(f"Now edit the recipe or a caption, and see what would run: safelight plan {quoted(path)}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from ..configs.kohya import reading
 from ..configs.kohya.options import location
 from ..configs.kohya.translating import translate
 from ..configs.locations import is_hub_id, is_url
+from .shell import quoted
 from .starting import check_is_new, relative_to
 from .terminal import out, say, table
 
@@ -100,4 +100,4 @@ def import_kohya(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> 
         if entries:
             out.print(table((title, ""), entries.items()))
             say()
-    say(f"Wrote {recipe}. Next: safelight plan {shlex.quote(str(recipe))}")
+    say(f"Wrote {recipe}. Next: safelight plan {quoted(recipe)}")

@@ -312,11 +312,21 @@ def schema(
 
 
 def main() -> None:
+    import warnings
+
+    from ..flows._proxy import bypass_proxy_for_loopback
+
+    bypass_proxy_for_loopback()
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a console may lack a character
+            # Windows would write a pipe or a file in its ANSI code page. A console may lack a character.
+            encoding = "utf-8" if sys.platform == "win32" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     collector.set_threshold(100_000)  # a listing makes tuples by the million, and none is in a cycle
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a termination ends a command as Ctrl-C does
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.default_int_handler)
     try:
         app(prog_name="safelight")
     except SystemExit as ending:

@@ -17,6 +17,8 @@ from ..tasks.run import Run
 from .outcome import show_outcome
 from .terminal import Display
 
+_credentials = contextlib.ExitStack()  # those of the recipe that was opened last
+
 
 @contextlib.contextmanager
 def flow_session() -> Iterator[Any]:
@@ -33,13 +35,17 @@ def flow_session() -> Iterator[Any]:
 
 
 def opened_recipe(location: str, overrides: Sequence[str] | None) -> Recipe:
-    """For the commands that run no flow. Only a recipe that names a block makes them load Prefect."""
+    """For the commands that run no flow. Only a recipe that names a block makes them load Prefect.
+
+    The block's credentials stay in force until the next recipe is opened.
+    """
+    _credentials.close()
     recipe = load_recipe(location, overrides or ())
     if recipe.credentials:
         with flow_session():
-            from ..flows._credentials import apply_credentials
+            from ..flows._credentials import block_credentials
 
-            apply_credentials(recipe.credentials)
+            _credentials.enter_context(block_credentials(recipe.credentials))
     return recipe
 
 

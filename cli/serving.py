@@ -9,6 +9,7 @@ from ..configs import UserError, load_recipe
 from ..configs.locations import absolute
 from ..flows._server import prefect_api
 from ..tasks.run import Run
+from .shell import assignment
 from .terminal import say
 
 
@@ -26,5 +27,5 @@ def serve(location: str, overrides: Sequence[str], cron: str | None, timezone: s
         say(f"Serving finetune/{recipe.name}, which runs {when}, and stage/{recipe.name}. Ctrl-C stops.")
         if own_url:
             say(f"Prefect's UI: {own_url.removesuffix('/api')}")
-            say(f"For other commands: export PREFECT_API_URL={own_url}")
+            say(f"For other commands: {assignment('PREFECT_API_URL', own_url)}")
         serve_recipe(absolute(location), recipe.name, overrides, schedule)

@@ -14,6 +14,7 @@ from ..store.results import Store
 from ..store.sweeps import note_sweep
 from ..tasks.outcomes import Outcome, observer
 from ..tasks.scores import SCORES
+from .answers import message_of
 from .running import flow_session
 from .terminal import Display, err, out, say, table
 
@@ -64,16 +65,18 @@ def _variants(location: str, overrides: Sequence[str]) -> list[_Variant]:
 
 def _run(finetune: Callable[[Recipe], Outcome], variant: _Variant, names: Sequence[str]) -> dict[str, Any]:
     """A failure is part of the answer. `names` are those of all the sweep's variants."""
+    from ..flows._credentials import block_credentials  # it imports Prefect
+
     error = None
     with Display() as display:
         observer.set(display)
         try:
             finetune(variant.recipe)
         except Exception as raised:
-            say(error := str(raised), "red", err)
+            say(error := message_of(raised), "red", err)
         finally:
             # Only the run can make the store. A record that is lost only makes `gc` keep more.
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), block_credentials(variant.recipe.credentials):
                 if display.outcome and (store := Store(variant.recipe.store)).exists:
                     note_sweep(store, variant.origin, names)
     outcome = display.outcome or Outcome()
@@ -102,7 +105,9 @@ def _show(runs: Sequence[dict[str, Any]], score: str) -> None:
             " ".join(run["settings"]),
             f"{run['scores'][score]:.4g}" if score in run["scores"] else "",
             run["checkpoint"] or "",
-            run["error"].partition(". ")[0] if run["error"] else "/".join(run["folder"].split("/")[-3:]),
+            run["error"].partition(". ")[0]
+            if run["error"]
+            else "/".join(re.split(r"[/\\]", run["folder"])[-3:]),
         )
         for rank, run in enumerate(runs, 1)
     ]

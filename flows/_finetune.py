@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import Literal
 
 from prefect import flow, get_client
@@ -20,7 +20,7 @@ from ..tasks.pipeline import execute
 from ..tasks.run import Run
 from ..tasks.wrapper import as_task, shards_as_tasks
 from ._artifacts import UiObserver, create_artifacts
-from ._credentials import apply_credentials
+from ._credentials import block_credentials
 from ._server import is_temporary
 
 StageName = Literal["priors", "scan", "bucket", "latents", "text", "train", "evaluate", "export"]
@@ -41,14 +41,13 @@ def _wait_for_task_states(names: set[str]) -> None:
 
 def _run_name() -> str:
     recipe, now = flow_run.parameters["recipe"], datetime.now().astimezone()
-    name = recipe.name if isinstance(recipe, Recipe) else PurePosixPath(str(recipe).partition("?")[0]).stem
+    # A Windows path splits at both kinds of slash.
+    name = recipe.name if isinstance(recipe, Recipe) else PureWindowsPath(str(recipe).partition("?")[0]).stem
     chosen = flow_run.parameters.get("stage") or flow_run.parameters.get("only")
     return re.sub(r"[^\w. -]+", "-", " ".join(filter(None, [name[:60], chosen, f"{now:%Y-%m-%d %H.%M}"])))
 
 
 def _run(recipe: Recipe, until: str | None, only: str | None, force: Sequence[str]) -> Outcome:
-    if recipe.credentials:
-        apply_credentials(recipe.credentials)
     run = Run(recipe, UiObserver(observer.get() or Observer()))
     if recipe.cluster.node:
         return join(run)
@@ -86,7 +85,9 @@ def finetune(
         set: Overrides of the recipe, such as train.steps=500.
     """
     forced = [force] if isinstance(force, str) else force or ()
-    return _run(load_recipe(recipe, set or ()), until, only, forced)
+    loaded = load_recipe(recipe, set or ())
+    with block_credentials(loaded.credentials):
+        return _run(loaded, until, only, forced)
 
 
 @flow(name="stage", flow_run_name=_run_name, validate_parameters=False, persist_result=False)
@@ -101,4 +102,6 @@ def stage(
         force: Run it afresh, even if it is cached.
         set: Overrides of the recipe, such as train.steps=500.
     """
-    return _run(load_recipe(recipe, set or ()), None, stage, [stage] if force else [])
+    loaded = load_recipe(recipe, set or ())
+    with block_credentials(loaded.credentials):
+        return _run(loaded, None, stage, [stage] if force else [])

@@ -21,6 +21,8 @@ from typing import IO
 
 from ..configs.errors import SafelightError, UserError
 from ..tasks.child import end_process, start_python, tail
+from ..trainer.pipes import take_pipes
+from ._proxy import bypass_proxy_for_loopback
 
 _PRIVATE = {
     "DO_NOT_TRACK": "1",
@@ -46,6 +48,7 @@ def prefect_api(ui_port: int = 0) -> Iterator[str | None]:
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
     settings = get_current_settings()
+    bypass_proxy_for_loopback(settings.api.url)
     if settings.api.url:
         _check_reachable(settings.api.url)
         yield None
@@ -124,11 +127,10 @@ def _port(process: subprocess.Popen[bytes], log: IO[bytes]) -> int:
 
 def _serve(ui_port: int) -> None:
     """Prints its port once it is ready, and ends when standard input closes."""
-    ready = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    parent, ready = take_pipes()
 
     def end_with_parent() -> None:
-        sys.stdin.read()
+        parent.read()
         os._exit(0)  # its database has committed all that it has acknowledged
 
     threading.Thread(target=end_with_parent, daemon=True).start()
