@@ -27,11 +27,17 @@ lint: $(VENV)/installed-dev
 	cd $(VENV)/typing && ../bin/mypy --config-file "$(CURDIR)/pyproject.toml" \
 		$(addprefix -p safelight.,cli configs data demo flows store tasks trainer)
 
-$(BIN)/python:
+# Not bin/python, which a failed attempt leaves behind: `venv` writes this file last.
+$(BIN)/activate:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Safelight needs Python 3.11 or later: make PYTHON=python3.11")'
+	@rm -f $(BIN)/python $(BIN)/python3
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+# An environment that uv has made may have none.
+$(BIN)/pip: | $(BIN)/activate
+	@$(BIN)/python -m ensurepip --default-pip >/dev/null
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV); torch is a large download."
 	$(PIP) --editable .
 	touch $@
