@@ -6,9 +6,9 @@ import base64
 import contextlib
 import functools
 import io
-import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -16,8 +16,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 VERSION = 1  # of the decoding rules; raise it when they give other pixels
 SUFFIXES = frozenset("jpg jpeg jpe jfif png apng webp avif heic heif tif tiff bmp gif jxl".split())
 
-Image.MAX_IMAGE_PIXELS = None  # `probe` applies the recipe's limit instead
-warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
+_is_decoding = ContextVar("is_decoding", default=False)
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -73,17 +72,41 @@ def formats() -> tuple[str, ...]:
     )
 
 
+@functools.cache
+def _make_pixel_limit_local() -> None:
+    """Pillow has one limit for all threads, and none for a call. So its check skips our decoding."""
+    check = Image._decompression_bomb_check
+
+    def unless_decoding(*arguments: Any, **options: Any) -> None:
+        if not _is_decoding.get():
+            check(*arguments, **options)
+
+    Image._decompression_bomb_check = unless_decoding
+
+
+@contextlib.contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """On this thread alone. `probe` applies the recipe's limit instead."""
+    _make_pixel_limit_local()
+    token = _is_decoding.set(True)
+    try:
+        yield
+    finally:
+        _is_decoding.reset(token)
+
+
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(data), formats=formats())
+        with _without_pillows_limit():
+            yield Image.open(io.BytesIO(data), formats=formats())
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:11] in (b"hei", b"hev", b"mif") and "HEIF" not in formats():
             raise BadImage("is HEIC, which needs: pip install 'safelight[heic]'") from None
         if not data:
             raise BadImage("is empty") from None
         raise BadImage("is not an image of a known format; save it as PNG or JPEG") from None
-    except (BadImage, MemoryError):
+    except (BadImage, MemoryError, Warning):  # the process's faults must not be remembered as the file's
         raise
     except Exception as error:  # decoders raise many kinds on damaged files
         raise BadImage(f"cannot be decoded ({str(error).strip()}); replace or remove it") from None
@@ -206,7 +229,8 @@ def cover(size: tuple[int, int], width: int, height: int) -> Geometry:
 def cropped(image: Image.Image, geometry: Geometry, interpolation: str, flip: bool = False) -> np.ndarray:
     resized = image.resize(geometry[:2], _FILTERS[interpolation])
     left, top = geometry.left, geometry.top
-    pixels = np.asarray(resized.crop((left, top, left + geometry.width, top + geometry.height)))
+    with _without_pillows_limit():
+        pixels = np.asarray(resized.crop((left, top, left + geometry.width, top + geometry.height)))
     return np.array(pixels[:, ::-1] if flip else pixels)
 
 

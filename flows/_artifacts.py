@@ -11,11 +11,10 @@ from typing import cast
 from uuid import UUID
 
 import numpy as np
-from PIL import Image
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 
-from ..data.images import thumbnail_url
+from ..data.images import decode_picture, thumbnail_url
 from ..tasks import charts
 from ..tasks.card import code
 from ..tasks.outcomes import Observer, Outcome, StageReport
@@ -114,9 +113,9 @@ def _result(run: Run) -> str:
         f"![Training loss]({thumbnail_url(curve, 600)})",
     ]
     if "grid.png" in (evaluation := run.result("evaluate")).files:
-        with run.store.local_file(evaluation, "grid.png") as path, Image.open(path) as grid:
-            # No larger, as all of it goes in the database.
-            parts.append(f"![Samples]({thumbnail_url(np.asarray(grid), 1100)})")
+        grid = decode_picture(run.store.read(evaluation, "grid.png"), "#ffffff")
+        # No larger, as all of it goes in the database.
+        parts.append(f"![Samples]({thumbnail_url(np.asarray(grid), 1100)})")
     return "\n\n".join(parts)
 
 

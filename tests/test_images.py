@@ -3,8 +3,11 @@
 import io
 import os
 import struct
+import subprocess
+import sys
 import unicodedata
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
@@ -257,3 +260,28 @@ def test_alpha_as_a_loss_mask(project):
     image.save(project.data / "a.png")
     project.run("text", dataset={"mask": "alpha"})
     assert project.batches(1)[0]["mask"][0, 0, 0].tolist() == [0, 0, 0, 0.5, 1, 1, 1, 1]
+
+
+def test_an_import_leaves_pillows_limit_and_warnings_alone():
+    script = (
+        "import warnings; from PIL import Image; limit = Image.MAX_IMAGE_PIXELS;"
+        "import safelight.tasks.pipeline;"
+        "print(Image.MAX_IMAGE_PIXELS == limit, 'PIL' in str(warnings.filters))"
+    )
+    assert subprocess.check_output([sys.executable, "-P", "-c", script]).split() == [b"True", b"False"]
+
+
+@pytest.mark.parametrize("form", ["PNG", "TIFF", "WEBP", "GIF"])
+def test_the_recipes_limit_replaces_pillows_only_for_our_own_decoding(form, monkeypatch):
+    buffer = io.BytesIO()
+    picture(0).save(buffer, form)
+    data = buffer.getvalue()
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert images.probe(data, 64 * 64)[:2] == (64, 64)
+    assert images.fitted(np.asarray(images.decode_picture(data, "#ffffff")), (32, 32)).shape == (32, 32, 3)
+    with pytest.raises(images.BadImage, match=r"scan\.max_pixels"):
+        images.probe(data, 64 * 64 - 1)
+    with images._opened(data), ThreadPoolExecutor(1) as users_thread:
+        assert isinstance(users_thread.submit(Image.open, buffer).exception(), Image.DecompressionBombError)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(buffer)
