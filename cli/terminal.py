@@ -64,7 +64,7 @@ class Display(Observer):
             *columns, status, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False
         )
         self._bar: TaskID | None = None
-        self._start: tuple[float, int] | None = None
+        self._start: tuple[float, int, str] | None = None
         self._logged = 0.0
 
     def __enter__(self) -> Display:
@@ -86,16 +86,28 @@ class Display(Observer):
         self._start, self._logged = None, time.monotonic()
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        now, parts = time.monotonic(), [f"{done:,}/{total:,}"]
-        if self._start is None or done < self._start[1]:
-            self._start = now, done
-        if done > self._start[1] and now > self._start[0]:
-            rate = (done - self._start[1]) / (now - self._start[0])
-            parts += [
-                f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:.1f} s each",
-                f"{time_text((total - done) / rate)} left",
-            ]
-        status = "  ".join(filter(None, [*parts, detail]))
+        parts = [f"{done:,}/{total:,}"]
+        if rate := self._rate("", done):
+            pace = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:.1f} s each"
+            parts += [pace, f"{time_text((total - done) / rate)} left"]
+        self._show(stage, done, total, [*parts, detail])
+
+    def downloading(self, stage: str, name: str, done: int, total: int) -> None:
+        parts = [f"{size_text(done)} of {size_text(total)}"]
+        if rate := self._rate(name, done):
+            parts += [f"{size_text(rate)}/s", f"{time_text((total - done) / rate)} left"]
+        self._show(stage, done, total, [*parts, plain(name.partition("/")[0]).plain])
+
+    def _rate(self, counted: str, done: int) -> float | None:
+        """Per second, since the count of this thing began."""
+        now = time.monotonic()
+        if self._start is None or counted != self._start[2] or done < self._start[1]:
+            self._start = now, done, counted
+        began, first, _ = self._start
+        return (done - first) / (now - began) if now > began else None
+
+    def _show(self, stage: str, done: int, total: int, parts: Sequence[str]) -> None:
+        now, status = time.monotonic(), "  ".join(filter(None, parts))
         if self._bar is not None:
             self._bars.update(self._bar, completed=done, total=total, status=status)
         if not err.is_terminal and now - self._logged > _LOG_SECONDS:
@@ -104,6 +116,9 @@ class Display(Observer):
 
     def note(self, stage: str, message: str) -> None:
         say(f"{stage}: {message}", "yellow", err)
+
+    def alert(self, stage: str, message: str) -> None:
+        say(f"\nWARNING: {message}\n", "bold red", err)
 
     def finished(self, report: StageReport) -> None:
         if report.state == "ran":

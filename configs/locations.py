@@ -63,7 +63,9 @@ def _names_a_model(source: str, base: str) -> bool:
     if source.startswith("miniature:"):
         return True
     on_disk = not is_url(base) and os.path.exists(os.path.join(base, source))
-    return is_hub_id(source) and not on_disk and not source.endswith((".safetensors", *PICKLES))
+    return (
+        is_hub_id(source) and not on_disk and not source.endswith((".safetensors", ".sft", ".gguf", *PICKLES))
+    )
 
 
 def anchored(recipe: Recipe, base: str) -> Recipe:
@@ -82,6 +84,8 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
     for name, source in settings["model"].items():
         if name in ("source", "vae", "configs") and not _names_a_model(source, base):
             anchor(settings["model"], "model.", name)
+    if files := recipe.model.text_encoders:
+        settings["model"]["text_encoders"] = [absolute(file, base, "model.text_encoders") for file in files]
     for index, dataset in enumerate(settings["datasets"]):
         mask = () if dataset.get("mask") == ALPHA else ("mask",)
         anchor(dataset, f"datasets.{index}.", "path", "images", "control", *mask)

@@ -20,11 +20,13 @@ class Model(Section):
     """The base model."""
 
     source: Location
-    """A hub id, a diffusers folder, one `.safetensors` file, or `miniature:` `sdxl`, `sd15` or `flux`."""
+    """A hub id, a diffusers folder, a `.safetensors` checkpoint or denoiser, or `miniature:NAME`."""
+    text_encoders: tuple[Location, ...] = ()
+    """`.safetensors` files, in any order. Needed if `source` has none; otherwise they replace its own."""
     vae: Location | None = None
-    """A replacement VAE: a hub id, a folder or a `.safetensors` file."""
+    """A hub id, a folder or a `.safetensors` file. Needed if `source` has no VAE; otherwise a replacement."""
     configs: Location | None = None
-    """For a single file: a diffusers folder of configs and tokenizers. Default: fetched from the hub."""
+    """For a single file: a diffusers folder of configs and tokenizers. Default: from ungated hub models."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     variant: str | None = None

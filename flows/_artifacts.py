@@ -61,6 +61,19 @@ class UiObserver(Observer):
 
     def note(self, stage: str, message: str) -> None:
         self._inner.note(stage, message)
+        self._warn(stage, message)
+
+    def alert(self, stage: str, message: str) -> None:
+        self._inner.alert(stage, message)
+        self._warn(stage, message)
+
+    def downloading(self, stage: str, name: str, done: int, total: int) -> None:
+        self._inner.downloading(stage, name, done, total)
+        if time.monotonic() - self._logged > _LOG_SECONDS or done == total:
+            self._logged = time.monotonic()
+            get_run_logger().info("%s: %d of %d MB of %s", stage, done / 1e6, total / 1e6, name)
+
+    def _warn(self, stage: str, message: str) -> None:
         with contextlib.suppress(Exception):  # from another thread there is no run to log to
             get_run_logger().warning("%s: %s", stage, message)
 

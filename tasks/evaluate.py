@@ -40,7 +40,7 @@ class EvaluateStage(Stage):
                 location if wanted else "",
                 f"evaluate.{role}_model",
                 self.store.digests,
-                fetch=not self.run.planning,
+                None if self.run.planning else self.run,
             )
             for role, location in (("subject", settings.subject_model), ("prompt", settings.prompt_model))
         }

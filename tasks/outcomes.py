@@ -73,6 +73,13 @@ class Observer:
 
     def note(self, stage: str, message: str) -> None: ...
 
+    def alert(self, stage: str, message: str) -> None:
+        """A note that the user must not miss."""
+        self.note(stage, message)
+
+    def downloading(self, stage: str, name: str, done: int, total: int) -> None:
+        """`done` and `total` are bytes of the file `name`."""
+
     def finished(self, report: StageReport) -> None: ...
 
 

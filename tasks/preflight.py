@@ -10,7 +10,8 @@ from ..configs.errors import UserError
 from ..configs.locations import contains, is_url
 from ..configs.method import export_path
 from ..configs.recipe import Recipe
-from ..data.models.weights import on_this_machine, read_header
+from ..data.models.headers import read_header
+from ..data.models.weights import on_this_machine
 from ..store.folder import Folder
 
 
@@ -51,6 +52,7 @@ def _check_inputs_survive(recipe: Recipe) -> None:
     inputs = [
         ("model.source", recipe.model.source),
         ("model.vae", recipe.model.vae),
+        *(("model.text_encoders", file) for file in recipe.model.text_encoders),
         ("method.init", recipe.method.init),
         *(("method.tokens.file", token.file) for token in recipe.method.tokens),
     ]

@@ -60,10 +60,13 @@ class Run:
         for source in sources_of(self.recipe, self.class_images):
             source.check()
 
-    def note(self, message: str) -> None:
+    def note(self, message: str, *, loud: bool = False) -> None:
         if (line := f"{self.stage}: {message}") not in self.outcome.notes:
             self.outcome.notes.append(line)
-            self.observer.note(self.stage, message)
+            (self.observer.alert if loud else self.observer.note)(self.stage, message)
+
+    def downloading(self, name: str, done: int, total: int) -> None:
+        self.observer.downloading(self.stage, name, done, total)
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
         self.observer.progress(self.stage, done, total, detail)
@@ -75,11 +78,12 @@ class Run:
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
-        """Of the model's components. Hub weights are fetched here, after the data has passed its checks."""
+        """Of the model's components. Hub weights are fetched here, once the data and machine have passed."""
         if not self.model.is_fetched:
             if self.planning:
                 raise Undecided("the model has yet to be downloaded")
-            self.model = find_model(self.recipe.model, self.note)
+            self.check_machine()
+            self.model = find_model(self.recipe.model, self)
         return {
             name: component_digest(part, self.store.digests) for name, part in self.model.components.items()
         }
@@ -160,15 +164,22 @@ class Run:
             self.progress(*message["progress"])
         elif "note" in message:
             self.note(message["note"])
+        elif "alert" in message:
+            self.note(message["alert"], loud=True)
         elif "graphs" in message:
             self.has_used_graphs = True
+
+    def check_machine(self) -> None:
+        """Once in a run, before any weights are downloaded or loaded."""
+        if not self._checked and (self.will_train or not self.recipe.cluster.ray):  # Ray encodes elsewhere
+            job = Job(recipe=self.recipe, model=self.model, digests={})
+            self.child.call("readiness.check", job, {"will_train": self.will_train}, self._hear)
+            self._checked = True
 
     def _ready_job(self) -> Job:
         job = self.job()
         self.store.digests.save()
-        if self.will_train and not self._checked:
-            self.child.call("readiness.check", job, {}, self._hear)
-            self._checked = True
+        self.check_machine()
         return job
 
     def in_child(self, function: str, **arguments: Any) -> Any:

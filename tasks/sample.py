@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -22,6 +22,16 @@ from ..trainer.pictures import Picture
 from .child import Child
 from .outcomes import Observer
 from .prompts import read_control
+
+
+class _Downloads(NamedTuple):
+    observer: Observer
+
+    def note(self, message: str) -> None:
+        self.observer.note("sample", message)
+
+    def downloading(self, name: str, done: int, total: int) -> None:
+        self.observer.downloading("sample", name, done, total)
 
 
 def draw_sample(
@@ -64,7 +74,7 @@ def draw_sample(
         given, drawn = Path(scratch, "control.png"), Path(scratch, "picture.png")
         if control:
             Image.fromarray(read_control(absolute(control), (width, height), recipe, "--control")).save(given)
-        model = find_model(recipe.model, lambda text: observer.note("sample", text))
+        model = find_model(recipe.model, _Downloads(observer))
         job = Job(recipe=recipe, model=model, digests={})
         arguments = {
             "paths": paths,

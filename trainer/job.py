@@ -55,6 +55,10 @@ class Workspace:
     def note(self, message: str) -> None:
         self.send({"note": message})
 
+    def alert(self, message: str) -> None:
+        """A note that the user must not miss."""
+        self.send({"alert": message})
+
     def progress(self, done: int, total: int, detail: str = "") -> None:
         self.send({"progress": [done, total, detail]})
 

@@ -9,19 +9,29 @@ import torch
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
-from ..data.models.description import BaseModelInfo
 from ..data.models.weights import parameter_count
 from .board import writer_class
+from .devices import gpu_problem
+from .families import family_of
+from .families.base import Family
+from .families.components import ComponentReader, empty_network
 from .job import Workspace
 from .optimizers import STATE_BYTES, optimizer_class
 from .runtime import GIB, Runtime
 
 
-def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int:
+def _parameters(family: Family, name: str) -> int:
+    component = family.model.components[name]
+    if component.files:
+        return parameter_count(component)
+    return sum(p.numel() for p in empty_network(family.classes[name], name, component).parameters())
+
+
+def _weight_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
     """The weights, and for a full fine-tune their gradients, optimizer state and average."""
-    count = parameter_count(model.components[model.family.denoiser])
-    encoders = [] if recipe.caches_text else model.family.encoders
-    text = sum(parameter_count(model.components[name]) for name in encoders)
+    count = _parameters(family, family.denoiser)
+    encoders = [] if recipe.caches_text else family.encoders
+    text = sum(_parameters(family, name) for name in encoders)
     if not recipe.method.trains_base:
         return count * (1 if recipe.train.float8 else runtime.dtype.itemsize) + text * runtime.dtype.itemsize
     trained = count + text * recipe.method.text_encoders
@@ -29,10 +39,10 @@ def _weight_bytes(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> int
     return 4 * (count + text) + trained * for_each_trained
 
 
-def _refuse_what_cannot_fit(recipe: Recipe, model: BaseModelInfo, runtime: Runtime) -> None:
+def _refuse_what_cannot_fit(recipe: Recipe, family: Family, runtime: Runtime) -> None:
     """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
     megapixels = math.prod(recipe.buckets.size) / 1024**2
-    needed = _weight_bytes(recipe, model, runtime) + (0.5 + 1.5 * megapixels) * GIB
+    needed = _weight_bytes(recipe, family, runtime) + (0.5 + 1.5 * megapixels) * GIB
     if runtime.memory and needed > runtime.memory:
         advice = "Lower buckets.resolution, set a half train.precision, or use a smaller model."
         if recipe.method.trains_base:
@@ -46,8 +56,14 @@ def _refuse_what_cannot_fit(recipe: Recipe, model: BaseModelInfo, runtime: Runti
         )
 
 
-def check(workspace: Workspace) -> None:
-    recipe, runtime = workspace.recipe, Runtime.of(workspace.recipe)
+def _check_single_files(family: Family) -> None:
+    """Their configs are borrowed, and the denoiser would not be loaded until the caches are filled."""
+    for name, component in family.model.components.items():
+        if component.prefix is not None:
+            ComponentReader(empty_network(family.classes[name], name, component), name, component)
+
+
+def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
     if recipe.train.float8 and runtime.device.type == "mps":
@@ -58,12 +74,28 @@ def check(workspace: Workspace) -> None:
     optimizer_class(recipe.train.optimizer)
     if recipe.train.tensorboard:
         writer_class()
-    _refuse_what_cannot_fit(recipe, workspace.model, runtime)
-    if runtime.device.type == "cpu" and recipe.train.device == "auto" and not workspace.model.is_toy:
-        workspace.note("torch finds no GPU, so this runs on the CPU, where a full-size model takes days.")
+    if runtime.memory:
+        _refuse_what_cannot_fit(recipe, family, runtime)
+
+
+def check(workspace: Workspace, will_train: bool) -> None:
+    """The model's weights may still be on the hub."""
+    recipe, model, runtime = workspace.recipe, workspace.model, Runtime.of(workspace.recipe)
+    if runtime.device.type == "cpu" and recipe.train.device == "auto":
+        slow = "" if model.is_toy else ", where a full-size model takes days"
+        if problem := gpu_problem():
+            workspace.alert(f"This runs on the CPU{slow}. {problem}")
+        elif slow:
+            workspace.alert(f"torch finds no GPU, so this runs on the CPU{slow}.")
+    family = family_of(model, recipe, torch.device("cpu"))
+    _check_single_files(family)
+    if will_train:
+        _check_training(recipe, family, runtime)
+        if warning := model.distillation_warning:
+            workspace.alert(warning)
 
 
 def describe_device(workspace: Workspace) -> dict[str, Any]:
-    runtime = Runtime.of(workspace.recipe)
+    runtime, problem = Runtime.of(workspace.recipe), gpu_problem()
     name = torch.cuda.get_device_name() if runtime.device.type == "cuda" else runtime.device.type.upper()
-    return {"name": name, "gib": runtime.memory and runtime.memory / GIB}
+    return {"name": name, "gib": runtime.memory and runtime.memory / GIB, "problem": problem and str(problem)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import gc
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
+from . import devices
 
 GIB = 2**30
 _CONTEXT = 0.8 * GIB  # an allowance for what the driver, its libraries and graphs hold outside torch's count
@@ -45,7 +45,7 @@ class Runtime:
     def of(cls, recipe: Recipe) -> Runtime:
         # Asked only as needed, so that a run on the CPU never touches the driver.
         available = {
-            "cuda": torch.cuda.is_available,
+            "cuda": devices.cuda_works,
             "mps": torch.backends.mps.is_available,
             "cpu": lambda: True,
         }
@@ -53,12 +53,11 @@ class Runtime:
         if name == "auto":
             name = next(name for name, found in available.items() if found())
         elif not available[name]():
-            raise UserError(
-                f'train.device: torch finds no {name} device here. Use "auto", or check the driver.'
-            )
+            fix = (name == "cuda" and devices.gpu_problem()) or 'Use "auto", or run `safelight doctor`.'
+            raise UserError(f"train.device: torch finds no {name} device here. {fix}")
         device, fast = torch.device(name), torch.float32
         if name == "cuda":
-            device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            device = devices.local_gpu()
             torch.cuda.set_device(device)
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
             fast = torch.bfloat16 if has_bfloat16 else torch.float16

@@ -9,8 +9,9 @@ from ...configs.errors import UserError
 from ...configs.method import KINDS, Token
 from ...configs.recipe import Recipe
 from .description import BaseModelInfo
+from .headers import read_header
 from .tokens import CHUNK
-from .weights import on_this_machine, read_header
+from .weights import on_this_machine
 
 
 def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,9 @@ from ...configs.errors import UserError
 class Family:
     title: str
     prefixes: dict[str, str]
-    """Each component, and what its tensors' names start with in a single file; empty if it has no such."""
+    """Each component, and what its tensors' names start with in a file that holds them all."""
     configs: str
-    """The hub repository that a single file's configs and tokenizers come from."""
+    """The hub repository that a single file's configs and tokenizers come from; empty if built in."""
     guidance: float
     pipeline: str = "StableDiffusionPipeline"
     """Its class in diffusers."""
@@ -37,6 +38,7 @@ class Family:
         return [name for name in self.prefixes if name.startswith("text_encoder")]
 
 
+_DISTILLED = re.compile(r"turbo|lightning|schnell|hyper(?!.?real)|lcm|dmd2?", re.IGNORECASE)
 _COMMON = {"unet": "model.diffusion_model.", "vae": "first_stage_model."}
 
 FAMILIES = {
@@ -67,8 +69,13 @@ FAMILIES = {
     ),
     "flux": Family(
         "FLUX",
-        dict.fromkeys(["transformer", "vae", "text_encoder", "text_encoder_2"], ""),
-        "black-forest-labs/FLUX.1-dev",
+        {
+            "transformer": "model.diffusion_model.",
+            "vae": "vae.",
+            "text_encoder": "text_encoders.clip_l.transformer.",
+            "text_encoder_2": "text_encoders.t5xxl.transformer.",
+        },
+        "",  # FLUX's own are gated
         guidance=3.5,
         pipeline="FluxPipeline",
         methods=("lora",),
@@ -81,9 +88,7 @@ FAMILIES = {
 
 
 def unsupported(setting: str, what: str) -> UserError:
-    return UserError(
-        f"{setting}: {what}. Use an SD1, SD2 or SDXL text-to-image model, or FLUX.1 in the diffusers layout."
-    )
+    return UserError(f"{setting}: {what}. Use an SD1, SD2, SDXL or FLUX.1 text-to-image model.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -97,12 +102,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 class Component(BaseModel, frozen=True):
     folder: str
-    """Where its config.json is."""
+    """Where its config.json is; empty if its config is built in."""
     config: dict[str, Any]
     files: tuple[str, ...]
     """Its weights; none if they are still on the hub."""
     prefix: str | None = None
-    """Set if the weights are part of a single file, under their original names."""
+    """What its tensors' names start with in a single file; None in a diffusers folder."""
+    is_scaled: bool = False
+    """Whether it has fp8 weights with scales."""
 
 
 class BaseModelInfo(BaseModel, frozen=True):
@@ -111,8 +118,10 @@ class BaseModelInfo(BaseModel, frozen=True):
     label: str
     family_name: str
     folder: str
-    """Holds model_index.json and the tokenizers."""
+    """Holds model_index.json; empty if the configs are built in."""
     components: dict[str, Component]
+    tokenizers: dict[str, str]
+    """The folder of each text encoder's tokenizer."""
     scheduler: dict[str, Any]
     """The noise schedule, with the prediction type settled."""
     zeroes_negative: bool
@@ -155,4 +164,20 @@ class BaseModelInfo(BaseModel, frozen=True):
         return int(size if isinstance(size, int) else size[0]) * self.downscale
 
     def tokenizer_folder(self, encoder: str) -> Path:
-        return Path(self.folder, encoder.replace("text_encoder", "tokenizer"))
+        return Path(self.tokenizers[encoder])
+
+    @property
+    def distillation_warning(self) -> str | None:
+        """No file marks a Turbo or Lightning model, so its name is all that there is to go by."""
+        if self.components[self.family.denoiser].config.get("time_cond_proj_dim"):
+            what = "is a latent consistency model"
+        elif self.family.has_t5 and not (self.takes_guidance or self.is_toy):
+            what = "has no guidance input, like FLUX.1 schnell, which is distilled"
+        elif match := _DISTILLED.search(self.label.rpartition("/")[2]):
+            what = f'has "{match[0]}" in its name, so it is probably distilled'
+        else:
+            return None
+        return (
+            f"{self.label} {what}. Training undoes a distillation, and pictures in few steps get worse. "
+            "Train on the model that it was made from, and load the result into this one."
+        )

@@ -8,7 +8,8 @@ from typing import Any
 from ...configs.errors import UserError
 from ...configs.recipe import Model
 from .description import unsupported
-from .weights import essentials, read_header
+from .headers import read_header
+from .weights import essentials
 
 _SCHEDULE = {
     "num_train_timesteps": 1000,

@@ -90,7 +90,7 @@ class Tokenizers:
             self._tokenizers = [_clip_tokenizer(folder) for folder in folders]
         except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise UserError(
-                f"{model.folder}: a tokenizer cannot be read ({error}). Download it again."
+                f"{folders[0].parent}: a tokenizer cannot be read ({error}). Download it again."
             ) from None
         self._pads = [
             t.token_to_id(_pad_token(f)) or 0 for t, f in zip(self._tokenizers, folders, strict=True)

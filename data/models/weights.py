@@ -1,15 +1,12 @@
-"""Safetensors files read as plain bytes: their headers, and the digest of a component's tensors."""
+"""A component's weight files: their local copies, their size, and the digest of their tensors."""
 
 from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ...configs.errors import UserError
 from ...configs.locations import PICKLES, is_url
@@ -18,58 +15,10 @@ from ...store.folder import Folder
 from ...store.keys import digest_chunks, key_of
 from ...store.nearby import cache_home
 from .description import Component
+from .headers import read_header
 
-_MAX_HEADER = 100 * 2**20
 # Config entries that say how a model was saved, not what it computes.
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "architectures")
-
-
-class Header(NamedTuple):
-    tensors: dict[str, dict[str, Any]]
-    metadata: dict[str, str]
-    body: int
-
-
-def pickle_refused(setting: str, path: str | Path) -> UserError:
-    return UserError(
-        f"{setting}: {path} is a pickle, which can run code when loaded. Use its .safetensors version."
-    )
-
-
-def read_header(path: str | Path, setting: str = "model") -> Header:
-    if str(path).lower().endswith(PICKLES):
-        raise pickle_refused(setting, path)
-    try:
-        with open(path, "rb") as file:
-            start = file.read(8)
-            length = int.from_bytes(start, "little")
-            if start == b"version ":
-                raise UserError(
-                    f"{setting}: {path} is a Git LFS pointer. Run `git lfs pull` to get the weights."
-                )
-            if length > _MAX_HEADER:
-                raise ValueError
-            tensors = json.loads(file.read(length))
-        metadata = tensors.pop("__metadata__", None) or {}
-        end = max(entry["data_offsets"][1] for entry in tensors.values())
-    except (FileNotFoundError, IsADirectoryError):
-        raise UserError(f"{setting}: there is no file {path}. Check the path.") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{setting}: {path} is not a safetensors file. Download it again.") from None
-    if os.path.getsize(path) < 8 + length + end:
-        raise UserError(f"{setting}: {path} is cut short. Download it again.")
-    return Header(tensors, metadata, 8 + length)
-
-
-def read_floats(path: str | Path, header: Header, name: str) -> np.ndarray:
-    entry = header.tensors[name]
-    dtype = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}[entry["dtype"]]
-    values = np.fromfile(
-        path, dtype, math.prod(entry["shape"]), offset=header.body + entry["data_offsets"][0]
-    )
-    if entry["dtype"] == "BF16":  # the upper half of a float32
-        values = (values.astype("<u4") << 16).view("<f4")
-    return values.astype(np.float32).reshape(entry["shape"])
 
 
 def parameter_count(component: Component) -> int:
@@ -101,7 +50,9 @@ def component_digest(component: Component, digests: Digests) -> str:
 
     stamp = " ".join(stamps) if all(stamps) else ""
     tensors = digests.remembered(f"tensors {prefix} {component.files}", stamp, hash_tensors)
-    return key_of({"tensors": tensors, "config": json.dumps(essentials(component.config), sort_keys=True)})
+    config = json.dumps(essentials(component.config), sort_keys=True)
+    # Release 0.1 ignored fp8 scales, so what it cached from such a file is wrong.
+    return key_of({"tensors": tensors, "config": config, **({"scaled": True} if component.is_scaled else {})})
 
 
 def on_this_machine(location: str, setting: str) -> Path:

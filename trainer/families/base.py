@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...configs.recipe import Recipe
 from ...data.models.description import BaseModelInfo
 from ..pictures import Picture
-from .components import load_component
+from .components import ComponentReader, empty_network
 from .layout import arrange
 
 Networks = dict[str, Any]
@@ -63,18 +63,23 @@ class Family(ABC):
 
     def _load(self, name: str, dtype: torch.dtype, joined: bool) -> nn.Module:
         float8 = self.recipe.train.float8 and name == self.denoiser
-        # What will be rearranged stays in its file until then: the whole of it may not fit on the card.
-        waits = (joined or float8) and self.device.type != "cpu"
         component = self.model.components[name]
-        network = load_component(self.classes[name], name, component, dtype, None if waits else self.device)
-        return self.placed(network, joined=joined, float8=float8)
+        network = empty_network(self.classes[name], name, component)
+        with ComponentReader(network, name, component) as reader:
+            self._arrange(network, joined, float8, lambda path: reader.load(path, dtype, torch.device("cpu")))
+            reader.load("", dtype, self.device)
+        return network.eval().to(self.device)
 
     def placed(self, network: nn.Module, *, joined: bool, float8: bool) -> nn.Module:
+        """Lay out a network that has its weights, as `load` would."""
+        self._arrange(network, joined, float8, lambda path: None)
+        return network.eval().to(self.device)
+
+    def _arrange(self, network: nn.Module, joined: bool, float8: bool, read: Callable[[str], None]) -> None:
         network.requires_grad_(False)
         if joined or float8:
             groups = (self.siblings, self.text_readers) if joined else ((), ())
-            arrange(network, self.device, *groups, float8=float8)
-        return network.eval().to(self.device)
+            arrange(network, self.device, *groups, float8=float8, read=read)
 
     def starting_noise(self, pictures: Sequence[Picture]) -> Tensor:
         """What a stock pipeline draws from a CPU generator with each picture's seed."""

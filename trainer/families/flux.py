@@ -14,28 +14,11 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from ...data.models.flux import DOUBLE_BLOCK, SINGLE_BLOCK
 from .. import objectives
 from ..pictures import Picture
 from .base import Batch, Family, KohyaPlace, Networks
 
-# kohya has the original code's layers, some of which are several of diffusers' in one.
-_DOUBLE = {
-    "img_attn_qkv": ("attn.to_q", "attn.to_k", "attn.to_v"),
-    "txt_attn_qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
-    "img_attn_proj": ("attn.to_out.0",),
-    "txt_attn_proj": ("attn.to_add_out",),
-    "img_mlp_0": ("ff.net.0.proj",),
-    "img_mlp_2": ("ff.net.2",),
-    "txt_mlp_0": ("ff_context.net.0.proj",),
-    "txt_mlp_2": ("ff_context.net.2",),
-    "img_mod_lin": ("norm1.linear",),
-    "txt_mod_lin": ("norm1_context.linear",),
-}
-_SINGLE = {
-    "linear1": ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
-    "linear2": ("proj_out",),
-    "modulation_lin": ("norm.linear",),
-}
 _TRAINING_GUIDANCE = 1.0
 
 
@@ -46,7 +29,7 @@ class Flux(Family):
         "text_encoder": transformers.CLIPTextModel,
         "text_encoder_2": transformers.T5EncoderModel,
     }
-    siblings = (_DOUBLE["img_attn_qkv"], _DOUBLE["txt_attn_qkv"])
+    siblings = (DOUBLE_BLOCK["img_attn.qkv"], DOUBLE_BLOCK["txt_attn.qkv"])
 
     @property
     def _width(self) -> int:
@@ -123,9 +106,10 @@ class Flux(Family):
 
     def kohya_place(self, component: str, path: str) -> KohyaPlace:
         single, block, layer = re.findall(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)[0]
-        name, members = next(item for item in (_SINGLE if single else _DOUBLE).items() if layer in item[1])
+        originals = SINGLE_BLOCK if single else DOUBLE_BLOCK
+        name, members = next(item for item in originals.items() if layer in item[1])
         widths = tuple(self._width * (4 if member == "proj_mlp" else 1) for member in members)
-        stem = f"lora_unet_{single or 'double_'}blocks_{block}_{name}"
+        stem = f"lora_unet_{single or 'double_'}blocks_{block}_{name}".replace(".", "_")
         return KohyaPlace(stem, members.index(layer), widths if len(members) > 1 else ())
 
     def metadata(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -72,9 +72,17 @@ def arrange(
     text_readers: tuple[str, ...],
     *,
     float8: bool,
+    read: Callable[[str], None],
 ) -> None:
-    """Move the layers that are joined or narrowed to the device. `Family` explains the two lists."""
+    """Move the linear layers to the device, joined or narrowed. `Family` explains the two lists.
+
+    `read` loads the weights of the layer at a path just before its turn, so the host never holds them all.
+    """
     linears = {path: layer for path, layer in network.named_modules() if isinstance(layer, nn.Linear)}
+
+    def taken(path: str) -> nn.Linear:
+        read(path)
+        return linears.pop(path)
 
     def placed(path: str, layer: nn.Linear) -> nn.Linear:
         # The few layers outside the blocks are small, and every value passes through them.
@@ -83,9 +91,9 @@ def arrange(
 
     joints = vars(network)["joints"] = []
     for paths, reads_text in list(_groups(linears, siblings, text_readers)):
-        whole = placed(paths[0], _joined([linears.pop(path) for path in paths]))
+        whole = placed(paths[0], _joined([taken(path) for path in paths]))
         joints.append(Joint(paths, whole, reads_text))
         for path, part in zip(paths, _split(whole, len(paths)), strict=True):
             network.set_submodule(path, part)
     for path in list(linears):
-        network.set_submodule(path, placed(path, linears.pop(path)))
+        network.set_submodule(path, placed(path, taken(path)))

@@ -27,7 +27,7 @@ _RESNET = {
     "conv_shortcut": "skip_connection",
 }
 _VAE_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
-_OPEN_CLIP = {
+OPEN_CLIP = {
     "embeddings.position_embedding.weight": "positional_embedding",
     "embeddings.token_embedding": "token_embedding",
     "final_layer_norm": "ln_final",
@@ -87,7 +87,7 @@ def open_clip_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     renamed = {}
     for original, tensor in tensors.items():
         name = original.removeprefix("text_model.")
-        for old, new in _OPEN_CLIP.items():
+        for old, new in OPEN_CLIP.items():
             name = name.replace(old, new)
         if name == "text_projection.weight":
             renamed["text_projection"] = tensor.T

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...configs.errors import UserError, some
-from ...data.models.weights import on_this_machine, read_header
+from ...data.models.headers import read_header
+from ...data.models.weights import on_this_machine
 from ...store.keys import seed_of
 from ..families.base import Family, KohyaPlace, Networks
 from .base import Part
