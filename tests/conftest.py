@@ -53,13 +53,33 @@ def served(prefect_server, monkeypatch):
     return prefect_server
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--rehearse-gpu", action="store_true", help="without CUDA, replay the GPU tests on the CPU"
+    )
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The device of a test marked `gpu`. In a rehearsal it is the CPU, with the stand-in for graphs."""
+    import standins
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    standins.record_with(monkeypatch)
+    return "cpu"
+
+
+def pytest_collection_modifyitems(config, items):
     gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
     if gpu_tests:
         import torch
 
         for item in gpu_tests:
-            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
+            is_rehearsed = config.getoption("--rehearse-gpu") and "gpu" in item.fixturenames
+            if not (torch.cuda.is_available() or is_rehearsed):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     # The long ones first, so that none is left to run alone at the end.
     items.sort(key=lambda item: (item.path.name != "test_learning.py", not item.get_closest_marker("slow")))
 

@@ -3,7 +3,7 @@
 import torch
 from replay import ReplayRecorder
 
-from safelight.trainer import learner
+from safelight.trainer import learner, syllabus
 
 TOKENS = [{"token": "<a>", "init": "star", "vectors": 2}]
 RECIPES = {
@@ -37,14 +37,25 @@ def vary(project, recipe):
     return project
 
 
-class Rerun:
-    """Like a graph, it sees nothing but the buffers that it was captured over."""
+def with_history(project, recipe, monkeypatch):
+    """Two cycles of accumulated steps, with shapes that the search at a phase's start does not reach."""
+    monkeypatch.setattr(syllabus, "_STEPS_SEARCHED_FOR_SHAPES", 0)
+    vary(project, recipe).set(train={"steps": 2, "cycles": 2, "accumulation": 2, "compile": False})
+    if project.settings.get("method", {}).get("text_encoders"):
+        project.set(train={"train_text_encoder_cycles": 1})
+    return project
 
-    def warm_up(self, work):
-        return work()
 
-    def capture(self, work):
-        return work
+def counting(events):
+    """A recorder that lists its captures and replays."""
+
+    class Counting(ReplayRecorder):
+        def capture(self, work):
+            events.append("capture")
+            replay = super().capture(work)
+            return lambda: (events.append("replay"), replay())
+
+    return Counting
 
 
 def record_with(monkeypatch, recorder=ReplayRecorder):

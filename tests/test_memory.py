@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 import torch
 from project import InProcess
-from standins import Rerun, out_of_memory, record_with, vary
+from replay import ReplayRecorder
+from standins import out_of_memory, record_with, vary
 
 from safelight.configs import UserError
 from safelight.configs.errors import SafelightError
 from safelight.store.packs import ItemCache, ItemReader
 from safelight.tasks.child import ChildFailed
 from safelight.trainer import readiness
+from safelight.trainer.executors import graph
 from safelight.trainer.families.float8 import Float8Linear
 from safelight.trainer.families.stable_diffusion import StableDiffusionXL
+from safelight.trainer.fusion.base import Copies
 from safelight.trainer.portions import Portions
 from safelight.trainer.runtime import GIB, Runtime
 
@@ -58,14 +61,54 @@ def test_what_fits_is_chosen_and_told_and_trains_the_same(filled, card, room, ch
     assert filled.metrics("gradient_norm") == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.fixture
+def plain_pass_needs_more(card, monkeypatch):
+    """A GPU with room for four images fused, and for so many in the plain pass, as `card` counts them."""
+    predict = StableDiffusionXL.predict
+
+    def install(*room):
+        def crowded(self, networks, noisy, *arguments):
+            is_plain = torch.is_grad_enabled() and not networks["unet"]._forward_pre_hooks
+            if is_plain and len(noisy) > room[networks["unet"].is_gradient_checkpointing]:
+                raise out_of_memory()
+            return predict(self, networks, noisy, *arguments)
+
+        card(4, 4)
+        monkeypatch.setattr(StableDiffusionXL, "predict", crowded)
+
+    return install
+
+
+@pytest.mark.parametrize("room", [(0, 4), (0, 1)])
+def test_the_memory_plan_is_that_of_the_fused_pass(filled, plain_pass_needs_more, room):
+    plain_pass_needs_more(*room)
+    assert filled.run("train", train={"batch_size": 4})["train"].details["ways"] == ["fused layers"]
+
+
+def test_a_fusion_that_fails_leaves_the_plan_to_the_plain_pass(filled, plain_pass_needs_more, monkeypatch):
+    plain_pass_needs_more(0, 4)
+    monkeypatch.setattr(Copies, "_scaled", lambda self, tensor: 1.1 * tensor)
+    assert filled.run("train", train={"batch_size": 4})["train"].details["ways"] == ["gradient checkpointing"]
+
+
+def test_graphs_get_a_plan_that_leaves_room_for_the_drivers_share_of_them(filled, card, monkeypatch):
+    filled.add_image("wide.png", 9, "a star", (120, 40))
+    card(4, 4)
+    record_with(monkeypatch)
+    spare = iter([graph.GRAPH_BYTES - 1, graph.GRAPH_BYTES])  # for the second of two graphs
+    monkeypatch.setattr(graph, "spare_vram", lambda device: next(spare))
+    ways = filled.run("train", train={"steps": 5, "compile": False})["train"].details["ways"]
+    assert ways == ["CUDA graphs", "fused layers", "gradient checkpointing"]
+
+
 def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled, card, monkeypatch):
     failures = [out_of_memory()]
 
-    class Tight(Rerun):
+    class Tight(ReplayRecorder):
         def capture(self, work):
             if failures:
                 raise failures.pop()
-            return work
+            return super().capture(work)
 
     card(4, 4)
     record_with(monkeypatch, Tight)
@@ -78,11 +121,11 @@ def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled
 
 
 def test_compiled_blocks_are_checked_again_at_a_smaller_fit(filled, card, monkeypatch):
-    class Tight(Rerun):
+    class Tight(ReplayRecorder):
         def capture(self, work):
             if next(attempts) == 0:
                 raise out_of_memory()
-            return work
+            return super().capture(work)
 
     def wrong_for_two(forward, **_):
         return lambda hidden, **named: forward(hidden, **named) * (2 if len(hidden) == 2 else 1)

@@ -1,6 +1,8 @@
 """Fused layers and compiled blocks give the gradients of the plain PEFT path, or are not used."""
 
 import functools
+import math
+import re
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from project import same
 from standins import RECIPES, record_with, vary
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from safelight.trainer.executors import compiling, graph
+from safelight.trainer.executors import compiling, graph, rounding
+from safelight.trainer.families.stable_diffusion import StableDiffusionXL
 from safelight.trainer.fusion import base
 from safelight.trainer.timeline import phases
 
@@ -68,6 +71,79 @@ def test_a_fusion_that_is_wrong_is_left_out(filled, monkeypatch):
     stages = filled.run("train", force=["train"])
     assert "without fused layers, which is slower (the " in stages.notes
     assert same(expected, filled.weights())
+
+
+def checks(project, **train):
+    project.run("text", train=train)
+    learner, syllabus = project.learner()
+    learner.enter(phases(project.last.recipe, 2)[0], functools.partial(syllabus.shapes, range(1, 2)), 1)
+    return learner.executor.checks
+
+
+def percentages(check):
+    """The difference, its limit, and the noise."""
+    return [float(number) for number in re.findall(r"([\d.e-]+)%", check.detail)]
+
+
+def test_each_fast_path_that_was_tried_has_one_check(filled, monkeypatch):
+    record_with(monkeypatch)
+    monkeypatch.setattr(
+        torch, "compile", lambda forward, **_: lambda *given, **named: 2 * forward(*given, **named)
+    )
+    found = checks(filled, compile=True)
+    expected = [("fused layers", True), ("compiled blocks", False), ("CUDA graphs", True)]
+    assert [(check.name, check.ok) for check in found] == expected
+    assert [error <= limit for error, limit, _ in map(percentages, found)] == [True, False, True]
+    assert checks(filled, executor="eager") == []
+
+
+def test_a_right_fusion_of_a_model_that_rounds_badly_passes(filled, monkeypatch):
+    predict = StableDiffusionXL.predict
+
+    def sensitive(self, *arguments):  # the ripple magnifies the prediction's rounding
+        predicted = predict(self, *arguments).float()
+        return predicted + (128 * predicted).sin() / 128
+
+    (usual,) = checks(filled, precision="float16")
+    monkeypatch.setattr(StableDiffusionXL, "predict", sensitive)
+    (check,) = checks(filled, precision="float16")
+    assert check.ok
+    assert percentages(check)[0] > 3 * percentages(usual)[1]  # far past the limit that suits the usual model
+
+
+@pytest.mark.parametrize(("precision", "fault"), [("bfloat16", 1.12), ("float16", 1.02), ("float32", 1.005)])
+def test_a_fusion_that_is_wrong_by_little_more_than_rounding_fails(filled, monkeypatch, precision, fault):
+    (right,) = checks(filled, precision=precision)
+    hand_back = base.Copies.hand_back
+
+    def too_much(self):
+        for part in self.parts:
+            part.grad = part.grad * fault
+        hand_back(self)
+
+    monkeypatch.setattr(base.Copies, "hand_back", too_much)
+    (wrong,) = checks(filled, precision=precision)
+    assert (right.ok, wrong.ok) == (True, False)
+    assert percentages(wrong)[0] == pytest.approx(100 * (fault - 1), rel=0.2)
+
+
+def test_the_limit_is_three_times_the_noise_between_a_floor_and_a_ceiling():
+    noises = (0, 0.02, 0.5, math.inf)
+    assert [rounding.limit_for(noise, 2**-7) for noise in noises] == pytest.approx([2**-6, 0.06, 0.25, 2**-6])
+    assert rounding.limit_for(0, 2**-23) == 0.001
+
+
+def test_a_nudge_is_one_rounding_step_and_is_taken_back():
+    values = torch.tensor([1.0, 1 + 2**-7, -4.0])
+    weight, batch = (
+        torch.nn.Parameter(values.clone()),
+        {"latents": values.clone(), "level": values, "ids": values},
+    )
+    with rounding.nudged(batch, [weight], 2**-7) as moved:
+        assert moved["latents"].tolist() == weight.tolist() == [1 + 2**-7, 1.0, -4 - 2**-5]
+        assert moved["level"].equal(values)
+    assert weight.equal(values)
+    assert batch["latents"].equal(values)
 
 
 def test_checkpoints_go_between_fused_and_plain_runs_and_export_alike(filled):

@@ -17,7 +17,8 @@ from ..store.keys import seed_of
 from .executors.choosing import Choice, Options
 from .executors.compiling import CompiledBlocks
 from .executors.eager import EagerExecutor, attach
-from .executors.graph import CudaRecorder, Recorder
+from .executors.graph import CudaRecorder, Recorder, max_graphs
+from .executors.rounding import rounding_step
 from .families.base import Batch, Family
 from .fusion import fusion_of
 from .job import Workspace
@@ -28,10 +29,6 @@ from .ranks import Ranks
 from .runtime import Runtime, free_memory
 from .syllabus import Lesson
 from .timeline import Phase
-
-# How far fused or compiled gradients may lie from the plain ones. Half precision rounds differently in each,
-# and so does the TF32 in which a card convolves float32.
-_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.1}
 
 
 class Update(NamedTuple):
@@ -127,7 +124,10 @@ class Learner:
             self.method.regularise(self._draws)
 
     def enter(self, phase: Phase, shapes: Callable[[], Iterable[Batch]], passes: int) -> None:
-        """Train the phase's weights from now on, and no others. `shapes` gives a batch of each shape."""
+        """Train the phase's weights from now on, and no others.
+
+        `shapes` gives a batch of each shape, the most frequent first.
+        """
         if self._stance == (phase.roles, phase.regularised):
             return
         self._stance, self._roles = (phase.roles, phase.regularised), sorted(phase.roles)
@@ -173,7 +173,8 @@ class Learner:
             always_compile=bool(train.compile),
             checkpointing=train.gradient_checkpointing,
             set_checkpointing=self._set_checkpointing,
-            tolerance=_TOLERANCES[dtype],
+            rounding_step=rounding_step(dtype, self._runtime.device),
+            max_graphs=max_graphs(self._runtime.memory),
             has_budget=self._runtime.memory is not None,
             reserved=STATE_BYTES[train.optimizer] * count,
             measure=self.measure,

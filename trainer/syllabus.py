@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,12 +54,20 @@ class Syllabus:
         return found
 
     def shapes(self, steps: range) -> Iterator[Batch]:
-        """One batch of each shape in the coming steps, and one of the largest bucket if there are more."""
-        every = (views for step in steps[:_STEPS_SEARCHED_FOR_SHAPES] for views, *_ in self._views(step))
-        distinct = {self._loader.shape_of(views): views for views in every}
-        if len(steps) > _STEPS_SEARCHED_FOR_SHAPES and (views := self._largest())[self._share]:
-            distinct[self._loader.shape_of(views)] = views
-        return (self._loader.batch(views, share=self._share) for views in distinct.values())
+        """One batch of each shape in the coming steps, the most frequent first.
+
+        If there are more steps than are searched, the largest bucket is among them all the same.
+        """
+        searched = steps[:_STEPS_SEARCHED_FOR_SHAPES]
+        every: Iterator[list[View]] = (views for step in searched for views, *_ in self._views(step))
+        if len(steps) > _STEPS_SEARCHED_FOR_SHAPES and (largest := self._largest())[self._share]:
+            every = itertools.chain(every, [largest])
+        counts: Counter[tuple[int, ...]] = Counter()
+        examples = {}
+        for views in every:
+            examples[shape := self._loader.shape_of(views)] = views
+            counts[shape] += 1
+        return (self._loader.batch(examples[shape], share=self._share) for shape, _ in counts.most_common())
 
     def _largest(self) -> list[View]:
         corpus = self._corpus

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..families.base import Batch
 from ..runtime import is_out_of_memory
 from .eager import EagerExecutor
+from .rounding import limit_for
 
 _COMPARED_VALUES = 2**22
 _WEIGHT = 1024.0  # lifts float16 gradients clear of underflow, as loss scaling does
@@ -45,15 +47,45 @@ class Outcome(NamedTuple):
         loss = backward(weighted(batch))
         return cls(loss.cpu(), gradients[:: len(gradients) // _COMPARED_VALUES | 1].to("cpu", copy=True))
 
-    def confirm(self, expected: Outcome, batch: Batch, tolerance: float) -> float:
-        errors = []
-        for what, found, wanted in zip(self._fields, self, expected, strict=True):
-            error = float((found - wanted).norm() / wanted.norm())
-            if not error <= tolerance:  # also when it is not a number: a check that proves nothing has failed
-                shape = "×".join(map(str, batch["latents"].shape))
-                raise Disagreement(f"the {what} at shape {shape} came out {error:.1%} different")
-            errors.append(error)
-        return max(errors)
+    def distance(self, expected: Outcome) -> float:
+        """The larger relative difference, of the loss or the gradients. Infinite if either is no number."""
+        pairs = zip(self, expected, strict=True)
+        errors = [float((found - wanted).norm() / wanted.norm()) for found, wanted in pairs]
+        return max(errors) if all(map(math.isfinite, errors)) else math.inf
+
+
+class Comparison(NamedTuple):
+    """A fast path's distance from its reference on one batch, and the distance that rounding alone gives."""
+
+    error: float
+    noise: float
+    limit: float
+    shape: str
+
+    @classmethod
+    def of(cls, error: float, noise: float, step: float, batch: Batch) -> Comparison:
+        return cls(error, noise, limit_for(noise, step), "×".join(map(str, batch["latents"].shape)))
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.limit
+
+    def confirmed(self) -> Comparison:
+        if not self.ok:
+            raise Disagreement(str(self))
+        return self
+
+    def __str__(self) -> str:
+        subject = f"the loss and gradients at shape {self.shape} came out"
+        if math.isinf(self.error):  # a check that proves nothing has failed
+            return f"{subject} zero or not finite, so they cannot be compared"
+        error, limit, noise = (f"{100 * share:.3g}%" for share in (self.error, self.limit, self.noise))
+        return f"{subject} {error} different; the limit is {limit}, and rounding alone gives {noise}"
+
+
+def passed(name: str, comparisons: Iterable[Comparison]) -> OptimizationCheck:
+    """The check of a path that is in use, told by the comparison that came nearest to its limit."""
+    return OptimizationCheck(name, True, str(max(comparisons, key=lambda c: c.error / c.limit)))
 
 
 def weighted(batch: Batch) -> Batch:

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ..families.base import Batch, split
 from ..runtime import free_memory, is_out_of_memory
-from .checking import Failure, OptimizationCheck, Outcome, attempt, perturbed
+from .checking import Comparison, Failure, OptimizationCheck, Outcome, attempt, passed, perturbed
 from .compiling import repays
 from .eager import EagerExecutor, Shortcut
 from .graph import GraphExecutor, Recorder, largest_first
+from .rounding import nudged
 
 
 class Fit(NamedTuple):
@@ -38,8 +39,9 @@ class Options:
     checkpointing: bool | None
     """None leaves it to be chosen."""
     set_checkpointing: Callable[[bool], None]
-    tolerance: float
-    """How far a shortcut may round otherwise than the plain pass."""
+    rounding_step: float
+    """The relative gap between neighbouring values in a pass."""
+    max_graphs: int
     has_budget: bool
     reserved: int
     """Bytes that will be needed beside the passes, and are not taken yet."""
@@ -48,7 +50,10 @@ class Options:
 
 
 class Choice:
-    """The way that was found. `batches` has each shape that is known to come, and `passes` come in all."""
+    """The fastest verified configuration that fits in VRAM. `passes` come in all.
+
+    `batches` has one batch of each shape that is known to come, the most frequent first.
+    """
 
     def __init__(
         self,
@@ -59,7 +64,7 @@ class Choice:
         note: Callable[[str], None],
     ) -> None:
         self._eager, self._options, self._note = eager, options, note
-        self._batches, self._passes = largest_first(batches), passes
+        self._batches, self._passes = batches, passes
         self._fullest = max((len(batch["latents"]) for batch in batches), default=0)
         self._graphs: GraphExecutor | None = None
         self._compiled: Shortcut | None = None
@@ -75,7 +80,9 @@ class Choice:
 
     def backward(self, batch: Batch, weight: Tensor) -> Tensor:
         """The sum of the samples' losses, on the device. `weight` scales its gradient."""
-        executor = self._graphs or self._eager
+        return self._in_parts(self._graphs or self._eager, batch, weight)
+
+    def _in_parts(self, executor: EagerExecutor | GraphExecutor, batch: Batch, weight: Tensor) -> Tensor:
         first, *others = (executor.backward({**part, "weight": weight}) for part in self._parts(batch))
         return sum(others, first)
 
@@ -98,8 +105,12 @@ class Choice:
         return split(batch, self._fit.micro_batch) if self._fit.micro_batch < self._fullest else [batch]
 
     @property
+    def _micro_batches(self) -> list[Batch]:
+        return [part for batch in self._batches for part in self._parts(batch)]
+
+    @property
     def _shapes(self) -> list[Batch]:
-        return largest_first([part for batch in self._batches for part in self._parts(batch)])
+        return largest_first(self._micro_batches)
 
     def _use(self, fit: Fit) -> None:
         self._fit = fit
@@ -111,14 +122,14 @@ class Choice:
         self._note(failure.note(name))
 
     def _choose(self) -> None:
-        fits = self._fits()
-        first = next(fits)
-        if make := self._options.fusion:
-            self._add("fused layers", make, self._shapes[:1])
+        fits = self._start()
+        first = self._fit
         if self._options.always_compile:
             self._compile()
         if recorder := self._options.recorder:
-            graphs = GraphExecutor(self._eager, recorder, self._note)
+            graphs = GraphExecutor(
+                self._eager, recorder, self._note, self._options.rounding_step, self._options.max_graphs
+            )
             for _ in itertools.chain([first], fits):
                 self._check_compiled_again()
                 if not (failure := self._capture(graphs)):
@@ -130,6 +141,28 @@ class Choice:
             self._use(first)
             self._check_compiled_again()
             self._without(graphs.name, failure)
+
+    def _start(self) -> Iterator[Fit]:
+        """Fuse the layers if they pass, and use the first memory plan that fits. Returns the further plans.
+
+        The plans are tried on the pass that will run: the fused one needs less memory than the plain one.
+        """
+        fits = self._fits()
+
+        def fuse() -> None:
+            assert self._options.fusion
+            self._eager.shortcuts = [self._options.fusion()]
+            next(fits)
+            self._verify("fused layers", self._shapes[:1])
+
+        if not self._options.fusion:
+            next(fits)
+        elif failure := attempt(fuse):
+            self._eager.shortcuts = []
+            free_memory()
+            next(fits := self._fits())  # first: if nothing fits, training does not go on
+            self._without("fused layers", failure)
+        return fits
 
     def _fits(self) -> Iterator[Fit]:
         """Those in which the largest batch runs, the quickest first. Each is in use as it is yielded."""
@@ -157,26 +190,56 @@ class Choice:
 
     def _add(self, name: str, make: Callable[[], Shortcut], batches: Sequence[Batch]) -> Shortcut | None:
         """Keep a shortcut if it gives what the plain pass gives, for each of the batches."""
-        eager, kept = self._eager, self._eager.shortcuts
+        kept = self._eager.shortcuts
 
-        def check() -> None:
-            eager.shortcuts = []
-            expected = [Outcome.of(eager.backward, batch, self.gradients) for batch in batches]
-            free_memory()  # or its lasting buffers would pin the memory that those passes left
-            eager.shortcuts = [*kept, make()]
-            for batch, outcome in zip(batches, expected, strict=True):
-                found = Outcome.of(eager.backward, batch, self.gradients)
-                error = found.confirm(outcome, batch, self._options.tolerance)
-                detail = f"{error:.2%} different, with a limit of {self._options.tolerance:.0%}"
-                self._checks[name] = OptimizationCheck(name, True, detail)
+        def add() -> None:
+            self._eager.shortcuts = [*kept, make()]
+            self._verify(name, batches)
 
-        with perturbed(eager):
-            failure = attempt(check)
-        if failure:
-            eager.shortcuts = kept
+        if failure := attempt(add):
+            self._eager.shortcuts = kept
             self._without(name, failure)
             return None
-        return eager.shortcuts[-1]
+        return self._eager.shortcuts[-1]
+
+    def _verify(self, name: str, batches: Sequence[Batch]) -> None:
+        """Raise unless the shortcuts in use are as near to the plain pass as its own rounding allows."""
+        eager, step = self._eager, self._options.rounding_step
+        comparisons: list[Comparison] = []
+        with perturbed(eager):
+            for batch in batches:
+                expected = self._plain(batch)
+                error = Outcome.of(eager.backward, batch, self.gradients).distance(expected)
+                # The noise costs a pass, so a further batch has its own measured only if it needs it.
+                noise = comparisons[0].noise if comparisons else None
+                if noise is None or not Comparison.of(error, noise, step, batch).ok:
+                    with nudged(batch, eager.parameters, step) as moved:
+                        noise = self._plain(moved).distance(expected)
+                comparisons.append(Comparison.of(error, noise, step, batch).confirmed())
+        self._checks[name] = passed(name, comparisons)
+
+    def _plain(self, batch: Batch) -> Outcome:
+        """The reference pass, without shortcuts. Where it does not fit, it gets a leaner plan of its own."""
+        shortcuts, fit = self._eager.shortcuts, self._fit
+        plans = list(dict.fromkeys([fit, Fit(True, fit.micro_batch), Fit(True, 1)]))
+
+        def backward(whole: Batch) -> Tensor:
+            weight = whole.pop("weight")
+            return self._in_parts(self._eager, whole, weight)
+
+        self._eager.shortcuts = []
+        try:
+            while True:
+                self._use(plans.pop(0))
+                try:
+                    return Outcome.of(backward, batch, self.gradients)
+                except Exception as error:
+                    if not (plans and is_out_of_memory(error)):
+                        raise
+                free_memory()
+        finally:
+            self._eager.shortcuts = shortcuts
+            self._use(fit)
 
     def _compile(self) -> None:
         self._compiled_for = self._fit
@@ -196,13 +259,14 @@ class Choice:
         def capture() -> None:
             shapes = self._shapes
             if self._options.compiler and not self._compiled_for:
-                # Only a replay shows the card's own speed: an eager pass waits for the host.
+                # Only a replay shows the GPU's own speed: an eager pass waits for the host.
                 graphs.capture(shapes[:1])
-                seconds = graphs.seconds(shapes[0]) * len(self._parts(self._batches[0])) * self._passes
+                parts = self._parts(largest_first(self._batches)[0])
+                seconds = graphs.seconds(shapes[0]) * len(parts) * self._passes
                 graphs.release()
                 if repays(seconds, len(shapes)):
                     self._compile()
-            graphs.capture(shapes)
+            graphs.capture(self._micro_batches)
             self._options.measure(split(shapes[0], 1)[0])
 
         if failure := attempt(capture):

@@ -1,11 +1,14 @@
 """The CUDA-graph executor: a pass's thousands of kernels, launched by one call.
 
-Each shape of batch has a graph. None is used until its replay has given the eager executor's gradients.
+The most frequent shapes of batch have a graph each. None is used until its replay has given the eager
+executor's gradients.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,10 +19,37 @@ from torch import Tensor
 
 from ..families.base import Batch
 from ..runtime import free_memory
-from .checking import OptimizationCheck, Outcome, Spoilt, attempt, perturbed, weighted
+from .checking import (
+    Comparison,
+    Failure,
+    OptimizationCheck,
+    Outcome,
+    Spoilt,
+    attempt,
+    passed,
+    perturbed,
+    weighted,
+)
 from .eager import EagerExecutor
+from .rounding import nudged, runs_text_encoders
 
-_TOLERANCE = 0.03  # attention's backward pass is not deterministic, and differs by about 0.003 in bfloat16
+# The driver keeps about 10 kB a kernel, outside torch's count: 65 MB for fused SDXL, and 150 MB for plain.
+GRAPH_BYTES = 150_000_000
+_FEWEST_GRAPHS = 8
+_SHARE_FOR_GRAPHS = 1 / 8
+
+
+def max_graphs(vram: int | None) -> int:
+    """How many shapes may have a graph, in a budget of `vram` bytes."""
+    return max(_FEWEST_GRAPHS, int(_SHARE_FOR_GRAPHS * (vram or 0) / GRAPH_BYTES))
+
+
+def spare_vram(device: torch.device) -> float:
+    """The bytes that torch is allowed on the GPU and has not reserved."""
+    if device.type != "cuda":
+        return math.inf
+    total = torch.cuda.get_device_properties(device).total_memory
+    return torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_reserved(device)
 
 
 class Recorder(Protocol):
@@ -74,47 +104,102 @@ def shape_of(batch: Batch) -> tuple:
     return tuple((name, t.shape, t.dtype) for name, t in sorted(batch.items()) if name != "weight")
 
 
+def distinct(batches: Sequence[Batch]) -> list[Batch]:
+    """One batch of each shape, in the order in which the shapes first appear."""
+    return list({shape_of(batch): batch for batch in batches}.values())
+
+
 def largest_first(batches: Sequence[Batch]) -> list[Batch]:
-    """One of each shape. The others then fit in the first one's memory."""
-    distinct = {shape_of(batch): batch for batch in batches}.values()
-    return sorted(distinct, key=lambda b: (-b["latents"].numel(), -sum(t.numel() for t in b.values())))
+    """One batch of each shape. The others then fit in the first one's memory."""
+    return sorted(
+        distinct(batches), key=lambda b: (-b["latents"].numel(), -sum(t.numel() for t in b.values()))
+    )
 
 
 class GraphExecutor:
     name = "CUDA graphs"
 
     def __init__(
-        self, eager: EagerExecutor, recorder: Callable[[], Recorder], note: Callable[[str], None]
+        self,
+        eager: EagerExecutor,
+        recorder: Callable[[], Recorder],
+        note: Callable[[str], None],
+        rounding_step: float,
+        limit: int,
     ) -> None:
+        """At most `limit` shapes get a graph."""
         self._eager, self._new_recorder, self._note = eager, recorder, note
+        self._step, self._limit = rounding_step, limit
         self._recorder = recorder()
         self._graphs: dict[tuple, _Graph] = {}
-        self._examples: list[Batch] = []
-        self.is_on = True
-        self.check = OptimizationCheck(self.name, False, "nothing was captured")
+        self._examples: dict[tuple, Batch] = {}  # every shape that is known to run, with a graph or not
+        self._comparisons: list[Comparison] = []
+        self._failure: Failure | None = None
+        self._has_noted_limit = False
+
+    @property
+    def is_on(self) -> bool:
+        return self._failure is None
+
+    @property
+    def check(self) -> OptimizationCheck:
+        if self._failure:
+            return OptimizationCheck(self.name, False, self._failure.reason)
+        return passed(self.name, self._comparisons)
 
     def capture(self, batches: Sequence[Batch]) -> None:
-        """Add their shapes. Raises whatever goes wrong, after which `release` has to be called."""
-        batches, gradients = largest_first(batches), self._eager.gradients
+        """Add the batches' shapes, which come most frequent first. Those past the limit will run eagerly.
+
+        Raises whatever goes wrong, after which `release` has to be called.
+        """
+        batches, room = distinct(batches), self._limit - len(self._graphs)
         with perturbed(self._eager):
-            # Every warm-up comes first: its memory is not the pool's, and both at once may not fit.
-            expected = [Outcome.of(self._warm_up, batch, gradients) for batch in batches]
-            free_memory()
-            for batch, outcome in zip(batches, expected, strict=True):
-                graph = self._captured(weighted(batch))
-                error = Outcome.of(graph.run, batch, gradients).confirm(outcome, batch, _TOLERANCE)
-                detail = f"{error:.2%} different, with a limit of {_TOLERANCE:.0%}"
-                self.check = OptimizationCheck(self.name, True, detail)
-                self._graphs[shape_of(batch)] = graph
-        self._examples += batches
+            if room:
+                self._add_graphs(largest_first(batches[:room]))
+            for batch in largest_first(batches[room:])[:1]:  # it needs memory of its own, beside the pool
+                self._eager.backward(weighted(batch))
+        # The driver's allowance in the budget covers one graph. Torch has to leave room for the others.
+        if spare_vram(self._eager.device) < (len(self._graphs) - 1) * GRAPH_BYTES:
+            raise torch.OutOfMemoryError(f"out of memory for {len(self._graphs)} graphs")
+        self._examples.update({shape_of(batch): batch for batch in batches})
+
+    def _add_graphs(self, batches: Sequence[Batch]) -> None:
+        gradients = self._eager.gradients
+        # Every warm-up comes first: its memory is not the pool's, and both at once may not fit.
+        expected = [Outcome.of(self._warm_up, batch, gradients) for batch in batches]
+        eager_noise = self._repeated(self._warm_up, batches[0]).distance(expected[0])
+        free_memory()
+        for batch, outcome in zip(batches, expected, strict=True):
+            graph = self._captured(weighted(batch))
+            # The second replay is the one compared, so that anything left over from the first shows.
+            first, second = self._repeated(graph.run, batch), Outcome.of(graph.run, batch, gradients)
+            noise = first.distance(second)
+            # State left by a replay would widen the replays' noise, and a host draw the eager one.
+            if batch is batches[0]:
+                noise = min(noise, eager_noise)
+            self._comparisons.append(
+                Comparison.of(second.distance(outcome), noise, self._step, batch).confirmed()
+            )
+            self._graphs[shape_of(batch)] = graph
+
+    def _repeated(self, backward: Callable[[Batch], Tensor], batch: Batch) -> Outcome:
+        """A further pass, which differs by as much as a right replay may.
+
+        A replay runs the eager pass's kernels, so only their nondeterminism counts (attention's backward).
+        Text encoders round anew: while capturing, transformers 5.17 masks attention with another kernel.
+        """
+        with contextlib.ExitStack() as stack:
+            if runs_text_encoders(batch):
+                batch = stack.enter_context(nudged(batch, self._eager.parameters, self._step))
+            return Outcome.of(backward, batch, self._eager.gradients)
 
     def release(self) -> None:
-        self._graphs, self._examples = {}, []
+        self._graphs, self._examples, self._comparisons = {}, {}, []
         free_memory()
         self._recorder = self._new_recorder()  # a pool ends with its last graph
 
     def seconds(self, batch: Batch) -> float:
-        """Of one replay."""
+        """Time one graph replay."""
         with perturbed(self._eager):
             began = time.perf_counter()
             float(self.backward(weighted(batch)))
@@ -122,19 +207,28 @@ class GraphExecutor:
 
     def backward(self, batch: Batch) -> Tensor:
         """The sum of the samples' losses, on the device."""
-        if self.is_on and shape_of(batch) not in self._graphs:
+        shape = shape_of(batch)
+        if self.is_on and shape not in self._examples:
             self._add_late(batch)
-        return self._graphs[shape_of(batch)].run(batch) if self.is_on else self._eager.backward(batch)
+        if graph := self._graphs.get(shape):
+            return graph.run(batch)
+        if self.is_on and not self._has_noted_limit:
+            self._has_noted_limit = True
+            self._note(
+                f"Each CUDA graph takes VRAM, so only {self._limit} shapes of batch have one. The rarer "
+                "shapes run without, which is slower. A larger buckets.step gives fewer shapes."
+            )
+        return self._eager.backward(batch)
 
     def _add_late(self, batch: Batch) -> None:
-        every = [*self._examples, batch]
+        every = [*self._examples.values(), batch]
         failure = attempt(lambda: self.capture([batch]))
         if failure and failure.lacks_memory:  # there is no room for a warm-up beside the pool
             self.release()
             failure = attempt(lambda: self.capture(every))
         if failure:
             self.release()
-            self.is_on, self.check = False, OptimizationCheck(self.name, False, failure.reason)
+            self._failure = failure
             self._note(failure.note(self.name))
 
     def _warm_up(self, batch: Batch) -> Tensor:
