@@ -30,6 +30,14 @@ _CLIP_G = {
     "projection_dim": 1280,
     "hidden_act": "gelu",
 }
+_CLIP_H = {
+    **_CLIP,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 23,
+    "num_attention_heads": 16,
+    "hidden_act": "gelu",
+}
 _T5_XXL = {
     "d_model": 4096,
     "d_ff": 10240,
@@ -43,6 +51,13 @@ _VAE = {
     "block_out_channels": (128, 256, 512, 512),
     "layers_per_block": 2,
     "sample_size": 1024,
+}
+_SD21_UNET = {
+    "attention_head_dim": (5, 10, 20, 20),
+    "cross_attention_dim": 1024,
+    "use_linear_projection": True,
+    "upcast_attention": True,
+    "sample_size": 96,
 }
 _SDXL_UNET = {
     "block_out_channels": (320, 640, 1280),
@@ -62,6 +77,11 @@ ARCHITECTURES: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
         "unet": (diffusers.UNet2DConditionModel, {"cross_attention_dim": 768, "sample_size": 64}),
         "vae": (diffusers.AutoencoderKL, _VAE),
         "text_encoder": (transformers.CLIPTextModel, _CLIP_L),
+    },
+    "sd21": {
+        "unet": (diffusers.UNet2DConditionModel, _SD21_UNET),
+        "vae": (diffusers.AutoencoderKL, _VAE),
+        "text_encoder": (transformers.CLIPTextModel, _CLIP_H),
     },
     "sdxl": {
         "unet": (diffusers.UNet2DConditionModel, _SDXL_UNET),

@@ -29,7 +29,7 @@ from safelight.trainer.families.base import Batch, Family
 from safelight.trainer.fusion import fusion_of
 from safelight.trainer.methods import Method
 
-TEXT = {"sd15": (77, 768, 0), "sdxl": (77, 2048, 1280), "flux": (512, 4096, 768)}
+TEXT = {"sd15": (77, 768, 0), "sd21": (77, 1024, 0), "sdxl": (77, 2048, 1280), "flux": (512, 4096, 768)}
 ROWS = (
     ("sdxl", "lora", 1024, False),
     ("sdxl", "lllite", 1024, False),
@@ -71,14 +71,20 @@ def converted(module: torch.nn.Module, convert: Any, recurse: bool = True) -> to
     return module
 
 
-def full_size_family(name: str, kind: str) -> Family:
-    dataset = {"path": tempfile.gettempdir(), **({"control": "control"} if kind == "lllite" else {})}
-    settings = {"model": {"source": f"miniature:{name}"}, "datasets": [dataset], "method": {"kind": kind}}
-    model = find_model((recipe := load_recipe(settings)).model)
+def full_size_family(name: str, device: torch.device, **tables: dict[str, Any]) -> Family:
+    """The miniature's family, with the full-size denoiser's config. `tables` are those of a recipe."""
+    needs_control = tables["method"]["kind"] == "lllite"
+    dataset = {"path": tempfile.gettempdir(), **({"control": "control"} if needs_control else {})}
+    miniature = "sd15" if name == "sd21" else name
+    recipe = load_recipe({"model": {"source": f"miniature:{miniature}"}, "datasets": [dataset], **tables})
+    model = find_model(recipe.model)
+    if name == "sd21":
+        scheduler = {**model.scheduler, "prediction_type": "v_prediction"}
+        model = model.model_copy(update={"family_name": "sd2", "scheduler": scheduler})
     recipe, denoiser = with_defaults(recipe, model), model.family.denoiser
     config = dict(build(name, denoiser, "meta").config)
     parts = {**model.components, denoiser: model.components[denoiser].model_copy(update={"config": config})}
-    return family_of(model.model_copy(update={"components": parts}), recipe, torch.device("cpu"))
+    return family_of(model.model_copy(update={"components": parts}), recipe, device)
 
 
 def batch_of(name: str, side: int) -> Batch:
@@ -96,7 +102,7 @@ def batch_of(name: str, side: int) -> Batch:
 
 
 def one_pass(name: str, kind: str, side: int, *, float8: bool, fused: bool, checkpointing: bool) -> Tally:
-    family, tally = full_size_family(name, kind), Tally()
+    family, tally = full_size_family(name, torch.device("cpu"), method={"kind": kind}), Tally()
     network = build(name, family.denoiser, "meta").bfloat16()
     with FakeTensorMode(allow_non_fake_inputs=True), mock.patch("torch.nn.Module._apply", converted):
         fakes = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in network.state_dict().items()}

@@ -52,7 +52,7 @@ def hazard(operator, args, kwargs):
     return None
 
 
-class _NoHostReads(TorchFunctionMode):
+class NoHostReads(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function in _HOST_READS:
             raise CaptureError(f"Tensor.{function.__name__} reads a value back to the host")
@@ -175,7 +175,7 @@ class ReplayRecorder:
     def capture(self, work):
         recording = _Recording()
         try:
-            with _NoHostReads(), recording:
+            with NoHostReads(), recording:
                 work()
         finally:
             recording.undo()
