@@ -55,6 +55,11 @@ def init(
     model: Annotated[
         str, typer.Option(metavar="SOURCE", help="A hub id, a folder or a .safetensors file.")
     ] = "stabilityai/stable-diffusion-xl-base-1.0",
+    text_encoder: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Once for each. Default: found in ComfyUI's folders if needed."),
+    ] = None,
+    vae: Annotated[str | None, typer.Option(metavar="SOURCE", help="Default: as for --text-encoder.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
     out: NewRecipe = Path("recipe.toml"),
     as_json: AsJson = False,
@@ -64,7 +69,7 @@ def init(
     from .answers import answering
 
     with answering(as_json) as answer:
-        starting.init(photos, model, out, caption, answer)
+        starting.init(photos, model, out, caption, answer, text_encoder or (), vae)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -109,6 +114,22 @@ def run(
     with answering(as_json) as answer:
         loaded = load_recipe(recipe, [*(overrides or ()), *["export.despite_gates=true"] * anyway])
         run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or ())
+
+
+@app.command()
+def doctor(
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="Also time a few of its steps.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check torch, the GPU, the disk and the hub, and say how to fix what fails."""
+    from . import doctor
+    from .answers import answering
+
+    with answering(as_json) as answer:
+        doctor.doctor(recipe, overrides, answer, quiet=as_json)
 
 
 @app.command()

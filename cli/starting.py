@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..configs import UserError
-from ..configs.locations import absolute, contains, is_url
+from ..configs.errors import some
+from ..configs.locations import absolute, contains
+from ..configs.recipe import Model
+from .shell import quoted
 from .terminal import Display, out, say, table
 
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
@@ -28,7 +31,37 @@ def relative_to(path: str, folder: Path) -> str:
     return Path(path).absolute().as_posix() if relative.startswith("../../") else relative
 
 
-def init(photos: str, source: str, recipe: Path, caption: str | None, answer: dict[str, Any]) -> None:
+def _model_table(
+    source: str, text_encoders: Sequence[str], vae: str | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The recipe's `[model]`, with what a denoiser's file lacks looked for near it, and what was chosen."""
+    from ..data.models.companions import find_companions
+    from ..data.models.sources import ModelFinder
+
+    table: dict[str, Any] = {"source": source, "text_encoders": list(text_encoders), "vae": vae}
+    notes = []
+    if os.path.isfile(source):
+        file = Path(absolute(source))
+        for part, found in find_companions(file, ModelFinder(Model(source=str(file)))).items():
+            if not found or (vae if part == "vae" else text_encoders):
+                continue
+            table |= {"vae": str(found[0])} if part == "vae" else {}
+            table["text_encoders"] += [str(found[0])] * (part != "vae")
+            if others := [other.name for other in found[1:]]:
+                notes.append(f"Chose {found[0].name}; {some(others, 3)} would fit too.")
+    return {name: value for name, value in table.items() if value}, notes
+
+
+def init(
+    photos: str,
+    source: str,
+    recipe: Path,
+    caption: str | None,
+    answer: dict[str, Any],
+    text_encoders: Sequence[str] = (),
+    vae: str | None = None,
+) -> None:
+    from ..data.models.sources import IncompleteModel
     from ..tasks.advice import first_recipe
 
     check_is_new(recipe)
@@ -37,21 +70,29 @@ def init(photos: str, source: str, recipe: Path, caption: str | None, answer: di
             f"{recipe} would lie among the photos, where nothing is ever written. "
             "Run this from the folder above."
         )
-    written = (
-        photos if is_url(photos) else relative_to(photos, recipe.parent),
-        relative_to(source, recipe.parent) if os.path.exists(source) else source,
-    )
+
+    def spell(location: str) -> str:
+        return relative_to(location, recipe.parent) if os.path.exists(location) else location
+
     with Display() as display:
         display.working("looking")
-        text, found = first_recipe(photos, source, written, caption, display)
+        model, choices = _model_table(source, text_encoders, vae)
+        try:
+            text, found = first_recipe(photos, model, spell, caption, display)
+        except IncompleteModel as error:
+            raise UserError(
+                f"{error} They were not found in ComfyUI's folders near it: give --text-encoder and --vae."
+            ) from None
+    found += choices
     recipe.parent.mkdir(parents=True, exist_ok=True)
     recipe.write_text(text, "utf-8")
     answer.update(status="done", recipe=str(recipe.absolute()), notes=found)
     say(text, "dim")
     for line in found[1:]:
         say(line, "yellow")
-    name = shlex.quote(str(recipe))
-    say(f"Wrote {recipe}. Next:\n  safelight inspect {name} --previews previews\n  safelight run {name}")
+    name = quoted(recipe)
+    commands = f"inspect {name} --previews previews", f"doctor {name}", f"run {name}"
+    say("\n  safelight ".join([f"Wrote {recipe}. Next:", *commands]))
 
 
 def recipes(name: str | None) -> None:

@@ -8,6 +8,7 @@ import math
 import re
 import statistics
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from .scan import check_data
 _UNCAPTIONED = "\ue000uncaptioned"  # a private-use character, which no real caption starts with
 _NO_NOUNS = ("", "photos", "images", "img", "pictures", "data", "dataset", "train")
 _MANY = 60  # from here on, a tenth held out is enough to judge by
+_FLUX_FULL_GIB = 18  # in float8 at 1024², its live tensors alone peak above 14 GiB
+_FLUX_SMALL_SIDE = 768
 
 
 def _quoted(text: str) -> str:
@@ -47,11 +50,11 @@ def _noun(photos: str) -> str:
     return "subject" if noun in _NO_NOUNS else noun
 
 
-def _look(photos: str, source: str, observer: Observer) -> tuple[Run, dict[str, Any]]:
+def _look(photos: str, model: Mapping[str, Any], observer: Observer) -> tuple[Run, dict[str, Any]]:
     """A run that has scanned the photos, and the card's name and size."""
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
-            "model": {"source": source},
+            "model": dict(model),
             "datasets": [{"path": photos, "caption": _UNCAPTIONED}],
             "store": f"{scratch}/store",
             "export": {"to": f"{scratch}/out"},
@@ -77,33 +80,50 @@ def _training(model: BaseModelInfo, count: int, gib: float) -> list[str]:
 
 
 def first_recipe(
-    photos: str, source: str, written: tuple[str, str], caption: str | None, observer: Observer
+    photos: str,
+    files: Mapping[str, Any],
+    spell: Callable[[str], str],
+    caption: str | None,
+    observer: Observer,
 ) -> tuple[str, list[str]]:
-    """The recipe's text, and what was found. `written` is how the recipe spells `photos` and `source`."""
-    run, card = _look(photos, source, observer)
+    """The recipe's text, and what was found. `files` is its `[model]`; `spell` writes a location for it."""
+    run, card = _look(photos, files, observer)
     model, items, gib = run.model, run.items.to_pydict(), card["gib"] or 0
     count, named_by_folder = len(items["path"]), run.summary["datasets"][0]["layout"] == "kohya"
     bare = 0 if named_by_folder else items["caption"].count(_UNCAPTIONED)
     sizes = zip(items["original_width"], items["original_height"], strict=True)
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
+    why = f"the images are smaller than the model's {model.resolution}"
+    if model.family.has_t5 and resolution > _FLUX_SMALL_SIDE and _needs(model)[0] <= gib < _FLUX_FULL_GIB:
+        resolution, why = _FLUX_SMALL_SIDE, f"{model.resolution} would not fit this GPU"
     caption = caption or f"a photo of a sks {_noun(photos)}"
 
-    hardware = f"{card['name']}, {gib:.0f} GiB" if gib else "no GPU"
+    hardware = f"{card['name']}, {gib:.0f} GiB" if gib else "no usable GPU" if card["problem"] else "no GPU"
     found = [f"{count:,} images, {count - bare:,} with captions; {model.family.title}; {hardware}."]
     if problems := len(run.scan.problems):
         found.append(f"{problems:,} problems in the images; `safelight inspect` lists them.")
-    if gib < _needs(model)[0]:
+    if card["problem"]:
+        found.append(f"{card['problem']} Until then training runs on the CPU. Afterwards, run init again.")
+    elif gib < _needs(model)[0]:
         title = model.family.title
         found.append(
             f"This machine is too small to train {title}. The recipe works as it is on a larger one."
         )
 
-    dataset = [f"path = {_quoted(written[0])}"]
+    if model.distillation_warning:
+        found.append(model.distillation_warning)
+
+    def spelled(value: str | list[str]) -> str:
+        return _quoted(spell(value)) if isinstance(value, str) else f"[{', '.join(map(spelled, value))}]"
+
+    dataset = [f"path = {spelled(photos)}"]
     if bare:
         dataset.append(f"caption = {_quoted(caption)}  # for images without a .txt file; prompt with it")
-    tables = {"[model]": [f"source = {_quoted(written[1])}"], "[[datasets]]": dataset}
+    tables = {
+        "[model]": [f"{name} = {spelled(value)}" for name, value in files.items()],
+        "[[datasets]]": dataset,
+    }
     if resolution != model.resolution:
-        why = f"the images are smaller than the model's {model.resolution}"
         tables["[buckets]"] = [f"resolution = {resolution}  # {why}"]
     if count >= _MANY:
         share = min(0.1, round(100 / count, 6))

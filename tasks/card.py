@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ..configs.locations import is_hub_id
 from ..data.captions import triggered
 from .provenance import lineage, trigger_of
 from .run import Run
+from .snippet import loading_code
 
 _PLACES = {
     "kohya": "ComfyUI's `models/loras` or A1111's `models/Lora`",
     "diffusers": "diffusers only",
-    "embedding": "the UI's `embeddings` folder; there the file's name is the word to use",
+    "embedding": "the UI's `embeddings` folder",
     "lllite": "ComfyUI's ControlNet-LLLite node, or `safelight sample --control`; diffusers cannot load it",
     "pipeline": "diffusers only",
     "checkpoint": "ComfyUI's `models/checkpoints` or A1111's `models/Stable-diffusion`",
@@ -27,33 +30,29 @@ def code(text: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
-def _opening(run: Run, paths: Mapping[str, str]) -> tuple[str, str]:
-    """The pipeline's class, and the call that loads it."""
-    label = run.model.label
-    if "pipeline" in paths:
-        return "DiffusionPipeline", f"from_pretrained({paths['pipeline']!r})"
-    if "checkpoint" in paths or label.endswith(".safetensors"):
-        return run.model.family.pipeline, f"from_single_file({paths.get('checkpoint', label)!r})"
-    return "DiffusionPipeline", f"from_pretrained({label!r})"
-
-
-def _loading(run: Run, paths: Mapping[str, str]) -> list[str]:
-    kind, call = _opening(run, paths)
-    lines = [f"from diffusers import {kind}", "", f"pipe = {kind}.{call}"]
-    if lora := paths.get("diffusers") or paths.get("kohya"):
-        lines.append(f"pipe.load_lora_weights('.', weight_name={lora!r})")
-    for token in run.recipe.method.tokens:
-        file = f"embeddings/{token.stem}.safetensors"
-        if len(run.model.family.encoders) == 1:
-            lines.append(f"pipe.load_textual_inversion({file!r}, token={token.token!r})")
-            continue
-        lines = ["from safetensors.torch import load_file", *lines] if "load_file" not in lines[0] else lines
-        for key, n in (("clip_l", ""), ("clip_g", "_2")):
-            parts = f"text_encoder=pipe.text_encoder{n}, tokenizer=pipe.tokenizer{n}"
-            lines.append(
-                f"pipe.load_textual_inversion(load_file({file!r})[{key!r}], token={token.token!r}, {parts})"
-            )
-    return lines
+def usage_notes(run: Run) -> list[str]:
+    """What has to be set by hand for the files to give the pictures that were evaluated."""
+    recipe, model, notes = run.recipe, run.model, []
+    for token in recipe.method.tokens:
+        notes.append(
+            f"For {code(token.token)}, write {code(f'embedding:{token.stem}')} in ComfyUI, after a "
+            f"space, and {code(token.stem)} in A1111."
+        )
+    if (skip := recipe.captions.clip_skip or 1) > 1:
+        notes.append(f"It was trained with clip skip {skip}. In ComfyUI, add CLIP Set Last Layer at -{skip}.")
+    if model.predicts_v:
+        zsnr = ", with zsnr on" * bool(model.scheduler["rescale_betas_zero_snr"])
+        notes.append(
+            "The model predicts v, which ComfyUI does not always detect. "
+            f"Add ModelSamplingDiscrete at v_prediction{zsnr}."
+        )
+    if vae := recipe.model.vae:
+        notes.append(
+            f"It was trained with the VAE {code(vae if is_hub_id(vae) else Path(vae).name)}. Load that."
+        )
+    if recipe.method.needs_control:
+        notes.append("The control image must have exactly the size of the picture.")
+    return notes
 
 
 def model_card(run: Run, checkpoint: Mapping[str, Any], paths: Mapping[str, str]) -> str:
@@ -76,10 +75,11 @@ def model_card(run: Run, checkpoint: Mapping[str, Any], paths: Mapping[str, str]
         "## Loading",
         "",
         *(f"- {code(path)}: {_PLACES[name]}." for name, path in paths.items()),
+        *(f"- {note}" for note in usage_notes(run)),
     ]
     if "lllite" not in paths:
         lines += ["", "With diffusers, from this folder:", ""]
-        lines += [f"    {line}".rstrip() for line in _loading(run, paths)]
+        lines += [f"    {line}".rstrip() for line in loading_code(run.recipe, run.model, paths)]
     lines += ["", "## Lineage", ""]
     lines += [f"- {name}: {code(value)}" for name, value in lineage(run, checkpoint).items()]
     return "\n".join(lines) + "\n"

@@ -6,19 +6,21 @@ import json
 from typing import Any
 
 from ..configs.errors import UserError, some
+from ..configs.locations import is_hub_id
 from ..configs.recipe import Recipe
 from ..store.folder import Folder
 from ..store.keys import key_of
 from ..store.leases import Lease
 from ..store.promotions import Promotions
 from ..store.results import Draft, Result, Store
-from .card import model_card
+from .card import model_card, usage_notes
 from .gallery import label_of
 from .gates import chosen_checkpoint, refuse_failed
 from .provenance import file_metadata
 from .stage import Stage, Work
 
 VERSION = 1
+_REVISION = 2  # of the files. It is in no key, so that a correction republishes nothing unasked
 
 
 def _wrong_files(store: Store, result: Result, out: Folder) -> dict[str, str]:
@@ -95,9 +97,25 @@ class ExportStage(Stage):
         checkpoint = chosen_checkpoint(self.run)
         arguments = {"checkpoint": checkpoint["manifest"], "metadata": file_metadata(self.run, checkpoint)}
         answer = self.run.in_child("exporting.export", folder=str(draft.folder), **arguments)
-        paths = draft.info["paths"] = answer["paths"]
+        paths = answer["paths"]
+        draft.info.update(paths=paths, revision=_REVISION)
         (draft.folder / f"{self.recipe.name}.md").write_text(model_card(self.run, checkpoint, paths), "utf-8")
         return Work(len(paths), 0, "each file reloaded and compared", {"differences": answer["differences"]})
+
+    def corrections(self, result: Result) -> list[str]:
+        if result.info.get("revision", 1) >= _REVISION:
+            return []
+        method, paths = self.recipe.method, result.info["paths"]
+        applies = {
+            "the diffusers file has its scale multiplied in, which ComfyUI needs": (
+                "diffusers" in paths and method.alpha != method.rank
+            ),
+            "the metadata names networks.lora_flux": "kohya" in paths
+            and self.run.model.family_name == "flux",
+            "the model card says how to use the files in ComfyUI": bool(usage_notes(self.run)),
+            "the model card's code finds a local base model": not is_hub_id(self.recipe.model.source),
+        }
+        return [correction for correction, is_so in applies.items() if is_so]
 
     def undelivered(self, result: Result) -> str | None:
         wrong = _wrong_files(self.store, result, Folder(self.recipe.export.to))

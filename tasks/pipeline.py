@@ -61,6 +61,7 @@ def run_stage(run: Run, name: str, upstream: Sequence[StageReport] = ()) -> Stag
         result, work = decision.result, decision.cached_work()
     run.results[name] = result
     run.journal.finish(name)
+    stage.note_corrections(result)
     stage.review(result)
     run.store.digests.save()
     return decision.report(name, "ran" if decision.reason else "cached", work, time.perf_counter() - began)
@@ -76,7 +77,7 @@ def _make(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work]
         return stage.store.publish(stage.name, decision.key, decision.inputs, draft), work
 
 
-def _memory_advice(stage: Stage) -> str:
+def memory_advice(stage: Stage) -> str:
     train, method = stage.recipe.train, stage.recipe.method
     has_frozen_denoiser = not method.trains_base and stage.name not in ("latents", "text")
     remedies = {
@@ -96,7 +97,7 @@ def _built(stage: Stage, draft: Draft) -> Work:
         return stage.build(draft)
     except ChildFailed as error:
         if error.out_of_memory:
-            raise SafelightError(_memory_advice(stage)) from error
+            raise SafelightError(memory_advice(stage)) from error
         raise
 
 

@@ -27,6 +27,7 @@ def _foresee_stage(run: Run, name: str, waiting: str | None) -> StageReport:
     work: Work = decision.cached_work() if decision.result else stage.outlook()
     if decision.result:
         run.results[name] = decision.result
+        stage.note_corrections(decision.result)
         if name == "evaluate" or (name == "export" and not decision.reason):
             stage.review(decision.result)
         if name == "priors":

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
 from ..data.captions import triggered
+from ..data.models.tokens import placeholder_pattern
 from ..store.keys import key_of
 from .run import Run
 
@@ -17,8 +19,10 @@ _TAGS = 200
 
 
 def trigger_of(run: Run) -> str:
-    words = [run.recipe.captions.trigger, *(token.token for token in run.recipe.method.tokens)]
-    return ", ".join(dict.fromkeys(filter(None, words)))
+    trigger = run.recipe.captions.trigger or ""
+    tokens = (token.token for token in run.recipe.method.tokens)
+    others = [token for token in tokens if not re.search(placeholder_pattern(token), trigger, re.IGNORECASE)]
+    return ", ".join(filter(None, [trigger, *others]))
 
 
 def _version(library: str) -> str:

@@ -76,14 +76,17 @@ class Run:
             raise Undecided(f"follows {stage}")
         return self.results[stage]
 
+    def fetch_model(self) -> None:
+        if not self.model.is_fetched:
+            self.check_machine()
+            self.model = find_model(self.recipe.model, self)
+
     @functools.cached_property
     def digests(self) -> dict[str, str]:
         """Of the model's components. Hub weights are fetched here, once the data and machine have passed."""
-        if not self.model.is_fetched:
-            if self.planning:
-                raise Undecided("the model has yet to be downloaded")
-            self.check_machine()
-            self.model = find_model(self.recipe.model, self)
+        if not self.model.is_fetched and self.planning:
+            raise Undecided("the model has yet to be downloaded")
+        self.fetch_model()
         return {
             name: component_digest(part, self.store.digests) for name, part in self.model.components.items()
         }

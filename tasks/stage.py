@@ -82,6 +82,17 @@ class Stage(ABC):
     def deliver(self, result: Result) -> None:  # noqa: B027
         """Bring the result's copies outside the store up to date."""
 
+    def corrections(self, result: Result) -> list[str]:
+        """What this release would do differently from the one that made a cached result."""
+        return []
+
+    def note_corrections(self, result: Result) -> None:
+        if found := self.corrections(result):
+            self.run.note(
+                f"This result is from an earlier release, and is kept. Since then: {'; '.join(found)}. "
+                f"`--force {self.name}` applies that."
+            )
+
     def review(self, result: Result) -> None:
         """Called on every run, whether the result is new or cached."""
         for note in result.info.get("notes", ()):

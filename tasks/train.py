@@ -17,7 +17,7 @@ from ..data.models.weights import parameter_count
 from ..data.scan import digests_of
 from ..store.keys import digest, key_of
 from ..store.promotions import Promotions
-from ..store.results import Draft
+from ..store.results import Draft, Result
 from ..trainer.pictures import model_inputs
 from ..trainer.trajectory import Trajectory
 from .bucket import bucket_inputs
@@ -73,7 +73,29 @@ class TrainStage(Stage):
                 "batch_size": recipe.whole_batch,
             },
             "seed": recipe.seed,
+            **(
+                {"timestep_range counts": "timesteps"} if self._cuts_flow and not self._kept_quantiles else {}
+            ),
         }
+
+    @property
+    def _cuts_flow(self) -> bool:
+        return self.run.model.family.is_flow and self.recipe.train.timestep_range != (0, 1000)
+
+    @functools.cached_property
+    def _kept_quantiles(self) -> bool:
+        """Whether the store's result is from release 0.1, which took a flow's range for one of quantiles."""
+
+        def is_stored(quantiles: bool) -> bool:
+            stage = TrainStage(self.run)
+            stage._kept_quantiles = quantiles
+            result = self.store.latest(self.name, key_of([self.name, stage.inputs()]))
+            return bool(result and not self.store.damage(result))
+
+        return self._cuts_flow and not self.since and is_stored(True) and not is_stored(False)
+
+    def corrections(self, result: Result) -> list[str]:
+        return ["train.timestep_range counts timesteps, and not their quantiles"] * self._kept_quantiles
 
     def _lengths(self) -> dict[str, Any]:
         lengths = {

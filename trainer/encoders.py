@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..configs.errors import UserError
 from ..store.packs import Arrays, all_finite
 from .families import family_of
 from .families.base import Batch, Networks
+from .jitter import jittered
 from .job import Workspace
 from .portions import Portions
 from .runtime import GIB, Runtime, free_memory
@@ -42,7 +44,7 @@ def padded(text: Batch, length: int, empty: Callable[[], Tensor]) -> Batch:
     return {**text, "states": states}
 
 
-class _Frozen:
+class Encoder:
     """Networks that go over to float32 when half precision overflows."""
 
     def __init__(self, workspace: Workspace, names: list[str], title: str) -> None:
@@ -52,6 +54,13 @@ class _Frozen:
         self._dtype = self._runtime.cache_dtype
         self._networks: Networks = self._family.load(names, self._dtype)
         self._portions = Portions()
+
+    def rounded_otherwise(self) -> AbstractContextManager[None]:
+        """Meanwhile it rounds as another machine might have: "auto" is bfloat16 on most GPUs."""
+        precision = self._workspace.recipe.cache.precision
+        # A GPU convolves float32 in TF32, which has float16's digits.
+        dtype = torch.bfloat16 if precision in ("auto", "bfloat16") else torch.float16
+        return jittered(self._networks.values(), torch.finfo(dtype).eps)
 
     def _each(self, compute: Callable[[Sequence[Any]], Batch], items: Sequence[Any]) -> list[Arrays]:
         return self._portions.map(lambda portion: self._finite(lambda: compute(portion)), items)
@@ -75,7 +84,7 @@ class _Frozen:
         return self._finite(compute)
 
 
-class ImageCoder(_Frozen):
+class ImageCoder(Encoder):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace, ["vae"], "VAE")
 
@@ -106,7 +115,7 @@ class ImageCoder(_Frozen):
         return ((image / 2 + 0.5).clip(0, 1) * 255).round().astype(np.uint8)
 
 
-class TextCoder(_Frozen):
+class TextCoder(Encoder):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace, workspace.model.family.encoders, "text encoder")
 

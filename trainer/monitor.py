@@ -13,6 +13,8 @@ from .learner import diverged
 from .probe import Probe
 
 _GRACE = 0.2  # of the steps, before a lack of gain is told
+_HIGH_NOISE = 0.95
+_MOST_EPSILON_LOSS = 0.5
 
 
 class Monitor:
@@ -23,6 +25,20 @@ class Monitor:
         self._settings = workspace.recipe.check
         self._base = probe.measure()
         self._told: set[str] = set()
+        self._check_prediction_type()
+
+    def _check_prediction_type(self) -> None:
+        """In nearly pure noise, ε is nearly the input, so its loss is near 0. A v-prediction's is near 1."""
+        workspace = self._workspace
+        is_assumed = (
+            workspace.model.scheduler["prediction_type"] == "epsilon"
+            and not workspace.recipe.model.prediction
+        )
+        if is_assumed and (loss := self._probe.loss_at(_HIGH_NOISE)) > _MOST_EPSILON_LOSS:
+            workspace.alert(
+                f"The base model does not predict noise: its loss at high noise is {loss:.2f}, not near 0. "
+                'If it is a v-prediction model, stop and set model.prediction = "v_prediction".'
+            )
 
     def _checks(self, metrics: Metrics) -> Metrics:
         """Those that measured the same things; a resumed run may have other settings for that."""

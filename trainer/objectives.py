@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -58,7 +59,19 @@ def flow_shift(tokens: int, counts: tuple[int, int], exponents: tuple[float, flo
     return math.exp(exponents[0] + slope * (tokens - counts[0]))
 
 
-def flow_sigma(level: Tensor, shift: float) -> Tensor:
-    """A logit-normal σ from a uniform level, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024)."""
-    normal = math.sqrt(2) * torch.erfinv((2 * level - 1).clamp(-0.99999, 0.99999))
-    return torch.sigmoid(normal + math.log(shift))
+def _flow_quantile(sigma: float, shift: float) -> float:
+    """The share of the shifted logit-normal distribution that lies below σ."""
+    return NormalDist(math.log(shift)).cdf(math.log(sigma / (1 - sigma))) if 0 < sigma < 1 else sigma
+
+
+def flow_sigma(level: Tensor, shift: float, limits: tuple[int, int] = (0, 1000)) -> Tensor:
+    """A logit-normal σ from a uniform level, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024).
+
+    The level lies within `limits`, which count in thousandths, and the distribution is cut off at them.
+    """
+    if limits == (0, 1000):
+        normal = math.sqrt(2) * torch.erfinv((2 * level - 1).clamp(-0.99999, 0.99999))
+        return torch.sigmoid(normal + math.log(shift))
+    low, high = (limit / 1000 for limit in limits)
+    first, last = _flow_quantile(low, shift), _flow_quantile(high, shift)
+    return flow_sigma(first + (level - low) / (high - low) * (last - first), shift).clamp(low, high)

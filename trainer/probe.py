@@ -55,6 +55,10 @@ class Probe:
         alone = torch.tensor(others) == torch.tensor(indices)
         return torch.where(alone[:, None, None, None], controls.flip(2, 3), controls)
 
+    def loss_at(self, level: float) -> float:
+        """The first example's loss at one noise level."""
+        return float(self._learner.measure(self._loader.batch([self._view(0, level)])))
+
     def measure(self) -> dict[str, list[float]]:
         train, repeats = self._recipe.train, self._recipe.validation.repeats
         middles = ((n + 0.5) / repeats for n in range(repeats))

@@ -32,8 +32,9 @@ _OTHER_KINDS = {
     r"double_stream_blocks\.": "HiDream",
     r"head\.modulation": "Wan",
 }
-_VAE_NAMES = {"SD1 or SD2": r"vae-ft-(mse|ema)|kl-f8|stable-diffusion-v[12]", "SDXL": r"sd_?xl|diffusion-xl"}
+VAE_NAMES = {"SD1 or SD2": r"vae-ft-(mse|ema)|kl-f8|stable-diffusion-v[12]", "SDXL": r"sd_?xl|diffusion-xl"}
 _VAE_SCALES = {0.18215: "SD1 or SD2", 0.13025: "SDXL"}
+_SD3_SCALE = 1.5305
 _LEAST_LIKENESS = 0.3  # a cosine: a fine-tuned VAE is near 1, and one trained apart is near 0
 
 
@@ -163,15 +164,22 @@ def _are_unrelated(vae: Component, own: Component) -> bool:
     return bool((first * second).sum() < _LEAST_LIKENESS * np.linalg.norm(first) * np.linalg.norm(second))
 
 
+def _said(vae: Component) -> str:
+    """What a VAE's file says it is for: in its metadata, or else in its name."""
+    return str(
+        read_header(vae.files[0]).metadata.get("modelspec.architecture") or Path(vae.files[0]).name
+    ).lower()
+
+
 def vae_mismatch(vae: Component, family: str, own: Component | None) -> str | None:
-    """Why a VAE of the right shapes has other latents than the model. SD1's and SDXL's look alike."""
+    """Why a VAE of the right shapes has other latents than the model. Several families' look alike."""
     if FAMILIES[family].denoiser != "unet":
-        return None
+        is_sd3 = vae.config.get("scaling_factor") == _SD3_SCALE if vae.prefix is None else "sd3" in _said(vae)
+        return "is a VAE for SD3" if is_sd3 else None
     if vae.prefix is None:
         made_for = _VAE_SCALES.get(vae.config.get("scaling_factor", 0.18215))
     else:
-        said = read_header(vae.files[0]).metadata.get("modelspec.architecture") or Path(vae.files[0]).name
-        made_for = next((k for k, pattern in _VAE_NAMES.items() if re.search(pattern, said.lower())), None)
+        made_for = next((k for k, pattern in VAE_NAMES.items() if re.search(pattern, _said(vae))), None)
     if made_for and (made_for == "SDXL") != (family == "sdxl"):
         return f"is a VAE for {made_for}"
     if vae.prefix is not None and own and _are_unrelated(vae, own):

@@ -23,9 +23,13 @@ from .schedules import flow_schedule, noise_schedule
 from .single_files import TextEncoder
 from .weights import on_this_machine
 
-__all__ = ["MINIATURES", "ModelFinder", "find_model"]
+__all__ = ["MINIATURES", "IncompleteModel", "ModelFinder", "find_model"]
 
 _PIPELINES = {family.pipeline: name for name, family in reversed(FAMILIES.items())}
+
+
+class IncompleteModel(UserError):
+    """The source is a single file without some of the components, and the recipe names no others."""
 
 
 def find_model(settings: Model, listener: DownloadListener | None = None) -> BaseModelInfo:
@@ -181,7 +185,7 @@ class ModelFinder:
         fixes = [f"list {encoders} in model.text_encoders"] * bool(encoders)
         fixes += ["name a VAE in model.vae"] * ("vae" in parts)
         if fixes:
-            raise UserError(
+            raise IncompleteModel(
                 f"model.source: {self._file} is only a part of {self.family.title}; {', and '.join(fixes)}."
             )
 

@@ -52,6 +52,8 @@ class Family(ABC):
     """The ends of the paths of layers that read one input, in the order in which they are called."""
     text_readers: ClassVar[tuple[str, ...]] = ()
     """The ends of the paths of all layers that read the denoiser's `encoder_hidden_states` unchanged."""
+    kohya_module = "networks.lora"
+    """The module of sd-scripts that reads this family's LoRA files."""
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
         self.model, self.recipe, self.device = model, recipe, device
@@ -100,6 +102,10 @@ class Family(ABC):
 
     @abstractmethod
     def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def prediction(self, networks: Networks, batch: Batch) -> Tensor:
+        """The denoiser's output for the batch's latents, noised to its level."""
 
     @abstractmethod
     def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:

@@ -30,6 +30,7 @@ class Flux(Family):
         "text_encoder_2": transformers.T5EncoderModel,
     }
     siblings = (DOUBLE_BLOCK["img_attn.qkv"], DOUBLE_BLOCK["txt_attn.qkv"])
+    kohya_module = "networks.lora_flux"
 
     @property
     def _width(self) -> int:
@@ -70,12 +71,15 @@ class Flux(Family):
         exponents = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
         return objectives.flow_shift(latents[0, 0].numel() // 4, tokens, exponents)
 
+    def prediction(self, networks: Networks, batch: Batch) -> Tensor:
+        latents, limits = batch["latents"], self.recipe.train.timestep_range
+        sigma = objectives.flow_sigma(batch["level"], self._shift(latents), limits)
+        noisy = torch.lerp(latents, batch["noise"], sigma[:, None, None, None])
+        return self.predict(networks, noisy, 1000 * sigma, batch)
+
     def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:
-        latents, noise = batch["latents"], batch["noise"]
-        sigma = objectives.flow_sigma(batch["level"], self._shift(latents))
-        noisy = torch.lerp(latents, noise, sigma[:, None, None, None])
-        predicted = self.predict(networks, noisy, 1000 * sigma, batch)
-        return objectives.squared_error(predicted, noise - latents, batch.get("mask"))
+        predicted = self.prediction(networks, batch)
+        return objectives.squared_error(predicted, batch["noise"] - batch["latents"], batch.get("mask"))
 
     def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
         latents, scheduler = self.starting_noise(pictures), self._scheduler()

@@ -53,13 +53,21 @@ class StableDiffusion1(Family):
     def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
         return networks["unet"](noisy, timesteps, encoder_hidden_states=conditions["states"]).sample
 
+    def _predicted(self, networks: Networks, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The prediction, with its timesteps and their √ᾱ."""
+        timesteps = (batch["level"] * len(self._signal)).long().clamp(max=len(self._signal) - 1)
+        signal = self._signal[timesteps][:, None, None, None]
+        noisy = objectives.noised(batch["latents"], batch["noise"], signal)
+        return self.predict(networks, noisy, timesteps, batch), timesteps, signal
+
+    def prediction(self, networks: Networks, batch: Batch) -> Tensor:
+        return self._predicted(networks, batch)[0]
+
     def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:
         if "ids" in batch:
             batch = batch | self.encode_text(networks, batch["ids"], batch["ends"])
         latents, noise = batch["latents"], batch["noise"]
-        timesteps = (batch["level"] * len(self._signal)).long().clamp(max=len(self._signal) - 1)
-        signal = self._signal[timesteps][:, None, None, None]
-        predicted = self.predict(networks, objectives.noised(latents, noise, signal), timesteps, batch)
+        predicted, timesteps, signal = self._predicted(networks, batch)
         target = objectives.velocity(latents, noise, signal) if self.model.predicts_v else noise
         loss = objectives.squared_error(predicted, target, batch.get("mask"))
         if weighted and (gamma := self.recipe.train.min_snr_gamma):

@@ -48,6 +48,10 @@ class Format(ABC):
         """Load the export as a user would. Returns a method if the pipeline cannot feed it its inputs."""
         return None
 
+    def loaded_weights(self, pipeline: Any, weights: Weights) -> Weights:
+        """The pipeline's tensors that should now equal those of `weights`, under their names there."""
+        return {}
+
     def _cast(self, tensors: Weights) -> dict[str, Tensor]:
         cast = {name: t.to("cpu", self.dtype, copy=True).contiguous() for name, t in tensors.items()}
         if any(cast[name].isinf().any() and tensors[name].isfinite().all() for name in cast):

@@ -51,3 +51,15 @@ class Embedding(Format):
                     text_encoder=getattr(pipeline, encoder),
                     tokenizer=getattr(pipeline, encoder.replace("text_encoder", "tokenizer")),
                 )
+
+    def loaded_weights(self, pipeline: Any, weights: Weights) -> Weights:
+        loaded = {}
+        for encoder in self.family.encoders:
+            name, end = (
+                f"embeddings.{encoder}",
+                len(getattr(pipeline, encoder.replace("text_encoder", "tokenizer"))),
+            )
+            loaded[name] = (
+                getattr(pipeline, encoder).get_input_embeddings().weight[end - len(weights[name]) : end]
+            )
+        return loaded

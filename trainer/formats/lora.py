@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,7 +64,7 @@ class Kohya(Format):
 
     def write(self, weights: Weights, path: Path) -> None:
         method = self.recipe.method
-        network = {"module": "networks.lora", "dim": str(method.rank), "alpha": str(method.alpha)}
+        network = {"module": self.family.kohya_module, "dim": str(method.rank), "alpha": str(method.alpha)}
         tensors = self.tensors(weights)
         data = save(tensors)
         model_hash = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
@@ -86,12 +87,15 @@ class Diffusers(Format):
     def write(self, weights: Weights, path: Path) -> None:
         tensors: dict[str, Tensor] = {}
         targets = defaultdict(list)
+        # ComfyUI does not read the header, where this format keeps alpha, so the scale is multiplied in.
+        # Each half takes its root: all of a small scale could push the ups below what float16 holds.
+        rank = self.recipe.method.rank or 1
+        root = math.sqrt((self.recipe.method.alpha or rank) / rank)
         for component, layer, down, up in _layers(weights):
             stem = f"{component}.{layer}"
-            tensors |= self._cast({f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up})
+            tensors |= self._cast({f"{stem}.lora_A.weight": down * root, f"{stem}.lora_B.weight": up * root})
             targets[component].append(layer)
-        # In this format alpha travels in the header alone.
-        shared = {"r": self.recipe.method.rank, "lora_alpha": self.recipe.method.alpha}
+        shared = {"r": rank, "lora_alpha": rank}
         config = {
             f"{component}.{key}": value
             for component, paths in targets.items()

@@ -24,6 +24,10 @@ class _Whole(Format):
         Method(family, networks).load(weights)
         return networks
 
+    def loaded_weights(self, pipeline: Any, weights: Weights) -> Weights:
+        places = {name: name.partition(".") for name in weights}
+        return {name: getattr(pipeline, part).get_parameter(path) for name, (part, _, path) in places.items()}
+
 
 class Pipeline(_Whole):
     def write(self, weights: Weights, path: Path) -> None:

@@ -1,0 +1,61 @@
+"""Finding the text encoders and the VAE that go with a denoiser in a ComfyUI `models` folder."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...configs.errors import UserError
+from . import single_files
+from .headers import Header, read_header
+from .quantization import refuse_unreadable
+from .single_files import TextEncoder
+from .sources import ModelFinder
+
+_FOLDERS = ("text_encoders", "clip", "vae")  # `clip` is the older name of the first
+_USUAL = re.compile(r"(clip_[lgh]|t5xxl|ae)\b|t5xxl_")
+# FLUX's VAE has the shapes of SD3's, and SDXL's those of SD1's, so only a name tells them apart.
+_VAE_NAMES = {
+    "flux": r"^ae\b|flux",
+    "sdxl": single_files.VAE_NAMES["SDXL"],
+    "sd1": single_files.VAE_NAMES["SD1 or SD2"],
+    "sd2": single_files.VAE_NAMES["SD1 or SD2"],
+}
+
+
+def _readable_files(denoiser: Path) -> Iterator[tuple[Path, Header]]:
+    """Those beside the denoiser, and in the nearest folders above it that ComfyUI's layout names."""
+    files = set(denoiser.parent.glob("*"))
+    for parent in denoiser.parents[:4]:
+        if folders := [child for child in parent.glob("*") if child.name.lower() in _FOLDERS]:
+            files.update(file for folder in folders for file in folder.rglob("*"))
+            break
+    for file in sorted(files):
+        if file.suffix.lower() in (".safetensors", ".sft"):
+            with contextlib.suppress(UserError, OSError):
+                refuse_unreadable(file, header := read_header(file), "model")
+                yield file, header
+
+
+def find_companions(denoiser: Path, finder: ModelFinder) -> dict[str, list[Path]]:
+    """The files that fit each component that it lacks: usual names first, then the most precise."""
+    parts = finder.absent_from_source()
+    files = list(_readable_files(denoiser)) if parts else []
+
+    def fits(part: str, file: Path, header: Header) -> bool:
+        if part != "vae":
+            is_wanted = single_files.text_encoder_in(header) == TextEncoder.of_config(finder.config(part))
+            return is_wanted and not single_files.is_long_clip(header)
+        is_named = re.search(_VAE_NAMES[finder.family_name], file.name.lower())
+        return bool(is_named) and single_files.latent_channels(header, "") == finder.config(part).get(
+            "latent_channels", 4
+        )
+
+    def preference(file: Path) -> tuple[bool, int]:
+        return not _USUAL.match(file.name.lower()), -file.stat().st_size
+
+    return {
+        part: sorted((f for f, header in files if fits(part, f, header)), key=preference) for part in parts
+    }

@@ -1,0 +1,101 @@
+"""The model card's Python code, which loads the exported files into stock diffusers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..configs.locations import is_hub_id, is_url
+from ..configs.recipe import Recipe
+from ..data.models.description import BaseModelInfo
+
+
+def _spelled(location: str, recipe: Recipe) -> str:
+    """A model's location as an expression. Cards get shared, so a far path keeps only its last name."""
+    if is_hub_id(location):
+        return repr(location)
+    if location.startswith("miniature:"):
+        return f"str(files('safelight.demo') / 'miniatures' / {location.partition(':')[2]!r})"
+    path, out = Path(location), Path(recipe.export.to)
+    if not (is_url(location) or is_url(recipe.export.to)) and path.is_relative_to(out.parent):
+        return repr(Path(os.path.relpath(path, out)).as_posix())
+    return repr(f"path/to/{path.name}")
+
+
+def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+    family, settings = model.family, recipe.model
+    source, denoiser = _spelled(settings.source, recipe), model.components[family.denoiser]
+    configs = f", config={_spelled(settings.configs, recipe)}" if settings.configs else ""
+    if denoiser.prefix is None:
+        return [f"pipe = diffusers.DiffusionPipeline.from_pretrained({source})"]
+    if not family.is_flow and all(model.components[name].files == denoiser.files for name in family.encoders):
+        return [f"pipe = diffusers.{family.pipeline}.from_single_file({source}{configs})"]
+    stock = family.configs or f"black-forest-labs/FLUX.1-{'dev' if model.takes_guidance else 'schnell'}"
+    if denoiser.is_scaled:
+        return [
+            "# diffusers misreads scaled fp8 files. For a fine-tune, load its bf16 file instead.",
+            f"pipe = diffusers.DiffusionPipeline.from_pretrained({stock!r})",
+        ]
+    kind = "FluxTransformer2DModel" if family.is_flow else "UNet2DConditionModel"
+    return [
+        f"denoiser = diffusers.{kind}.from_single_file({source})",
+        f"pipe = diffusers.DiffusionPipeline.from_pretrained({stock!r}, {family.denoiser}=denoiser)",
+    ]
+
+
+def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+    vae, settings = model.components["vae"], recipe.model
+    if not settings.vae or model.family.is_flow:  # FLUX has only the one
+        return []
+    location = _spelled(settings.vae, recipe)
+    if vae.prefix is None:
+        subfolder = ", subfolder='vae'" * Path(vae.folder).with_name("model_index.json").exists()
+        return [f"pipe.vae = diffusers.AutoencoderKL.from_pretrained({location}{subfolder})"]
+    is_file = model.components[model.family.denoiser].prefix is not None
+    configs = _spelled(settings.configs or (model.family.configs if is_file else settings.source), recipe)
+    return [
+        f"pipe.vae = diffusers.AutoencoderKL.from_single_file({location}, config={configs}, subfolder='vae')"
+    ]
+
+
+def _embeddings(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+    lines = []
+    for token in recipe.method.tokens:
+        file = f"embeddings/{token.stem}.safetensors"
+        if len(model.family.encoders) == 1:
+            lines.append(f"pipe.load_textual_inversion({file!r}, token={token.token!r})")
+            continue
+        for key, n in (("clip_l", ""), ("clip_g", "_2")):
+            parts = f"text_encoder=pipe.text_encoder{n}, tokenizer=pipe.tokenizer{n}"
+            lines.append(
+                f"pipe.load_textual_inversion(load_file({file!r})[{key!r}], token={token.token!r}, {parts})"
+            )
+    return lines
+
+
+def loading_code(recipe: Recipe, model: BaseModelInfo, paths: Mapping[str, str]) -> list[str]:
+    """Lines to be run in the folder of the exports. They leave the pipeline in `pipe`."""
+    if "pipeline" in paths:
+        lines = [f"pipe = diffusers.DiffusionPipeline.from_pretrained({paths['pipeline']!r})"]
+    elif "checkpoint" in paths:
+        lines = [f"pipe = diffusers.{model.family.pipeline}.from_single_file({paths['checkpoint']!r})"]
+    else:
+        lines = [*_base_model(recipe, model), *_replacement_vae(recipe, model)]
+    if model.predicts_v and "pipeline" not in paths:
+        names = "prediction_type", "rescale_betas_zero_snr", "timestep_spacing"
+        options = ", ".join(f"{name}={model.scheduler[name]!r}" for name in names)
+        lines.append(
+            f"pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config, {options})"
+        )
+    if lora := paths.get("diffusers") or paths.get("kohya"):
+        lines.append(f"pipe.load_lora_weights('.', weight_name={lora!r})")
+    lines += _embeddings(recipe, model)
+    if skipped := (recipe.captions.clip_skip or 1) - 1:
+        lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip {skipped + 1}")
+    imports = {
+        "files(": "from importlib.resources import files",
+        "diffusers.": "import diffusers",
+        "load_file(": "from safetensors.torch import load_file",
+    }
+    return [*(line for use, line in imports.items() if use in "".join(lines)), "", *lines]
