@@ -17,8 +17,9 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import resource
+import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -122,11 +123,14 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
         outcome = execute(run, until=until, force=["train"] if until == "train" else [])
     stages = {stage.name: stage for stage in outcome.stages}
     seconds = time.perf_counter() - began
-    host = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    card = f"{(max(used) - used[0]) / 1024:.1f} GiB of the card, " if used else ""
+    peaks = [f"{(max(used) - used[0]) / 1024:.1f} GiB of VRAM"] if used else []
+    if sys.platform == "linux":
+        import resource
+
+        peaks.append(f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.1f} GiB of the host")
     buckets = sorted({*zip(*(run.corpus.column(side).tolist() for side in ("width", "height")), strict=True)})
     tokens = run.recipe.captions.max_tokens or 0
-    memory = f"peak {card}{host:.1f} GiB of the host"
+    memory = f"peak {', '.join(peaks) or 'memory unknown'}"
     return Measured(stages, dict(times.ends), buckets, tokens, seconds, memory)
 
 
@@ -198,28 +202,41 @@ def job(row: Row, model: Path, folder: Path) -> str:
     )
 
 
+# The most valuable first.
 ROWS = {
     "sdxl": Row(step),
-    "sdxl-batch-4": Row(step, train={"batch_size": 4}),
-    "lllite": Row(step, method={"kind": "lllite"}),
-    "text-lora": Row(step, method={"text_encoders": True}),
-    "inversion": Row(step, method={"kind": "textual_inversion", "tokens": [TOKEN]}),
-    "latents": Row(latents),
     "10-gib": Row(job, train={"memory_gib": 10}),
-    "7.5-gib": Row(job, train={"memory_gib": 7.5}),
+    "sdxl-batch-4": Row(step, train={"batch_size": 4}),
+    "latents": Row(latents),
     "whole-job": Row(job, steps=1000),
     "sd15": Row(step, "sd15", 512),
-    "flux": Row(step, "flux", steps=32),
+    "lllite": Row(step, method={"kind": "lllite"}),
     "flux-24-gib": Row(job, "flux", steps=32, train={"memory_gib": 24, "float8": True}),
+    "flux": Row(step, "flux", steps=32),
+    "text-lora": Row(step, method={"text_encoders": True}),
+    "inversion": Row(step, method={"kind": "textual_inversion", "tokens": [TOKEN]}),
+    "7.5-gib": Row(job, train={"memory_gib": 7.5}),
 }
 
 
-def result_of(row: Row, model: Path) -> str:
+def measure(name: str, models: Path, miniature: bool, steps: int | None = None, rounds: int = 1) -> str:
+    """One row's result. Its full-size model is written to `models`, unless it is there already."""
+    row = ROWS[name]
+    row = dataclasses.replace(
+        row, side=128 if miniature else row.side, steps=steps or row.steps, rounds=rounds
+    )
+    model = (MINIATURES if miniature else models.resolve()) / row.model
+    if not model.exists():  # made aside, so that the next row does not find half of one
+        shutil.rmtree(partial := model.with_suffix(".partial"), ignore_errors=True)
+        apart(write_random_model, row.model, partial, DEVICE)
+        partial.rename(model)
     with tempfile.TemporaryDirectory() as scratch:
-        if not model.exists():  # made aside, so that the next row does not find half of one
-            apart(write_random_model, row.model, made := Path(scratch, "model"), DEVICE)
-            made.rename(model)
         return row.measure(row, model, Path(scratch))
+
+
+def hardware() -> str:
+    gpu = apart(torch.cuda.get_device_name) if DEVICE == "cuda" else "no GPU"
+    return f"{gpu}, {os.cpu_count()} cores, torch {torch.__version__}"
 
 
 def main() -> None:
@@ -235,16 +252,12 @@ def main() -> None:
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     if DEVICE != "cuda" and not args.miniature:
         parser.error("full-size models need a CUDA GPU; try --miniature")
-    hardware = apart(torch.cuda.get_device_name) if DEVICE == "cuda" else "no GPU"
-    print(f"{hardware}, {os.cpu_count()} cores, torch {torch.__version__}")
+    print(hardware())
     with tempfile.TemporaryDirectory() as models:
         for name in args.rows or ROWS:
-            row = ROWS[name]
-            side = 128 if args.miniature else row.side
-            row = dataclasses.replace(row, side=side, steps=args.steps or row.steps, rounds=args.rounds)
-            model = (MINIATURES if args.miniature else Path(models)) / row.model
             try:
-                print(f"{name}: {result_of(row, model)}", flush=True)
+                result = measure(name, Path(models), args.miniature, args.steps, args.rounds)
+                print(f"{name}: {result}", flush=True)
             except (SafelightError, ChildFailed, torch.OutOfMemoryError) as error:
                 print(f"{name}: FAILED. {error}", flush=True)
 

@@ -32,6 +32,8 @@ _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _STOPPING = "Stopping, once the work so far is saved. Press Ctrl-C again to stop at once."
 _ALLOCATOR_SETTINGS = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 _NO_MEMORY = (0xC0000017, 0xC000012D)  # Windows' STATUS_NO_MEMORY and STATUS_COMMITMENT_LIMIT
+_ABORTED = 3  # how Windows' C runtime ends a process after abort() or a fatal signal
+_WORKER = "the process that runs the models"
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 Listener = Callable[[dict[str, Any]], None]
 
@@ -69,17 +71,16 @@ def _wants_expandable_segments() -> bool:
 def _death(status: int, log: str) -> ChildFailed:
     """Explain a worker's exit status: a signal's negated number, or on Windows an NTSTATUS."""
     name = {-number.value: number.name for number in signal.Signals}.get(status, "")
-    has_crashed = name in _CRASHES or (status >= 0xC0000000 and status not in _NO_MEMORY)
+    has_crashed = name in _CRASHES or status == _ABORTED or status >= 0xC0000000
     if status in _NO_MEMORY:
-        cause = "ran out of memory"
-    elif has_crashed:
+        return ChildFailed(f"{_WORKER} ran out of memory", log, out_of_memory=True, maybe_gpu=False)
+    if has_crashed:
         cause = f"crashed ({name or f'status 0x{status:X}'})"
     elif name == "SIGKILL":
         cause = "was killed, perhaps for lack of memory"
     else:
         cause = f"ended with status {status}"
-    message = f"the process that runs the models {cause}"
-    return ChildFailed(message, log, out_of_memory=status in _NO_MEMORY, maybe_gpu=has_crashed)
+    return ChildFailed(f"{_WORKER} {cause}", log, maybe_gpu=has_crashed)
 
 
 def start_python(

@@ -150,6 +150,7 @@ def test_litter_is_ignored(project):
     assert not project.problems()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids * in a name, and links need a privilege")
 def test_awkward_names_and_links(project):
     accent = "café"
     names = [
@@ -178,7 +179,7 @@ def test_awkward_names_and_links(project):
 def test_a_name_that_is_not_unicode_is_reported(filled):
     try:
         picture(9).save(os.fsdecode(os.fsencode(filled.data) + b"/caf\xe9.png"))
-    except OSError:
+    except (OSError, UnicodeDecodeError):
         pytest.skip("this file system refuses such names")
     assert "rename it" in filled.problems()["caf?.png"]
     assert filled.run("scan")["scan"].state == "ran"

@@ -119,6 +119,7 @@ def test_libraries_get_no_pipe_warnings_arrive_and_a_crash_leaves_a_traceback(pl
     ("status", "text", "out_of_memory", "maybe_gpu"),
     [
         (0xC0000005, "crashed (status 0xC0000005)", False, True),
+        (3, "crashed (status 0x3)", False, True),
         (0xC000012D, "ran out of memory", True, False),
         (1, "ended with status 1", False, False),
         (-signal.SIGTERM, "ended with status -15", False, False),
