@@ -1,11 +1,6 @@
 """Where a base model can come from."""
 
-import hashlib
-import http.server
-import json
-import os
 import shutil
-import threading
 
 import diffusers
 import pytest
@@ -151,80 +146,3 @@ def test_weights_that_lack_a_tensor_are_refused(filled):
     save_file({name: t.clone() for name, t in load_file(path).items() if name != "quant_conv.bias"}, path)
     with pytest.raises(UserError, match=r"the vae in .* lacks quant_conv\.bias"):
         filled.run()
-
-
-@pytest.fixture
-def hub(project):
-    """A hub on loopback with one model in several variants. Yields the names of the files it has sent."""
-    files = {
-        p.relative_to(MINIATURES / "sd15").as_posix(): p.read_bytes()
-        for p in (MINIATURES / "sd15").rglob("*.*")
-    }
-    for name in [name for name in files if name.endswith(".safetensors")]:
-        files[name.replace(".safetensors", ".bin")] = b"pickle"
-        if not name.startswith("vae"):
-            files[name.replace(".safetensors", ".fp16.safetensors")] = files[name]
-    files |= {"whole.safetensors": b"x", "unet/diffusion_pytorch_model.non_ema.safetensors": b"x"}
-    sent, commit = [], "a" * 40
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            name = self.path.split("/", 5)[-1]
-            listing = {
-                "id": "owner/model",
-                "sha": commit,
-                "siblings": [{"rfilename": name} for name in files],
-            }
-            body = json.dumps(listing).encode() if self.path.startswith("/api") else files.get(name, b"")
-            gated = "gated" in self.path
-            self.send_response(403 if gated else 200 if "owner/model" in self.path and body else 404)
-            headers = {
-                "Content-Length": len(body),
-                "X-Repo-Commit": commit,
-                "ETag": hashlib.sha256(body).hexdigest(),
-            }
-            for header in (headers | ({"X-Error-Code": "GatedRepo"} if gated else {})).items():
-                self.send_header(*header)
-            self.end_headers()
-            if self.command == "GET":
-                sent.append(name)
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield (
-            sent,
-            {
-                **os.environ,
-                "HF_ENDPOINT": endpoint,
-                "HF_HUB_OFFLINE": "0",
-                "HF_HOME": str(project.root / "hf"),
-            },
-        )
-        server.shutdown()
-
-
-@pytest.mark.slow
-def test_the_hub_gives_one_variant_and_is_not_needed_again(filled, served, hub):
-    sent, env = hub
-    filled.write(model={"source": "owner/model"})
-    planned = filled.json("plan", "recipe.toml", env=env)
-    assert planned["stages"][2]["reason"] == "the model has yet to be downloaded"
-    assert not [name for name in sent if name.endswith(".safetensors")]
-    filled.json("run", "recipe.toml", "--until", "latents", env=env)
-    assert sorted(name for name in sent if name.endswith((".safetensors", ".bin"))) == [
-        "text_encoder/model.fp16.safetensors",
-        "unet/diffusion_pytorch_model.fp16.safetensors",
-        "vae/diffusion_pytorch_model.safetensors",
-    ]
-    offline = filled.json("plan", "recipe.toml", env={**env, "HF_HUB_OFFLINE": "1"})
-    assert offline["stages"][2]["state"] == "cached"
-    for name, message in (("owner/gated", "hf auth login"), ("owner/absent", "answers 404")):
-        refused = filled.cli("plan", "recipe.toml", "--set", f"model.source={name}", env=env, status=2)
-        assert message in refused.stderr

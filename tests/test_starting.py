@@ -74,23 +74,25 @@ def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
 
 
 @pytest.mark.parametrize(
-    ("family", "gib", "float8", "too_small"),
+    ("family", "gib", "float8", "side", "too_small"),
     [
-        ("sdxl", 4, False, True),
-        ("sdxl", 8, True, False),
-        ("sdxl", 12, False, False),
-        ("flux", 24, True, False),
+        ("sdxl", 4, False, 1024, True),
+        ("sdxl", 8, True, 1024, False),
+        ("sdxl", 12, False, 1024, False),
+        ("flux", 16, True, 768, False),
+        ("flux", 24, True, 1024, False),
     ],
 )
-def test_init_fits_the_recipe_to_the_card(filled, monkeypatch, family, gib, float8, too_small):
-    monkeypatch.setattr(Child, "call", lambda *_: {"name": "A card", "gib": gib})
+def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, float8, side, too_small):
+    monkeypatch.setattr(Child, "call", lambda *_: {"name": "A card", "gib": gib, "problem": None})
     monkeypatch.setattr(BaseModelInfo, "resolution", 1024)
-    places = (str(filled.data), f"miniature:{family}")
-    filled.add_image("uncaptioned.png", 9)
-    text, found = first_recipe(*places, places, None, Observer())
-    assert load_recipe(tomllib.loads(text)).train.float8 == float8
-    assert found[0].startswith("5 images, 4 with captions")
-    assert ["too small" in line for line in found[1:]] == [True] * too_small
+    for seed, caption in enumerate(["a star", None]):
+        project.add_image(f"{seed}.jpg", seed, caption, (1024, 1024))
+    text, found = first_recipe(str(project.data), {"source": f"miniature:{family}"}, str, None, Observer())
+    recipe = load_recipe(tomllib.loads(text))
+    assert (recipe.train.float8, recipe.buckets.resolution or 1024) == (float8, side)
+    assert found[0].startswith("2 images, 1 with captions")
+    assert any("too small" in line for line in found) == too_small
 
 
 def test_a_pasted_command_is_accounted_for_option_by_option(imported):
