@@ -130,3 +130,27 @@ def test_a_full_size_kohya_file_converts_back_through_diffusers(flux):
         assert torch.allclose(
             back[b] @ (back[a] @ probe), 0.5 * weights[b] @ (weights[a] @ probe), rtol=1e-3, atol=1e-2
         )
+
+
+@pytest.mark.parametrize("shift", [1, 3.16])
+def test_timestep_range_bounds_the_timesteps_and_keeps_the_distributions_shape(shift):
+    uniform = (torch.arange(10_000) + 0.5) / 10_000
+    whole, cut = (
+        objectives.flow_sigma(uniform, shift),
+        objectives.flow_sigma(0.2 + 0.6 * uniform, shift, (200, 800)),
+    )
+    inside, places = whole[(whole >= 0.2) & (whole <= 0.8)], torch.tensor([0.01, 0.25, 0.5, 0.75, 0.99])
+    assert (cut.min(), cut.max()) == pytest.approx((0.2, 0.8), abs=0.01)
+    assert cut.quantile(places).allclose(inside.quantile(places), atol=2e-3)
+
+
+def test_training_shows_the_transformer_only_timesteps_in_the_range(flux, monkeypatch):
+    seen, forward = [], diffusers.FluxTransformer2DModel.forward
+
+    def watched(self, *arguments, **options):
+        seen.extend(options["timestep"].tolist())
+        return forward(self, *arguments, **options)
+
+    monkeypatch.setattr(diffusers.FluxTransformer2DModel, "forward", watched)
+    flux.run("train", train={"timestep_range": [100, 300], "batch_size": 4, "fuse": False})
+    assert 0.1 <= min(seen) < max(seen) <= 0.3

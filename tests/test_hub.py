@@ -1,4 +1,4 @@
-"""Downloads from the hub. Each is made in a process of its own, as the hub's client reads its settings once."""
+"""Downloads from the hub, each in a process of its own, as the hub's client reads its settings once."""
 
 import json
 import subprocess
