@@ -44,8 +44,7 @@ def retry_while_locked(action: Callable[[], Value], path: str, seconds: float = 
 
 @functools.cache
 def _kernel32() -> Any:
-    assert sys.platform == "win32"
-    library = ctypes.WinDLL("kernel32")
+    library = ctypes.WinDLL("kernel32")  # type: ignore[attr-defined, unused-ignore]
     library.CreateFileW.restype = ctypes.c_void_p
     return library
 

@@ -10,6 +10,9 @@ from ..configs.locations import is_hub_id, is_url
 from ..configs.recipe import Recipe
 from ..data.models.description import BaseModelInfo
 
+_FOLDER = "DiffusionPipeline.from_pretrained"
+_DTYPE = "dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32"
+
 
 def _spelled(location: str, recipe: Recipe) -> str:
     """A model's location as an expression. Cards get shared, so a far path keeps only its last name."""
@@ -23,24 +26,29 @@ def _spelled(location: str, recipe: Recipe) -> str:
     return repr(f"path/to/{path.name}")
 
 
+def _load(variable: str, loader: str, arguments: str) -> str:
+    """Without a dtype, transformers keeps a file's precision and diffusers does not."""
+    return f"{variable} = diffusers.{loader}({arguments}, torch_dtype=dtype)"
+
+
 def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     family, settings = model.family, recipe.model
     source, denoiser = _spelled(settings.source, recipe), model.components[family.denoiser]
     configs = f", config={_spelled(settings.configs, recipe)}" if settings.configs else ""
     if denoiser.prefix is None:
-        return [f"pipe = diffusers.DiffusionPipeline.from_pretrained({source})"]
+        return [_load("pipe", _FOLDER, source)]
     if not family.is_flow and all(model.components[name].files == denoiser.files for name in family.encoders):
-        return [f"pipe = diffusers.{family.pipeline}.from_single_file({source}{configs})"]
+        return [_load("pipe", f"{family.pipeline}.from_single_file", source + configs)]
     stock = family.configs or f"black-forest-labs/FLUX.1-{'dev' if model.takes_guidance else 'schnell'}"
     if denoiser.is_scaled:
         return [
             "# diffusers misreads scaled fp8 files. For a fine-tune, load its bf16 file instead.",
-            f"pipe = diffusers.DiffusionPipeline.from_pretrained({stock!r})",
+            _load("pipe", _FOLDER, repr(stock)),
         ]
     kind = "FluxTransformer2DModel" if family.is_flow else "UNet2DConditionModel"
     return [
-        f"denoiser = diffusers.{kind}.from_single_file({source})",
-        f"pipe = diffusers.DiffusionPipeline.from_pretrained({stock!r}, {family.denoiser}=denoiser)",
+        _load("denoiser", f"{kind}.from_single_file", source),
+        _load("pipe", _FOLDER, f"{stock!r}, {family.denoiser}=denoiser"),
     ]
 
 
@@ -51,11 +59,11 @@ def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     location = _spelled(settings.vae, recipe)
     if vae.prefix is None:
         subfolder = ", subfolder='vae'" * Path(vae.folder).with_name("model_index.json").exists()
-        return [f"pipe.vae = diffusers.AutoencoderKL.from_pretrained({location}{subfolder})"]
+        return [_load("pipe.vae", "AutoencoderKL.from_pretrained", location + subfolder)]
     is_file = model.components[model.family.denoiser].prefix is not None
     configs = _spelled(settings.configs or (model.family.configs if is_file else settings.source), recipe)
     return [
-        f"pipe.vae = diffusers.AutoencoderKL.from_single_file({location}, config={configs}, subfolder='vae')"
+        _load("pipe.vae", "AutoencoderKL.from_single_file", f"{location}, config={configs}, subfolder='vae'")
     ]
 
 
@@ -77,9 +85,9 @@ def _embeddings(recipe: Recipe, model: BaseModelInfo) -> list[str]:
 def loading_code(recipe: Recipe, model: BaseModelInfo, paths: Mapping[str, str]) -> list[str]:
     """Lines to be run in the folder of the exports. They leave the pipeline in `pipe`."""
     if "pipeline" in paths:
-        lines = [f"pipe = diffusers.DiffusionPipeline.from_pretrained({paths['pipeline']!r})"]
+        lines = [_load("pipe", _FOLDER, repr(paths["pipeline"]))]
     elif "checkpoint" in paths:
-        lines = [f"pipe = diffusers.{model.family.pipeline}.from_single_file({paths['checkpoint']!r})"]
+        lines = [_load("pipe", f"{model.family.pipeline}.from_single_file", repr(paths["checkpoint"]))]
     else:
         lines = [*_base_model(recipe, model), *_replacement_vae(recipe, model)]
     if model.predicts_v and "pipeline" not in paths:
@@ -96,6 +104,7 @@ def loading_code(recipe: Recipe, model: BaseModelInfo, paths: Mapping[str, str])
     imports = {
         "files(": "from importlib.resources import files",
         "diffusers.": "import diffusers",
+        "torch_dtype": "import torch",
         "load_file(": "from safetensors.torch import load_file",
     }
-    return [*(line for use, line in imports.items() if use in "".join(lines)), "", *lines]
+    return [*(line for use, line in imports.items() if use in "".join(lines)), "", _DTYPE, *lines]

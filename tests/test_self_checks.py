@@ -1,5 +1,7 @@
 """The checks of caches, exports and the prediction type: they pass rounding, and fail a real fault."""
 
+import dataclasses
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -34,6 +36,8 @@ def briefly_trained(project, model, kind, form):
     project.set(train={"learning_rate": 1e-5 if kind == "full" else 1e-4})
     if kind in ("textual_inversion", "pivotal"):
         project.set(method={"tokens": TOKENS}, captions={"trigger": "<a>"})
+    if (kind, form) == ("pivotal", "kohya"):
+        project.set(export={"formats": [form, "embedding"]})
     if kind == "lllite":
         project.add_controls()
     return project
@@ -78,20 +82,26 @@ def test_the_export_check_runs_on_a_training_image_and_its_caption(project):
 
 @pytest.fixture
 def touchy_t5(project):
-    """A T5 whose attention is so sharp that rounding moves its states by over 10%, as it does T5-XXL's."""
+    """A T5 in which large activations cancel, so that bfloat16 moves its states by over 10%, like T5-XXL's."""
     path = project.own_model("flux") / "text_encoder_2/model.safetensors"
-    sharp = {
-        n: t * 12 if n.endswith((".q.weight", ".o.weight")) else t.clone() for n, t in load_file(path).items()
-    }
-    save_file(sharp, path, {"format": "pt"})
+    weights = {name: tensor.float() for name, tensor in load_file(path).items()}
+    gate, up, down = (
+        weights[f"encoder.block.0.layer.1.DenseReluDense.{n}.weight"] for n in ("wi_0", "wi_1", "wo")
+    )
+    gate[64:], up[64:], down[:, 64:] = gate[:64], up[:64] * 1.3, down[:, :64] * -100 / 1.3
+    down[:, :64] *= 101
+    save_file(weights, path, {"format": "pt"})
     for seed, caption in enumerate(["a red star", "a blue circle on green", "yellow square"]):
         project.add_image(f"{seed}.png", seed, caption)
     return project
 
 
 def test_a_text_cache_that_differs_by_much_rounding_passes(touchy_t5, monkeypatch):
+    of = Runtime.of
     with monkeypatch.context() as patch:  # as on a GPU
-        patch.setattr(Runtime, "cache_dtype", torch.bfloat16, raising=False)
+        patch.setattr(
+            Runtime, "of", lambda recipe: dataclasses.replace(of(recipe), cache_dtype=torch.bfloat16)
+        )
         touchy_t5.run("text")
     assert touchy_t5.run("train")["train"].details["compared"]["text"]["difference"] > 0.1
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -35,8 +36,8 @@ def _difference(found: Tensor, fresh: Tensor) -> float:
     return float(((found - fresh).norm(dim=-1) / fresh.norm(dim=-1).clamp(min=1e-6)).quantile(0.9))
 
 
-def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> Comparison:
-    """The tensor that is worst for its limit. Rounding alone can move T5-XXL's states by 20%."""
+def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> list[Comparison]:
+    """Compare each tensor of one item. Rounding alone can move T5-XXL's states by 20%."""
     fresh = encode()
 
     @functools.cache
@@ -49,7 +50,7 @@ def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> Com
         rounding = _difference(rounded()[name], fresh[name]) if difference > _FLOOR else 0
         return Comparison(difference, min(max(_MARGIN * rounding, _FLOOR), _CEILING))
 
-    return max(map(comparison, fresh), key=lambda found: found.difference / found.limit)
+    return list(map(comparison, fresh))
 
 
 def text_rows(text: Batch, tokens: int) -> Batch:
@@ -61,7 +62,9 @@ def text_rows(text: Batch, tokens: int) -> Batch:
     return {name: tensor for name, tensor in rows.items() if len(tensor)}
 
 
-def _pictures(workspace: Workspace, loader: Loader, rows: list[tuple[View, Batch]]) -> Iterator[Comparison]:
+def _pictures(
+    workspace: Workspace, loader: Loader, rows: list[tuple[View, Batch]]
+) -> Iterator[list[Comparison]]:
     coder = ImageCoder(workspace)
 
     def encode(view: View, pixels: dict) -> Batch:
@@ -82,7 +85,7 @@ def _pictures(workspace: Workspace, loader: Loader, rows: list[tuple[View, Batch
         yield compare(cached, functools.partial(encode, view, pixels), coder)
 
 
-def _texts(workspace: Workspace, rows: list[tuple[View, Batch]]) -> Iterator[Comparison]:
+def _texts(workspace: Workspace, rows: list[tuple[View, Batch]]) -> Iterator[list[Comparison]]:
     coder = TextCoder(workspace)
 
     def encode(text: str, tokens: int) -> Batch:
@@ -104,7 +107,7 @@ def check_caches(workspace: Workspace, loader: Loader) -> dict[str, dict[str, fl
         comparisons["text"] = list(_texts(workspace, rows))
         free_memory()
     for cache, found in comparisons.items():
-        for difference, limit in found:
+        for difference, limit in chain(*found):
             if difference > limit:
                 raise SafelightError(
                     f"The {cache} cache differs from a fresh encode of the same items by {difference:.0%}, "
@@ -112,6 +115,9 @@ def check_caches(workspace: Workspace, loader: Loader) -> dict[str, dict[str, fl
                     f'Run with --force {cache}; if it recurs, set cache.precision = "float32".'
                 )
     return {
-        cache: {"items": len(found), "difference": max((each.difference for each in found), default=0)}
+        cache: {
+            "items": len(found),
+            "difference": max((each.difference for each in chain(*found)), default=0),
+        }
         for cache, found in comparisons.items()
     }

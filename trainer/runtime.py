@@ -44,7 +44,7 @@ class Runtime:
     @classmethod
     def of(cls, recipe: Recipe) -> Runtime:
         # Asked only as needed, so that a run on the CPU never touches the driver.
-        available = {
+        available: dict[str, Callable[[], bool]] = {
             "cuda": devices.cuda_works,
             "mps": torch.backends.mps.is_available,
             "cpu": lambda: True,

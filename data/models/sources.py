@@ -178,7 +178,8 @@ class ModelFinder:
                 name.removeprefix(prefix) for name in read_header(file).tensors if name.startswith(prefix)
             ]
             config = config | flux.read_from_names(part, names)
-        return checked_component([file], self._base and self._base.path / part, config, setting, prefix)
+        folder = self._base.path / part if self._base else None
+        return checked_component([file], folder, config, setting, prefix)
 
     def _refuse_absent(self, parts: list[str]) -> None:
         encoders = " and ".join(str(TextEncoder.of_config(self.config(p))) for p in parts if p != "vae")

@@ -49,8 +49,8 @@ def _renamed_by(
     return {name: Stored(names[int(mark)]) for name, mark in convert(marks).items() if mark is not None}
 
 
-def _clip_tensors(network: nn.Module, shapes: Shapes) -> dict[str, Stored]:
-    width, found = network.config.hidden_size, {}  # type: ignore[union-attr]
+def _clip_tensors(network: Any, shapes: Shapes) -> dict[str, Stored]:
+    width, found = network.config.hidden_size, {}
     for parameter, _ in network.named_parameters():
         name = original = parameter.removeprefix("text_model.")
         for ours, theirs in OPEN_CLIP.items():
