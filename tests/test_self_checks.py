@@ -82,7 +82,7 @@ def test_the_export_check_runs_on_a_training_image_and_its_caption(project):
 
 @pytest.fixture
 def touchy_t5(project):
-    """A T5 in which large activations cancel, so that bfloat16 moves its states by over 10%, like T5-XXL's."""
+    """A T5 whose large activations cancel, so that bfloat16 moves its states by over 10%, like T5-XXL's."""
     path = project.own_model("flux") / "text_encoder_2/model.safetensors"
     weights = {name: tensor.float() for name, tensor in load_file(path).items()}
     gate, up, down = (
