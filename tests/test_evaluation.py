@@ -92,7 +92,7 @@ def test_every_score_is_what_its_model_gives_for_the_pictures(filled, scorers):
 def test_a_missing_score_fails_only_its_gate_and_is_made_once_its_model_is_there(gated, scorers):
     gated.set(evaluate={"prompts": ["a star"], "subject_model": "dino", "prompt_model": "owner/unreachable"})
     missing = gated.run().outcome.evaluation.missing
-    assert "no .safetensors weights" in missing["subject_similarity"]
+    assert "lacks .safetensors weights" in missing["subject_similarity"]
     assert "owner/unreachable is not on this machine" in missing["prompt_following"]
     assert not gated.run().having("ran")
     gated.set(gates=[{"score": "subject_similarity", "min": -1}])

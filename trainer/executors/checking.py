@@ -79,7 +79,7 @@ class Comparison(NamedTuple):
         subject = f"the loss and gradients at shape {self.shape} came out"
         if math.isinf(self.error):  # a check that proves nothing has failed
             return f"{subject} zero or not finite, so they cannot be compared"
-        error, limit, noise = (f"{share:.3%}" for share in (self.error, self.limit, self.noise))
+        error, limit, noise = (f"{round(100 * x, 3):.3g}%" for x in (self.error, self.limit, self.noise))
         return f"{subject} {error} different; the limit is {limit}, and rounding alone gives {noise}"
 
 
