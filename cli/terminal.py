@@ -65,6 +65,7 @@ class Display(Observer):
         )
         self._bar: TaskID | None = None
         self._start: tuple[float, int, str] | None = None
+        self._has_risen = False
         self._logged = 0.0
 
     def __enter__(self) -> Display:
@@ -99,10 +100,12 @@ class Display(Observer):
         self._show(stage, done, total, [*parts, plain(name.partition("/")[0]).plain])
 
     def _rate(self, counted: str, done: int) -> float | None:
-        """Per second, since the count of this thing began."""
+        """Per second, since the count first rose. Until then models load, and graphs are captured."""
         now = time.monotonic()
         if self._start is None or counted != self._start[2] or done < self._start[1]:
-            self._start = now, done, counted
+            self._start, self._has_risen = (now, done, counted), False
+        elif done > self._start[1] and not self._has_risen:
+            self._start, self._has_risen = (now, done, counted), True
         began, first, _ = self._start
         return (done - first) / (now - began) if now > began else None
 

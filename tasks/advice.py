@@ -105,10 +105,8 @@ def first_recipe(
     if card["problem"]:
         found.append(f"{card['problem']} Until then training runs on the CPU. Afterwards, run init again.")
     elif gib < _needs(model)[0]:
-        title = model.family.title
-        found.append(
-            f"This machine is too small to train {title}. The recipe works as it is on a larger one."
-        )
+        lack = "This GPU is too small to train" if gib else "Without a GPU it takes days to train"
+        found.append(f"{lack} {model.family.title}. The recipe works as it is on another machine.")
 
     if model.distillation_warning:
         found.append(model.distillation_warning)

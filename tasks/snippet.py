@@ -36,7 +36,9 @@ def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     source, denoiser = _spelled(settings.source, recipe), model.components[family.denoiser]
     configs = f", config={_spelled(settings.configs, recipe)}" if settings.configs else ""
     if denoiser.prefix is None:
-        return [_load("pipe", _FOLDER, source)]
+        # Or diffusers would download, or look for, weights that training did without.
+        is_fp16 = all(".fp16" in Path(file).name for file in denoiser.files)
+        return [_load("pipe", _FOLDER, source + ", variant='fp16'" * is_fp16)]
     if not family.is_flow and all(model.components[name].files == denoiser.files for name in family.encoders):
         return [_load("pipe", f"{family.pipeline}.from_single_file", source + configs)]
     stock = family.configs or f"black-forest-labs/FLUX.1-{'dev' if model.takes_guidance else 'schnell'}"

@@ -21,11 +21,16 @@ def card_of(stages):
     return Path(stages.outcome.files["model card"]).read_text("utf-8")
 
 
-@pytest.mark.parametrize("base", ["miniature", "folder", "file"])
+@pytest.mark.parametrize("base", ["miniature", "folder", "fp16 variant", "file"])
 def test_the_cards_code_gives_the_evaluated_picture_with_every_setting_it_names(filled, base, monkeypatch):
     filled.set(model={"source": "miniature:sd15"})
-    if base != "miniature":
-        as_single_file(filled) if base == "file" else filled.own_model()
+    if base == "file":
+        as_single_file(filled)
+    elif base != "miniature":
+        filled.own_model()
+    if base == "fp16 variant":
+        for file in filled.root.glob("model/[ut]*/*.safetensors"):
+            file.rename(file.with_suffix(".fp16.safetensors"))
     vae = stock.pipeline("sd15").vae
     vae.post_quant_conv.bias.data += 1
     vae.save_pretrained(filled.root / "better-vae")
