@@ -55,7 +55,7 @@ class Run:
         self.will_train = True
         self.has_used_graphs = False
         self.stage = ""
-        self._checked = False
+        self.is_machine_checked = False
         self._distrusted: set[str] = set()
         for source in sources_of(self.recipe, self.class_images):
             source.check()
@@ -174,10 +174,12 @@ class Run:
 
     def check_machine(self) -> None:
         """Once in a run, before any weights are downloaded or loaded."""
-        if not self._checked and (self.will_train or not self.recipe.cluster.ray):  # Ray encodes elsewhere
+        if not self.is_machine_checked and (
+            self.will_train or not self.recipe.cluster.ray
+        ):  # Ray encodes elsewhere
             job = Job(recipe=self.recipe, model=self.model, digests={})
             self.child.call("readiness.check", job, {"will_train": self.will_train}, self._hear)
-            self._checked = True
+            self.is_machine_checked = True
 
     def _ready_job(self) -> Job:
         job = self.job()

@@ -73,12 +73,8 @@ def _scratch_run(run: Run, store: str, every_bucket: bool) -> Run:
         "cluster": type(recipe.cluster)(),
     }
     trial = Run(recipe.model_copy(update=changes), run.observer)
-    trial.digests, trial.summary, trial.child, trial.outcome = (
-        run.digests,
-        run.summary,
-        run.child,
-        run.outcome,
-    )
+    for shared in ("digests", "summary", "child", "outcome", "is_machine_checked"):
+        setattr(trial, shared, getattr(run, shared))
     trial.store.create()
     items, bucketing = _sample(run, every_bucket)
     tables = {"scan": {"items": items}, "bucket": bucketing.__dict__}

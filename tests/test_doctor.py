@@ -99,7 +99,10 @@ def test_with_a_recipe_it_times_the_largest_bucket_and_writes_nothing(filled):
     assert answer["peak_memory"] > 10**8
     assert answer["expected_seconds"] > 1000 * answer["step_seconds"] > 0
     assert checks_of(answer)["fused layers"]["ok"]
-    assert "at 192×128 takes" in filled.cli("doctor", "recipe.toml").stdout
+    filled.own_model().rename(filled.root / "turbo")
+    done = filled.cli("doctor", "recipe.toml", "--set", "model.source=turbo")
+    assert "at 192×128 takes" in done.stdout
+    assert done.stderr.count("WARNING") == 1
 
 
 @pytest.mark.slow
