@@ -121,6 +121,23 @@ def test_a_text_cache_with_one_wrong_word_fails_among_much_padding(filled, monke
         filled.run("train")
 
 
+def test_rows_of_padding_do_not_outvote_a_captions_own(filled, monkeypatch):
+    filled.set(model={"source": "miniature:flux"}, captions={"max_tokens": 512})
+    encode = TextCoder.encode
+
+    def with_wrong_start(coder, texts):
+        entries = encode(coder, texts)
+        for entry in entries:
+            entry["states"][:8] *= -1
+        return entries
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TextCoder, "encode", with_wrong_start)
+        filled.run("text")
+    with pytest.raises(SafelightError, match="text cache differs from a fresh encode"):
+        filled.run("train")
+
+
 @pytest.mark.parametrize(("predicts", "setting"), [("epsilon", None), ("v", None), ("v", "v_prediction")])
 def test_an_unmarked_v_prediction_model_is_found_by_its_loss(filled, monkeypatch, predicts, setting):
     predict = StableDiffusionXL.predict
