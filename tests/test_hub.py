@@ -27,6 +27,12 @@ listener = types.SimpleNamespace(
     note=found["notes"].append, downloading=lambda *report: found["progress"].append(report)
 )
 """
+NO_SYMLINKS = """
+import os
+def refuse(*_, **__):
+    raise OSError("as on Windows without developer mode")
+os.symlink = refuse
+"""
 FIND = """
 try:
     found["unet"] = find_model(Model(source=%r), %s).components["unet"].files
@@ -101,10 +107,11 @@ def test_a_damaged_download_is_never_kept(hub, files):
     assert unet_of(find(hub)) == files[UNET].read_bytes()
 
 
-def test_a_commit_that_leaves_the_weights_alone_downloads_none(hub, files):
-    find(hub)
+@pytest.mark.parametrize("before", ["", NO_SYMLINKS], ids=["symlinks", "no symlinks"])
+def test_a_commit_that_leaves_the_weights_alone_downloads_none(hub, files, before):
+    find(hub, before=before)
     hub.commit("owner/model", files | {"README.md": b"new"})
-    assert unet_of(find(hub, download=False)) == unet_of(find(hub, offline=True))
+    assert unet_of(find(hub, download=False, before=before)) == unet_of(find(hub, offline=True))
     assert hub.weights_sent() == WEIGHTS
 
 
