@@ -81,6 +81,7 @@ def test_a_group_that_cannot_start_is_not_tried_for_ever(results):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_rehearsal_runs_tests_and_then_rows_without_prefect(results, tmp_path):
     (tmp_path / "prefect.py").write_text("raise ImportError('Prefect is blocked')")
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
