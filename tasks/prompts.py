@@ -19,7 +19,7 @@ from ..store.packs import ItemReader
 from ..trainer.pictures import Picture
 from .run import Run
 
-_DEFAULT_PROMPTS = 4
+DEFAULT_PROMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _own_prompts(run: Run) -> list[tuple[Prompt, Example | None]]:
         item = example.item
         text = triggered(item.caption, run.recipe.captions, item.is_class)
         found.setdefault((text, item.control), (Prompt(prompt=text, negative=item.negative or None), example))
-    return list(found.values())[:_DEFAULT_PROMPTS]
+    return list(found.values())[:DEFAULT_PROMPTS]
 
 
 def rows_of(run: Run) -> list[Row]:

@@ -21,10 +21,9 @@ from ..trainer.trajectory import Trajectory
 from .child import ChildFailed
 from .outcomes import StageReport
 from .pipeline import memory_advice, run_stage
+from .prompts import DEFAULT_PROMPTS
 from .run import Run
 from .train import TrainStage
-
-_DEFAULT_PROMPTS = 4
 
 
 class Trial(NamedTuple):
@@ -133,7 +132,7 @@ def expected_seconds(
 
     settings, prior = recipe.evaluate, recipe.prior
     captions = len(run.items["caption"].unique())
-    prompts = min(captions, _DEFAULT_PROMPTS) if settings.prompts is None else len(settings.prompts)
+    prompts = min(captions, DEFAULT_PROMPTS) if settings.prompts is None else len(settings.prompts)
     prompts += bool(settings.class_prompt or (prompts and prior))
     probe = len(measured_examples(corpus, recipe)[0]) * recipe.validation.repeats * seconds["forward"]
     models = 1 + min(recipe.train.keep_checkpoints, math.ceil(trajectory.total / trajectory.save_every))

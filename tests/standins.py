@@ -1,6 +1,7 @@
 """What stands in for a GPU where there is none, and the recipes that every quicker path is tried on."""
 
 import torch
+from project import InProcess
 from replay import ReplayRecorder
 
 from safelight.trainer import learner, syllabus
@@ -62,6 +63,22 @@ def record_with(monkeypatch, recorder=ReplayRecorder):
     monkeypatch.setattr(
         learner, "_recorder", lambda train, _: None if train.executor == "eager" else recorder
     )
+
+
+def fail_unless_eager(monkeypatch, failure):
+    """Training raises `failure(job)` once it has used graphs. Returns the list of each attempt's executor."""
+    call, executors = InProcess.call, []
+
+    def failing(self, function, job, arguments, listener):
+        if function == "loop.train":
+            executors.append(job.recipe.train.executor)
+            if job.recipe.train.executor != "eager":
+                listener({"graphs": True})
+                raise failure(job)
+        return call(self, function, job, arguments, listener)
+
+    monkeypatch.setattr(InProcess, "call", failing)
+    return executors
 
 
 def out_of_memory():

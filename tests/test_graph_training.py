@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from project import InProcess, same
+from project import same
 from replay import ReplayRecorder
-from standins import RECIPES, counting, record_with, vary, with_history
+from standins import RECIPES, counting, fail_unless_eager, record_with, vary, with_history
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safelight.configs.errors import Stopped
@@ -112,17 +112,7 @@ def test_an_update_is_read_only_once_the_next_is_queued(filled, monkeypatch):
 
 
 def test_a_process_that_dies_with_graphs_is_followed_by_an_eager_one(filled, monkeypatch):
-    call, executors = InProcess.call, []
-
-    def dying(self, function, job, arguments, listener):
-        if function == "loop.train":
-            executors.append(job.recipe.train.executor)
-            if job.recipe.train.executor != "eager":
-                listener({"graphs": True})
-                raise ChildFailed("CUDA error: an illegal memory access")
-        return call(self, function, job, arguments, listener)
-
-    monkeypatch.setattr(InProcess, "call", dying)
+    executors = fail_unless_eager(monkeypatch, lambda _: ChildFailed("CUDA error: an illegal memory access"))
     assert "illegal memory access). It goes on eagerly in a new process" in filled.run("train").notes
     assert executors == ["auto", "eager"]
     assert not filled.run("train").having("ran")

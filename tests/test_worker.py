@@ -14,8 +14,9 @@ import pytest
 import safetensors.numpy
 import torch
 from botocore.exceptions import EndpointConnectionError
-from project import InProcess, ask
+from project import ask
 from servers import wait_for
+from standins import fail_unless_eager
 
 from safelight.cli.answers import message_of
 from safelight.configs import SafelightError, load_recipe
@@ -196,18 +197,11 @@ def test_a_full_disk_in_the_flows_own_process_is_not_retried():
     ids=lambda value: type(value).__name__,
 )
 def test_only_a_failure_of_the_gpu_path_is_followed_by_eager_training(filled, monkeypatch, error, falls_back):
-    call, executors = InProcess.call, []
+    def failure(job):
+        reply = reply_to(error, job, monkeypatch)
+        return ChildFailed(reply["failure"], maybe_gpu=reply["maybe_gpu"])
 
-    def failing(self, function, job, arguments, listener):
-        if function == "loop.train":
-            executors.append(job.recipe.train.executor)
-            if job.recipe.train.executor != "eager":
-                listener({"graphs": True})
-                reply = reply_to(error, job, monkeypatch)
-                raise ChildFailed(reply["failure"], maybe_gpu=reply["maybe_gpu"])
-        return call(self, function, job, arguments, listener)
-
-    monkeypatch.setattr(InProcess, "call", failing)
+    executors = fail_unless_eager(monkeypatch, failure)
     if falls_back:
         assert "CUDA graphs failed" in filled.run("train").notes
     else:

@@ -60,8 +60,8 @@ def _files_in(snapshot: Path) -> list[str]:
     return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
 
 
-def _folders_with_weights(snapshot: Path) -> set[str]:
-    return {file.rpartition("/")[0] for file in _files_in(snapshot) if file.endswith(".safetensors")}
+def _folders_with_weights(files: Iterable[str]) -> set[str]:
+    return {file.rpartition("/")[0] for file in files if file.endswith(".safetensors")}
 
 
 class Repository:
@@ -161,8 +161,8 @@ class Repository:
         old = self._remembered()
         if old == self.folder or _COMMIT.fullmatch(self._revision):
             return
-        offered = {file.rpartition("/")[0] for file in self.files if file.endswith(".safetensors")}
-        if old is None or _folders_with_weights(old) & offered <= _folders_with_weights(self.folder):
+        offered, fetched = _folders_with_weights(self.files), _folders_with_weights(_files_in(self.folder))
+        if old is None or _folders_with_weights(_files_in(old)) & offered <= fetched:
             with contextlib.suppress(OSError):  # a shared cache may be read-only
                 Folder(str(self._home / "refs")).write(self._revision, self.folder.name.encode())
 
