@@ -11,7 +11,7 @@ import diffusers
 import torch
 import transformers
 
-from safelight.data.models.sources import MINIATURES
+from safelight.models.sources import MINIATURES
 
 _CLIP = {"vocab_size": 49408, "eos_token_id": 2}
 _CLIP_L = {

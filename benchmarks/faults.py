@@ -25,7 +25,7 @@ import servers
 from safetensors.numpy import load_file
 
 from safelight.demo import subject
-from safelight.store import upkeep
+from safelight.store import gc
 from safelight.store.journal import records
 from safelight.store.results import Store
 
@@ -66,12 +66,12 @@ class Trial:
             raise SystemExit(f"the same command failed again, after: {answer['error']}")
         return f"the same command again finished it, after: {answer['error'][:70]}"
 
-    def stage(self, since: float) -> str | None:
+    def stage(self, min_generation: float) -> str | None:
         """The latest that a run which began after `since` has reached."""
         reached = [
             name
             for _, record in records(Store(self.store))
-            if record["heartbeat"] > since
+            if record["heartbeat"] > min_generation
             for name in record["stages"]
         ]
         return max(reached, key=list(STAGES).index, default=None)
@@ -84,7 +84,7 @@ class Trial:
         return {name: array.tobytes() for name, array in load_file(self.out / "recipe.safetensors").items()}
 
     def audit(self, expected: dict[str, bytes]) -> None:
-        problems = upkeep.verify(Store(self.store)).problems
+        problems = gc.verify(Store(self.store)).problems
         problems += ["the weights differ"] * (self.weights() != expected)
         problems += [f"{path} is left" for path in self.out.rglob("*.partial")]
         alive = [p for p in self.processes if p.is_running() and p.status() != "zombie"]
@@ -126,7 +126,7 @@ def outage(trial: Trial) -> str:
         time.sleep(20)
         s3.start()
         told = trial.finish(process)
-        problems = upkeep.verify(Store(trial.store)).problems
+        problems = gc.verify(Store(trial.store)).problems
     trial.store = str(trial.root / "undisturbed")  # the server has gone, and its store was verified above
     return f"{told}; {len(problems)} problems in the store"
 
@@ -154,7 +154,7 @@ def gc_beside(trial: Trial) -> str:
     process, rounds = trial.start(), 0
     while process.poll() is None:
         store = Store(trial.store)
-        upkeep.delete(store, upkeep.garbage(store, keep=1, grace_seconds=0))
+        gc.delete(store, gc.garbage(store, keep=1, grace_seconds=0))
         rounds += 1
         time.sleep(0.3)
     return f"{rounds} collections with no grace period; {trial.finish(process)}"

@@ -13,8 +13,8 @@ from typing import Any
 
 from safelight.configs import GateFailed, load_recipe
 from safelight.demo import subject
-from safelight.tasks.pipeline import execute
-from safelight.tasks.run import Run
+from safelight.flows.execution import Execution
+from safelight.tasks.engine.session import Session
 
 
 def cases(folder: Path) -> dict[str, tuple[bool, dict[str, Any], float]]:
@@ -65,9 +65,9 @@ def main() -> None:
                 "evaluate": {"prompts": []},
                 **settings,
             }
-            run = Run(load_recipe(recipe))
+            run = Execution(Session(load_recipe(recipe)), until="evaluate")
             try:
-                passed = bool(execute(run, until="evaluate"))
+                passed = bool(run.run())
             except GateFailed:
                 passed = False
             wrong += passed != is_good

@@ -65,7 +65,7 @@ def run_tests(args: argparse.Namespace, results: Results) -> int:
     options = ["-m", _MARKERS[args.group], "-k", args.k, "--exitfirst", "--tb=short", "-qq"]
     options += ["-p", "no:cacheprovider", "-o", "console_output_style=classic"]
     options += ["--rehearse-gpu"] * args.rehearse
-    status = pytest.main([str(ROOT / "tests/test_gpu.py"), *options], [SavingPlugin(results)])
+    status = pytest.main([str(ROOT / "tests/trainer/test_gpu.py"), *options], [SavingPlugin(results)])
     return {pytest.ExitCode.TESTS_FAILED: _RESTART, pytest.ExitCode.NO_TESTS_COLLECTED: 0}.get(status, status)
 
 
@@ -90,7 +90,7 @@ def check_machine(args: argparse.Namespace, results: Results) -> int:
     """Fail once for a missing library or GPU, and not in each test and row."""
     import speed
 
-    import safelight.trainer.loop  # noqa: F401
+    import safelight.trainer.worker.handlers  # noqa: F401
 
     if unknown := set(args.names) - {*speed.ROWS, *_MARKERS}:
         sys.exit(f"No such row: {', '.join(sorted(unknown))}. There are {', '.join(speed.ROWS)}.")

@@ -17,14 +17,14 @@ from architectures import write_random_model
 from speed import write_photos
 
 from safelight.configs import load_recipe
-from safelight.tasks.pipeline import execute
-from safelight.tasks.run import Run
-from safelight.trainer.batches import Loader
+from safelight.flows.execution import Execution
+from safelight.tasks.engine.session import Session
+from safelight.trainer.device import Runtime
 from safelight.trainer.families import family_of
-from safelight.trainer.job import Workspace
-from safelight.trainer.runtime import Runtime
-from safelight.trainer.syllabus import Syllabus
-from safelight.trainer.timeline import phases
+from safelight.trainer.loading.collator import Collator
+from safelight.trainer.loading.step_loader import StepLoader
+from safelight.trainer.schedule import phases
+from safelight.trainer.worker.context import WorkerContext
 
 IMAGES, STEPS = 8, 300
 
@@ -38,13 +38,18 @@ def images_a_second(folder: Path, batch: int) -> float:
         "train": {"batch_size": batch},
         "export": {"to": folder / "out"},
     }
-    execute(run := Run(load_recipe(recipe)), until="text")
-    workspace, runtime = Workspace(run.job()), Runtime.of(run.recipe)
-    loader = Loader(workspace, family_of(run.model, run.recipe, runtime.device))
-    syllabus, (phase,) = Syllabus(workspace, loader, runtime, slice(None)), phases(run.recipe, STEPS)
+    (execution := Execution(Session(load_recipe(recipe)), until="text")).run()
+    run = execution.context().with_weights()
+    context, runtime = WorkerContext(run.job()), Runtime.of(run.recipe)
+    collator = Collator(context, family_of(run.model, run.recipe, runtime.device))
+    step_loader, (phase,) = StepLoader(context, collator, runtime, slice(None)), phases(run.recipe, STEPS)
     began = time.perf_counter()
-    lessons = (lesson for step in range(1, STEPS + 1) for lesson in syllabus.lessons(phase, step))
-    return sum(len(lesson.batch["latents"]) for lesson in lessons) / (time.perf_counter() - began)
+    micro_batches = (
+        micro_batch for step in range(1, STEPS + 1) for micro_batch in step_loader.micro_batches(phase, step)
+    )
+    return sum(len(micro_batch.batch["latents"]) for micro_batch in micro_batches) / (
+        time.perf_counter() - began
+    )
 
 
 def main() -> None:

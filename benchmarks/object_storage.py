@@ -17,18 +17,18 @@ import servers
 from scale import write_dataset
 
 from safelight.configs import load_recipe
+from safelight.flows.execution import Execution
 from safelight.store.folder import Folder
-from safelight.tasks.pipeline import execute
-from safelight.tasks.run import Run
-from safelight.trainer import caching
-from safelight.trainer.job import Workspace
+from safelight.tasks.engine.session import Session
+from safelight.trainer.worker.context import WorkerContext
+from safelight.trainer.worker.handlers import HANDLERS
 
 
 class Here:
     """Encodes in this process, so that its requests are counted too."""
 
-    def call(self, function: str, job: Any, arguments: dict[str, Any], listener: Any) -> None:
-        getattr(caching, function.partition(".")[2])(Workspace(job), **arguments)
+    def call(self, request: Any, job: Any, listener: Any) -> None:
+        HANDLERS[type(request)](WorkerContext(job), request)
 
     def close(self) -> None:
         pass
@@ -61,9 +61,9 @@ def main() -> None:
                 system.pipe({name: files[name] + b"\0" for name in changed})
             requests.clear()
             downloaded.clear()
-            run = Run(load_recipe("s3://bench/recipe.toml", ["store=store"]))
-            run.child = Here()
-            encoded = next(stage for stage in execute(run, until="latents").stages if stage.name == "latents")
+            session = Session(load_recipe("s3://bench/recipe.toml", ["store=store"]))
+            session.worker = Here()
+            encoded = next(s for s in Execution(session, "latents").run().stages if s.name == "latents")
             print(
                 f"{label}: {len(downloaded):,} objects of the dataset downloaded, "
                 f"{encoded.computed:,} encoded; {dict(requests)}"

@@ -21,13 +21,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from safelight.configs import load_recipe
-from safelight.data.models.defaults import with_defaults
-from safelight.data.models.sources import find_model
+from safelight.models.defaults import with_defaults
+from safelight.models.sources import find_model
 from safelight.trainer.executors.eager import EagerExecutor
+from safelight.trainer.executors.fusion import fusion_of
 from safelight.trainer.families import family_of
 from safelight.trainer.families.base import Batch, Family
-from safelight.trainer.fusion import fusion_of
-from safelight.trainer.methods import Method
+from safelight.trainer.methods import Trainable
 
 TEXT = {"sd15": (77, 768, 0), "sd21": (77, 1024, 0), "sdxl": (77, 2048, 1280), "flux": (512, 4096, 768)}
 ROWS = (
@@ -92,9 +92,9 @@ def batch_of(name: str, side: int) -> Batch:
     return {
         "latents": torch.zeros(shape),
         "noise": torch.zeros(shape),
-        "level": torch.zeros(1),
-        "placement": torch.zeros(1, 6),
-        "states": torch.zeros(1, tokens, width),
+        "quantile": torch.zeros(1),
+        "time_ids": torch.zeros(1, 6),
+        "prompt_embeds": torch.zeros(1, tokens, width),
         "pooled": torch.zeros(1, pooled),
         "control": torch.zeros(1, 3, side, side),
         "weight": torch.ones(()),
@@ -108,22 +108,22 @@ def one_pass(name: str, kind: str, side: int, *, float8: bool, fused: bool, chec
         fakes = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in network.state_dict().items()}
         network.load_state_dict(fakes, assign=True)
         del fakes
-        networks = {family.denoiser: family.placed(network, joined=fused, float8=float8)}
+        components = {family.denoiser: family.placed(network, fused=fused, float8=float8)}
         if checkpointing:
             network.enable_gradient_checkpointing(
                 lambda *arguments: checkpoint(*arguments, use_reentrant=False, preserve_rng_state=False)
             )
-        method = Method(family, networks)
+        method = Trainable(family, components)
 
         def loss(batch: Batch) -> torch.Tensor:
             method.receive(batch)
             with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-                return family.loss(networks, batch)
+                return family.loss(components, batch)
 
         executor, batch = EagerExecutor(loss, list(method.weights.values())), batch_of(name, side)
         tally.watch([list(network.parameters()), executor.gradients, batch])
         with tally:
-            executor.shortcuts = [fusion_of(family, networks, torch.bfloat16)] if fused else []
+            executor.optimizations = [fusion_of(family, components, torch.bfloat16)] if fused else []
             tally.operators = 0
             executor.run(batch)
     return tally
@@ -133,8 +133,10 @@ def main() -> None:
     for name, kind, side, float8 in ROWS:
         for fused, checkpointing in ((False, False), (True, False), (True, True)):
             tally = one_pass(name, kind, side, float8=float8, fused=fused, checkpointing=checkpointing)
-            ways = ["float8"] * float8 + ["fused" if fused else "plain"] + ["checkpointing"] * checkpointing
-            label = f"{name} {kind} {side}², {', '.join(ways)}"
+            optimizations = (
+                ["float8"] * float8 + ["fused" if fused else "plain"] + ["checkpointing"] * checkpointing
+            )
+            label = f"{name} {kind} {side}², {', '.join(optimizations)}"
             print(f"{label:48} {tally.operators:7,} operators {tally.peak / 2**30:6.1f} GiB", flush=True)
 
 

@@ -57,10 +57,10 @@ def write_dataset(folder: Path, count: int) -> None:
 
 def stages(recipe: str, until: str) -> None:
     from safelight.configs import load_recipe
-    from safelight.tasks.pipeline import execute
-    from safelight.tasks.run import Run
+    from safelight.flows.execution import Execution
+    from safelight.tasks.engine.session import Session
 
-    outcome = execute(Run(load_recipe(recipe)), until=until)
+    outcome = Execution(Session(load_recipe(recipe)), until).run()
     ran = [stage for stage in outcome.stages if stage.state == "ran"]
     print(", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in ran))
     if peak := outcome.stages[4].details.get("peak_memory", {}).get("host"):
@@ -87,7 +87,7 @@ def order(rows: int) -> None:
 
     from safelight.configs import load_recipe
     from safelight.data.buckets import assign_buckets
-    from safelight.data.corpus import Corpus
+    from safelight.data.dataset import BucketedDataset
     from safelight.data.items import Item
     from safelight.data.scan import table_of
 
@@ -106,8 +106,8 @@ def order(rows: int) -> None:
     recipe = load_recipe({"model": {"source": "a/b"}, "datasets": [{"path": "x"}], **settings})
     table, began = pa.concat_tables(parts), time.perf_counter()
     views = assign_buckets(table, recipe.buckets).views
-    bucketed, corpus = time.perf_counter(), Corpus(recipe, table, views)
-    corpus.take([visit.row for visit in corpus.order[0]])
+    bucketed, dataset = time.perf_counter(), BucketedDataset(recipe, table, views)
+    dataset.take([visit.row for visit in dataset.order[0]])
     print(f"bucket {bucketed - began:.2f} s, order {time.perf_counter() - bucketed:.2f} s")
 
 

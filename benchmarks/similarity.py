@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from safelight.configs.quality import Evaluate
-from safelight.data.images import decode_picture
-from safelight.data.models.scorers import find_scorer
+from safelight.data.images import decode_image
+from safelight.models.scorers import find_scorer
 from safelight.store.results import Store
-from safelight.trainer.scoring import Embedder
+from safelight.trainer.validation.scoring import Embedder
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
     embedder = Embedder(scorer.folder, torch.device("cpu"))
     vectors = {
         folder.name: np.stack(
-            [embedder.image(decode_picture(path.read_bytes(), "#ffffff")) for path in folder.iterdir()]
+            [embedder.image(decode_image(path.read_bytes(), "#ffffff")) for path in folder.iterdir()]
         )
         for folder in args.folders
     }

@@ -37,11 +37,11 @@ from baselines import DEVICE, Size, mean_item, median_step
 from PIL import Image
 
 from safelight.configs import SafelightError, load_recipe
-from safelight.data.models.sources import MINIATURES
-from safelight.tasks.child import ChildFailed
-from safelight.tasks.outcomes import Observer, StageReport
-from safelight.tasks.pipeline import execute
-from safelight.tasks.run import Run
+from safelight.flows.execution import Execution
+from safelight.models.sources import MINIATURES
+from safelight.tasks.engine.outcomes import Observer, StageReport
+from safelight.tasks.engine.session import Session
+from safelight.tasks.workers.process import WorkerFailed
 
 ASPECTS = (1, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 5 / 12)
 TOKEN = {"token": "<a>", "init": "star"}
@@ -118,9 +118,10 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
         "export": {"to": folder / "out"},
     }
     began = time.perf_counter()
-    run = Run(load_recipe(recipe), times := Times())
+    session = Session(load_recipe(recipe), times := Times())
+    execution = Execution(session, until, force=["train"] if until == "train" else [])
     with card_readings() as used:
-        outcome = execute(run, until=until, force=["train"] if until == "train" else [])
+        outcome = execution.run()
     stages = {stage.name: stage for stage in outcome.stages}
     seconds = time.perf_counter() - began
     peaks = [f"{(max(used) - used[0]) / 1024:.1f} GiB of VRAM"] if used else []
@@ -128,8 +129,15 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
         import resource
 
         peaks.append(f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.1f} GiB of the host")
-    buckets = sorted({*zip(*(run.corpus.column(side).tolist() for side in ("width", "height")), strict=True)})
-    tokens = run.recipe.captions.max_tokens or 0
+    buckets = sorted(
+        {
+            *zip(
+                *(execution.context().dataset().column(side).tolist() for side in ("width", "height")),
+                strict=True,
+            )
+        }
+    )
+    tokens = session.recipe.captions.max_tokens or 0
     memory = f"peak {', '.join(peaks) or 'memory unknown'}"
     return Measured(stages, dict(times.ends), buckets, tokens, seconds, memory)
 
@@ -152,8 +160,8 @@ def write_buckets(row: Row, folder: Path) -> None:
 def training_line(found: Measured) -> str:
     details = found.stages["train"].details
     waiting = details["pace"]["waiting"] / details["pace"]["seconds"]
-    ways = ", ".join(details["ways"]) or "plain passes"
-    return f"{len(found.buckets)} buckets; {ways}; {waiting:.1%} waiting for data; {found.memory}"
+    optimizations = ", ".join(details["ways"]) or "eager passes"
+    return f"{len(found.buckets)} buckets; {optimizations}; {waiting:.1%} waiting for data; {found.memory}"
 
 
 def compared(ours: float, plain: float, unit: str) -> str:
@@ -258,7 +266,7 @@ def main() -> None:
             try:
                 result = measure(name, Path(models), args.miniature, args.steps, args.rounds)
                 print(f"{name}: {result}", flush=True)
-            except (SafelightError, ChildFailed, torch.OutOfMemoryError) as error:
+            except (SafelightError, WorkerFailed, torch.OutOfMemoryError) as error:
                 print(f"{name}: FAILED. {error}", flush=True)
 
 

@@ -6,8 +6,9 @@ import gc as collector
 import io
 import signal
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,6 +29,12 @@ Overrides = Annotated[
 ]
 NewRecipe = Annotated[Path, typer.Option("--out", metavar="FILE", help="The recipe to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _answering(as_json: bool) -> AbstractContextManager[dict[str, Any]]:
+    from .output.answers import answering
+
+    return answering(as_json)
 
 
 def _version(asked: bool) -> None:
@@ -65,11 +72,10 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a first recipe for some photos."""
-    from . import starting
-    from .answers import answering
+    from .commands import init
 
-    with answering(as_json) as answer:
-        starting.init(photos, model, out, caption, answer, text_encoder or (), vae)
+    with _answering(as_json) as answer:
+        init.init(photos, model, out, caption, answer, text_encoder or (), vae)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -84,11 +90,10 @@ def import_kohya(
     as_json: AsJson = False,
 ) -> None:
     """Turn the settings of kohya's sd-scripts into a recipe."""
-    from . import importing
-    from .answers import answering
+    from .commands import import_kohya
 
-    with answering(as_json) as answer:
-        importing.import_kohya(source, out, answer)
+    with _answering(as_json) as answer:
+        import_kohya.import_kohya(source, out, answer)
 
 
 @app.command()
@@ -108,10 +113,9 @@ def run(
     They are priors (if asked for), scan, bucket, latents, text, train, evaluate and export.
     """
     from ..configs import load_recipe
-    from .answers import answering
-    from .running import run_recipe
+    from .commands.run import run_recipe
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         loaded = load_recipe(recipe, [*(overrides or ()), *["export.despite_gates=true"] * anyway])
         run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or ())
 
@@ -125,20 +129,18 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check torch, the GPU, the disk and the hub, and say how to fix what fails."""
-    from . import doctor
-    from .answers import answering
+    from .commands import doctor
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         doctor.doctor(recipe, overrides, answer, quiet=as_json)
 
 
 @app.command()
 def plan(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what would run, and why."""
-    from .answers import answering
-    from .running import opened_recipe, plan_recipe
+    from .commands.run import opened_recipe, plan_recipe
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         plan_recipe(opened_recipe(recipe, overrides), answer, quiet=as_json)
 
 
@@ -152,19 +154,18 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what the model will be shown."""
-    from .answers import answering
-    from .inspecting import inspect_recipe
-    from .running import opened_recipe
+    from .commands.inspect import inspect_recipe
+    from .commands.run import opened_recipe
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         inspect_recipe(opened_recipe(recipe, overrides), previews, answer, quiet=as_json)
 
 
 @app.command()
 def sample(
     recipe: RecipeArgument,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to draw.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The picture to write.")],
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to generate.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The image to write.")],
     control: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="The conditioning image, for LLLite.")
     ] = None,
@@ -173,16 +174,15 @@ def sample(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Draw one picture with the recipe's exported files."""
-    from ..tasks.sample import draw_sample
-    from .answers import answering
-    from .running import opened_recipe
-    from .terminal import Display, say
+    """Generate one image with the recipe's exported files."""
+    from ..tasks.tools.inference import generate_image
+    from .commands.run import opened_recipe
+    from .output.terminal import Display, say
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         with Display() as display:
             display.working("sample")
-            draw_sample(opened_recipe(recipe, overrides), display, prompt, negative, control, seed, out)
+            generate_image(opened_recipe(recipe, overrides), display, prompt, negative, control, seed, out)
         answer.update(status="done", picture=str(out.absolute()))
         say(f"Wrote {out}")
 
@@ -197,11 +197,10 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Open the report of the recipe's last run."""
-    from .answers import answering
-    from .published import show_report
-    from .running import opened_recipe
+    from .commands.run import opened_recipe
+    from .commands.versions import show_report
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         browse = sys.stdout.isatty() and not (out or as_json)
         show_report(opened_recipe(recipe, overrides), out, browse, answer)
 
@@ -215,30 +214,28 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """List the published versions, or go back to one."""
-    from . import published
-    from .answers import answering
-    from .running import opened_recipe
+    from .commands import versions
+    from .commands.run import opened_recipe
 
-    with answering(as_json) as answer:
-        published.promote(opened_recipe(recipe, overrides), to, back, answer)
+    with _answering(as_json) as answer:
+        versions.promote(opened_recipe(recipe, overrides), to, back, answer)
 
 
 @app.command()
 def serve(
     recipe: RecipeArgument,
     cron: Annotated[str | None, typer.Option(help='When to run, as in "0 3 * * *".')] = None,
-    timezone: Annotated[str | None, typer.Option(help="Of the schedule. Default: UTC.")] = None,
+    timezone: Annotated[str | None, typer.Option(help="The schedule's. Default: UTC.")] = None,
     port: Annotated[
-        int, typer.Option(min=1, max=65535, help="Of the local server, if none is configured.")
+        int, typer.Option(min=1, max=65535, help="The local server's port, if none is configured.")
     ] = 4200,
     overrides: Overrides = None,
 ) -> None:
     """Serve the recipe as Prefect deployments, on a schedule."""
-    from . import serving
-    from .answers import answering
+    from .commands import serve
 
-    with answering(as_json=False):
-        serving.serve(recipe, overrides or (), cron, timezone, port)
+    with _answering(as_json=False):
+        serve.serve(recipe, overrides or (), cron, timezone, port)
 
 
 @app.command()
@@ -251,11 +248,10 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Run every combination of some settings, and rank the results."""
-    from . import sweeping
-    from .answers import answering
+    from .commands import sweep
 
-    with answering(as_json) as answer:
-        sweeping.sweep(recipe, overrides, rank_by, answer)
+    with _answering(as_json) as answer:
+        sweep.sweep(recipe, overrides, rank_by, answer)
 
 
 @app.command()
@@ -265,10 +261,9 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Teach a toy model a new subject, on any computer."""
-    from .answers import answering
-    from .demo import run_demo
+    from .commands.demo import run_demo
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         run_demo(folder, overrides or (), answer, quiet=as_json)
 
 
@@ -282,10 +277,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every byte of the store."""
-    from .answers import answering
-    from .upkeep import open_store, verify_store
+    from .commands.store import open_store, verify_store
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         verify_store(open_store(recipe, overrides or ()), repair, answer)
 
 
@@ -301,21 +295,19 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Delete what no recent or live run needs from the store."""
-    from .answers import answering
-    from .upkeep import collect, open_store
+    from .commands.store import collect, open_store
 
-    with answering(as_json) as answer:
+    with _answering(as_json) as answer:
         collect(open_store(recipe, overrides or ()), keep, grace, dry_run, answer)
 
 
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
     """List the ready recipes, or print one."""
-    from . import starting
-    from .answers import answering
+    from .commands import init
 
-    with answering(as_json=False):
-        starting.recipes(name)
+    with _answering(as_json=False):
+        init.recipes(name)
 
 
 @app.command()
@@ -324,7 +316,7 @@ def schema(
 ) -> None:
     """Print the recipe's JSON Schema, for editors."""
     from ..configs.reference import json_schema, reference
-    from .answers import print_json
+    from .output.answers import print_json
 
     if markdown:
         print(reference(), end="")
@@ -335,7 +327,7 @@ def schema(
 def main() -> None:
     import warnings
 
-    from ..flows._proxy import bypass_proxy_for_loopback
+    from .proxy import bypass_proxy_for_loopback
 
     bypass_proxy_for_loopback()
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
@@ -354,7 +346,7 @@ def main() -> None:
         # The parser ends the program itself, and leaves its error as the context.
         message = getattr(ending.__context__, "format_message", None)
         if message and "--json" in sys.argv:
-            from .answers import failure, print_json
+            from .output.answers import failure, print_json
 
             print_json(failure(message()))
         raise

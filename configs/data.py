@@ -87,7 +87,7 @@ class Buckets(Section):
     interpolation: Literal["lanczos", "bicubic", "bilinear", "area", "nearest"] = "lanczos"
     """The resampling filter."""
     flip: bool = False
-    """Mirror an image on half of its views. Both sides are cached."""
+    """Mirror an image on half of its draws. Both sides are cached."""
     progressive: tuple[Side, ...] = ()
     """Smaller resolutions that each image also trains at, such as `[512, 768]`."""
     background: Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")] = "#ffffff"
@@ -134,7 +134,7 @@ class Cache(Section):
     text: bool = True
     """If false, the text encoders run at every step."""
     precision: Precision = "auto"
-    """Of the VAE and frozen text encoders. `auto` is bfloat16 on cards that have it, else float32."""
+    """The dtype of VAE and frozen text encoders. `auto`: bfloat16 where the GPU has it, else float32."""
     local_gb: Annotated[float, Field(ge=0)] = 20
     """How much of a remote store training keeps on the local disk."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 class SafelightError(Exception):
-    """A failure that trying again would not mend."""
+    """A failure that trying again would not fix."""
 
     exit_status = 1
 
@@ -28,7 +28,7 @@ class Stopped(SafelightError):
 
 
 class Stale(SafelightError):
-    """A file is not what an earlier stage saw. The run forgets its digest and starts over."""
+    """A file or a result is not what an earlier stage saw. Running the flow again cures it."""
 
     def __init__(self, message: str, location: str) -> None:
         super().__init__(message, location)

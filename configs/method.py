@@ -81,7 +81,7 @@ class Method(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on a LoRA's input. Steps with dropout run without CUDA graphs."""
     init: Location | None = None
-    """A kohya or diffusers LoRA file to go on from."""
+    """A kohya or diffusers LoRA file to start from."""
     text_encoders: bool = False
     """Train the text encoders too."""
     text_encoder_learning_rate: Rate | None = None

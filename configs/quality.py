@@ -75,14 +75,14 @@ def _as_prompt(value: Any) -> Any:
 
 
 class Evaluate(Section):
-    """Pictures and scores of the base model and of each kept checkpoint."""
+    """Samples and scores of the base model and of each kept checkpoint."""
 
     prompts: tuple[Annotated[Prompt, BeforeValidator(_as_prompt)], ...] | None = None
-    """Default: up to four of the dataset's captions. `[]` draws nothing."""
+    """Default: up to four of the dataset's captions. `[]` generates no samples."""
     negative: str | None = None
     """The negative prompt."""
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1)
-    """Each prompt is drawn once at each seed."""
+    """Each prompt is sampled once at each seed."""
     steps: SamplerSteps | None = None
     """Euler sampling steps. Default: 25; 4 for FLUX schnell, 12 for a miniature."""
     guidance: Guidance | None = None

@@ -43,13 +43,13 @@ class Prior(Section):
     prompt: Annotated[str, Field(min_length=1)]
     """The class prompt, such as `a photo of a dog`."""
     images: Annotated[int, Field(ge=1, le=100_000)] = 200
-    """How many class images the base model draws."""
+    """How many class images the base model generates."""
     path: Location | None = None
     """A folder of class images to use instead."""
     weight: Annotated[float, Field(ge=0)] = 1.0
     """The weight of the class images' loss."""
     negative: str | None = None
-    """The negative prompt they are drawn with."""
+    """The negative prompt they are generated with."""
     steps: SamplerSteps | None = None
     """Sampling steps. Default: the model's, as in `[evaluate]`."""
     guidance: Guidance | None = None
@@ -68,7 +68,7 @@ class Train(Section):
     train_text_encoder_cycles: Annotated[int, Field(ge=0)] | None = None
     """Text encoders and embeddings train, and dropout is on, in this many cycles only. Default: all."""
     start_from: Literal["base", "promoted"] = "base"
-    """With `promoted`, a run whose inputs have changed goes on from the published model's weights."""
+    """With `promoted`, a run whose inputs have changed starts from the published model's weights."""
     batch_size: Count = 1
     """Images in one forward pass."""
     accumulation: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -76,7 +76,7 @@ class Train(Section):
     learning_rate: Rate | None = None
     """Default: LoRA and pivotal 1e-4, textual inversion 5e-3, full 5e-6, LLLite 2e-4; 1 with Prodigy."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls. Only `constant` lets a finished run go on to more steps."""
+    """How the learning rate falls. Only `constant` lets a finished run resume to more steps."""
     warmup: Annotated[int, Field(ge=0)] = 0
     """Steps over which the learning rate rises from zero."""
     hold: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -96,11 +96,11 @@ class Train(Section):
     timestep_bias: Rate = 1.0
     """Above 1 favours high noise, where layout and colour are settled; below 1, fine detail."""
     precision: Precision = "auto"
-    """Of the frozen weights. `auto`: bfloat16 on cards that have it, float16 on other cards, else float32."""
+    """The frozen weights' dtype. `auto`: bfloat16 on GPUs that have it, float16 on others, else float32."""
     float8: bool = False
     """Keep the denoiser's frozen blocks in 8 bits, which halves their memory and changes results a little."""
     memory_gib: Annotated[float, Field(ge=2)] | None = None
-    """The most of the card's memory that any stage takes. Default: all that is free."""
+    """The most VRAM that any stage takes. Default: all that is free."""
     gradient_checkpointing: bool | None = None
     """Trades time for memory. Default: on if one image does not fit without it."""
     executor: Literal["auto", "eager", "graph"] = "auto"
@@ -182,9 +182,11 @@ class Recipe(Section):
     cluster: Cluster = Cluster()
 
     @property
-    def whole_batch(self) -> int:
-        """Over all the processes that train."""
+    def global_batch_size(self) -> int:
+        """The batch size over all the processes that train."""
         return self.train.batch_size * self.cluster.size
+
+    whole_batch = global_batch_size  # its name in release 0.1
 
     @property
     def promoted_name(self) -> str:

@@ -7,8 +7,8 @@ import re
 
 from ..configs.data import Captions
 from ..configs.text import tidy
+from ..models.text import placeholder_pattern
 from ..store.keys import seed_of
-from .models.tokens import placeholder_pattern
 
 
 def mentions(caption: str, word: str) -> bool:
@@ -48,7 +48,7 @@ def cached_variants(caption: str, settings: Captions, is_class: bool) -> set[str
 
 
 def drawn(caption: str, settings: Captions, is_class: bool, seed: int, *, cached: bool) -> str:
-    """The text for one view of an item. Without a cache to limit them, variants are endless."""
+    """The text for one sample of an item. Without a cache to limit them, variants are endless."""
     rng = random.Random(seed)
     if rng.random() < settings.dropout:
         return ""

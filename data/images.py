@@ -40,9 +40,9 @@ class BadImage(ValueError):
     """Its message goes on from the file's name: "is empty"."""
 
 
-class Probe(NamedTuple):
+class ImageInfo(NamedTuple):
     width: int
-    """Once upright."""
+    """The width once the image is upright."""
     height: int
     orientation: int
     warning: str | None
@@ -86,7 +86,7 @@ def _make_pixel_limit_local() -> None:
 
 @contextlib.contextmanager
 def _without_pillows_limit() -> Iterator[None]:
-    """On this thread alone. `probe` applies the recipe's limit instead."""
+    """Lift Pillow's limit on this thread alone. `probe` applies the recipe's limit instead."""
     _make_pixel_limit_local()
     token = _is_decoding.set(True)
     try:
@@ -147,7 +147,7 @@ def _transform(image: Image.Image) -> tuple[ImageCms.ImageCmsTransform | None, s
         return None, "has a broken colour profile and is taken as sRGB"
 
 
-def probe(data: bytes, max_pixels: int) -> Probe:
+def probe(data: bytes, max_pixels: int) -> ImageInfo:
     """Decode the whole image once, since a file that is cut short has a sound header."""
     with _opened(data) as image:
         if image.width * image.height > max_pixels:
@@ -165,7 +165,7 @@ def probe(data: bytes, max_pixels: int) -> Probe:
         notes = ["has several frames; the first is used" if animated else None, _transform(image)[1]]
     if orientation >= 5:
         width, height = height, width
-    return Probe(width, height, orientation, ", and ".join(filter(None, notes)) or None)
+    return ImageInfo(width, height, orientation, ", and ".join(filter(None, notes)) or None)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -205,7 +205,7 @@ def _over(colour: Image.Image, alpha: Image.Image | None, background: str) -> Im
     return Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
 
 
-def decode_picture(data: bytes, background: str) -> Image.Image:
+def decode_image(data: bytes, background: str) -> Image.Image:
     return _over(*_decoded(data, None, managed=True), background)
 
 

@@ -13,9 +13,9 @@ from ..configs.data import ALPHA
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
 from ..configs.text import composed, tidy
-from .facts import FactBook, Facts
 from .readers.rows import as_text, column_name
 from .readers.source import Blob, Record, Source, Unusable, is_image, split_suffix
+from .scan_cache import FileInfo, ScanCache
 
 MAX_CAPTION_CHARACTERS = 20_000
 _SHAPE_TOLERANCE = 0.02
@@ -121,8 +121,8 @@ def blobs_of(records: Iterable[Record]) -> Iterator[tuple[Blob, bool]]:
 
 
 class ItemMaker:
-    def __init__(self, index: int, source: Source, book: FactBook, recipe: Recipe) -> None:
-        self._index, self._source, self._book, self._recipe = index, source, book, recipe
+    def __init__(self, index: int, source: Source, cache: ScanCache, recipe: Recipe) -> None:
+        self._index, self._source, self._cache, self._recipe = index, source, cache, recipe
         self._uncaptioned: list[str] = []
         self._blank: list[str] = []
         self.items: list[Item] = []
@@ -149,18 +149,18 @@ class ItemMaker:
                 'or add caption = "a photo of ..." to the dataset.'
             )
 
-    def _facts(self, blob: Blob, notes: list[str], what: str = "") -> Facts:
-        facts = self._book[blob]
+    def _info(self, blob: Blob, notes: list[str], what: str = "") -> FileInfo:
+        info = self._cache[blob]
         about = f"has a {what}, {blob.file}, that " if what else ""
-        if facts.fault:
-            raise Unusable(about + facts.fault)
-        if facts.warning:
-            notes.append(about + facts.warning)
-        return facts
+        if info.fault:
+            raise Unusable(about + info.fault)
+        if info.warning:
+            notes.append(about + info.warning)
+        return info
 
     def _item(self, record: Record, blob: Blob, notes: list[str]) -> Item:
         dataset = self._source.dataset
-        image = self._facts(blob, notes)
+        image = self._info(blob, notes)
         control = self._companion(record.control, image, notes, "control")
         mask = (ALPHA, "", 1) if dataset.mask == ALPHA else self._companion(record.mask, image, notes, "mask")
         caption = self._caption(record, notes)
@@ -170,21 +170,21 @@ class ItemMaker:
         return Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)
 
     def _companion(
-        self, blob: Blob | None, image: Facts, notes: list[str], role: str
+        self, blob: Blob | None, image: FileInfo, notes: list[str], role: str
     ) -> tuple[str, str, int]:
         if blob is None:
             return "", "", 1
-        facts = self._facts(blob, notes, role)
+        info = self._info(blob, notes, role)
 
         def fits(width: int, height: int) -> bool:
             return abs(width * image.height / (height * image.width) - 1) <= _SHAPE_TOLERANCE
 
-        if fits(facts.width, facts.height):
-            return facts.digest, blob.encode(), facts.orientation
-        if facts.orientation == 1 and image.orientation >= 5 and fits(facts.height, facts.width):
-            return facts.digest, blob.encode(), image.orientation  # made by a tool that ignored the EXIF
+        if fits(info.width, info.height):
+            return info.digest, blob.encode(), info.orientation
+        if info.orientation == 1 and image.orientation >= 5 and fits(info.height, info.width):
+            return info.digest, blob.encode(), image.orientation  # made by a tool that ignored the EXIF
         raise Unusable(
-            f"is {image.width}×{image.height}, but its {role} {blob.file} is {facts.width}×{facts.height}; "
+            f"is {image.width}×{image.height}, but its {role} {blob.file} is {info.width}×{info.height}; "
             "give both the same shape"
         )
 
@@ -192,7 +192,7 @@ class ItemMaker:
         dataset = self._source.dataset
         own = record.caption
         if isinstance(own, Blob):
-            own = self._facts(own, notes, "caption file").text
+            own = self._info(own, notes, "caption file").text
         text = (own or "").strip()
         text = tidy(text.partition("\n")[0] if dataset.lines == "first" else text)
         fallback = record.fallback if dataset.caption is None else dataset.caption

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_type_hints
 
@@ -15,12 +15,13 @@ from ..configs.recipe import Recipe
 from ..store.keys import digest_lines, key_of
 from ..store.results import Store
 from . import images
-from .facts import FactBook, read_memo, write_memo
 from .items import Item, ItemMaker, Problem, blobs_of, chosen_records
 from .readers import read_records
 from .readers.source import Blob, Source
+from .scan_cache import ScanCache, read_memo, write_memo
 
 VERSION = 1
+_DISTRUSTED = "distrusted"
 _TYPES = {int: pa.int64(), str: pa.string(), bool: pa.bool_()}
 
 
@@ -46,7 +47,7 @@ def sources_of(recipe: Recipe, class_images: str | None) -> list[Source]:
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanResult:
     summary: dict[str, Any]
     """Counts, and the digests that later stages are keyed on. It says nothing of locations."""
     items: pa.Table
@@ -55,41 +56,58 @@ class Scan:
     """The items whose files had to be read."""
 
 
-class Scanner:
-    """`distrusted` holds the locations of files that are known to have changed behind their stamps."""
+def scan_rules(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "decoding": images.VERSION,
+        "max_pixels": recipe.scan.max_pixels,
+        "controls": recipe.method.needs_control,
+        "trigger": bool(recipe.captions.trigger),
+    }
 
-    def __init__(
-        self, recipe: Recipe, sources: list[Source], store: Store, distrusted: Collection[str]
-    ) -> None:
-        self._recipe, self._sources, self._store, self._distrusted = recipe, sources, store, distrusted
+
+def items_of(table: pa.Table) -> list[Item]:
+    return list(map(Item, *(column.to_pylist() for column in table.columns)))
+
+
+def _distrusted(store: Store) -> list[str]:
+    return json.loads(read_memo(store.folder, _DISTRUSTED) or "[]")
+
+
+def distrust(store: Store, location: str) -> None:
+    """Make the next scan read a file again, though its fingerprint is unchanged."""
+    write_memo(store.folder, _DISTRUSTED, json.dumps([*_distrusted(store), location]).encode())
+
+
+class Scanner:
+    def __init__(self, recipe: Recipe, sources: list[Source], store: Store, *, force: bool = False) -> None:
+        """With `force`, nothing is taken from earlier scans."""
+        self._recipe, self._sources, self._store, self._force = recipe, sources, store, force
         for source in sources:
             source.check()
-        self._rules = {
-            "version": VERSION,
-            "decoding": images.VERSION,
-            "max_pixels": recipe.scan.max_pixels,
-            "controls": recipe.method.needs_control,
-            "trigger": bool(recipe.captions.trigger),
-        }
+        self._rules, self._distrusted = scan_rules(recipe), _distrusted(store)
         datasets = [(source.is_class, source.dataset.keyed()) for source in sources]
         self._memo = f"scan-{key_of([self._rules, datasets])}"
         self._fingerprint = self._listings_fingerprint()
 
     def _listings_fingerprint(self) -> str | None:
         listings = [source.files(root) for source in self._sources for root in source.roots]
-        if self._distrusted or not all(stat.stamp for listing in listings for stat in listing.values()):
+        if not all(stat.fingerprint for listing in listings for stat in listing.values()):
             return None
         lines = [
-            "\0".join(f"{name}\0{listing[name].stamp}" for name in sorted(listing)) for listing in listings
+            "\0".join(f"{name}\0{listing[name].fingerprint}" for name in sorted(listing))
+            for listing in listings
         ]
         return digest_lines([*lines, *images.formats()])
 
     def unchanged_summary(self) -> dict[str, Any] | None:
         """The last scan's summary, if the listings alone show that it still holds."""
+        if self._force or self._distrusted:
+            return None
         memo = json.loads(read_memo(self._store.folder, self._memo) or "{}")
         return memo["summary"] if self._fingerprint and memo.get("fingerprint") == self._fingerprint else None
 
-    def scan(self, progress: Callable[[int, int], None]) -> Scan:
+    def scan(self, progress: Callable[[int, int], None]) -> ScanResult:
         items: list[Item] = []
         problems: list[Problem] = []
         datasets, opened = [], 0
@@ -112,20 +130,24 @@ class Scanner:
         if self._store.exists and self._fingerprint and not any(source.strayed for source in self._sources):
             memo = {"fingerprint": self._fingerprint, "summary": summary}
             write_memo(self._store.folder, self._memo, json.dumps(memo).encode())
-        return Scan(summary, table_of(Item, items), table_of(Problem, problems), opened)
+        if self._distrusted:
+            self._store.folder.remove(f"memo/{_DISTRUSTED}")
+        return ScanResult(summary, table_of(Item, items), table_of(Problem, problems), opened)
 
     def _scan_source(
         self, index: int, source: Source, progress: Callable[[int, int], None]
     ) -> tuple[str, ItemMaker, int]:
         layout, found = read_records(source)
         records = chosen_records(source, found, self._recipe)
-        book = FactBook(source, self._store.folder, self._recipe.scan.max_pixels, self._distrusted)
+        cache = ScanCache(source, self._store.folder, self._recipe.scan.max_pixels, self._distrusted)
+        if self._force:
+            cache.clear()
         try:
-            opened = book.learn(list(blobs_of(records)), progress)
+            opened = cache.refresh(list(blobs_of(records)), progress)
         finally:
-            if self._store.exists:  # also when interrupted, so that the next scan goes on from here
-                book.save()
-        maker = ItemMaker(index, source, book, self._recipe)
+            if self._store.exists:  # also when interrupted, so that the next scan resumes from here
+                cache.save()
+        maker = ItemMaker(index, source, cache, self._recipe)
         for record in records:
             maker.add(record)
         maker.check_captions()
@@ -183,16 +205,16 @@ def _empty(source: Source, layout: str) -> UserError:
     return UserError(f"{source.setting}.path: {what}")
 
 
-def judge(summary: dict[str, Any], sources: Sequence[Source], recipe: Recipe) -> None:
+def refuse_unusable(summary: dict[str, Any], sources: Sequence[Source], recipe: Recipe) -> None:
     """Refuse a dataset that is empty, or too much of which was skipped."""
     for source, found in zip(sources, summary["datasets"], strict=True):
         total = found["items"] + found["skipped"]
         if not total:
             raise _empty(source, found["layout"])
         if not found["items"] or found["skipped"] > recipe.scan.max_skipped * total:
-            remedy = "Mend or remove them" + (", or raise scan.max_skipped" if found["items"] else "")
+            remedy = "Fix or remove them" + (", or raise scan.max_skipped" if found["items"] else "")
             raise UserError(
                 f"{source.setting}: {found['skipped']:,} of the {total:,} items in {source.dataset.path} "
-                f"cannot be used. {remedy}; `safelight inspect` lists them all.\n  "
+                f"cannot be used. {remedy}.\n`safelight inspect` lists them all.\n  "
                 + some(found["why"], 20, "\n  ")
             )

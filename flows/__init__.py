@@ -1,4 +1,4 @@
-"""Safelight's Prefect flows."""
+"""Safelight's Prefect flows. The names in `__all__` are public; the modules are not."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ __all__ = ["finetune", "stage"]
 
 
 def __getattr__(name: str) -> Any:
-    # On demand: the command line starts a server through this package before it imports Prefect's engine.
+    # On demand: `plan` walks the graph in this package, and imports no Prefect.
     if name in __all__:
         from . import _finetune
 

@@ -1,29 +1,38 @@
-"""The flows."""
+"""The public flows. Deployments store this module's path as their entry point, so its name has to stay."""
 
 import contextlib
 import re
 import time
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Literal
 
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
+from prefect.states import Cancelled
 
+from .. import tasks
 from ..configs import Recipe, load_recipe
-from ..tasks.joining import join
-from ..tasks.outcomes import Observer, Outcome, StageReport, observer
-from ..tasks.pipeline import execute
-from ..tasks.run import Run
-from ..tasks.wrapper import as_task, shards_as_tasks
-from ._artifacts import UiObserver, create_artifacts
-from ._credentials import block_credentials
-from ._server import is_temporary
+from ..tasks.engine.outcomes import Outcome
+from ..tasks.engine.references import Reference
+from ..tasks.engine.session import Session
+from ..tasks.engine.wrapper import session_for, sharing
+from ..tasks.stages import STAGES
+from .artifacts import create_artifacts
+from .execution import Execution
+from .nodes import join
 
-StageName = Literal["priors", "scan", "bucket", "latents", "text", "train", "evaluate", "export"]
+StageName = Literal["priors", "scan", "caption", "bucket", "latents", "text", "train", "evaluate", "export"]
+temporary_servers: set[str | None] = {None}
+"""The API URLs of servers that end with this process. Without any, Prefect starts such a one."""
+
+
+class _Interrupted(KeyboardInterrupt, Abort):
+    """Ctrl-C, once the run is Cancelled. Prefect leaves an aborted run alone, and crashes any other."""
 
 
 def _wait_for_task_states(names: set[str]) -> None:
@@ -40,31 +49,45 @@ def _wait_for_task_states(names: set[str]) -> None:
 
 
 def _run_name() -> str:
-    recipe, now = flow_run.parameters["recipe"], datetime.now().astimezone()
-    # A Windows path splits at both kinds of slash.
-    name = recipe.name if isinstance(recipe, Recipe) else PureWindowsPath(str(recipe).partition("?")[0]).stem
+    name, now = "unreadable recipe", datetime.now().astimezone()
+    with contextlib.suppress(Exception):  # the flow then says what is wrong
+        name = load_recipe(flow_run.parameters["recipe"], flow_run.parameters.get("set") or ()).name
     chosen = flow_run.parameters.get("stage") or flow_run.parameters.get("only")
     return re.sub(r"[^\w. -]+", "-", " ".join(filter(None, [name[:60], chosen, f"{now:%Y-%m-%d %H.%M}"])))
 
 
-def _run(recipe: Recipe, until: str | None, only: str | None, force: Sequence[str]) -> Outcome:
-    run = Run(recipe, UiObserver(observer.get() or Observer()))
-    if recipe.cluster.node:
-        return join(run)
-    run.fan_out = shards_as_tasks
-    started = []
+def _execute(session: Session, until: str | None, only: str | None, force: Sequence[str]) -> Outcome:
+    started = set()
 
-    def call(run: Run, name: str, upstream: Sequence[StageReport]) -> StageReport:
-        started.append(name)
-        return as_task(run, name, upstream)
+    def call_task(session: Session, stage: str, references: Sequence[Reference], force: bool) -> Reference:
+        started.add(stage)
+        return getattr(tasks, STAGES[stage].task)(session.recipe, *references, force=force)
 
+    execution = Execution(session, until, only, force, call_task)
     try:
-        return execute(run, until=until, only=only, force=force, call=call)
+        with sharing(session):
+            return execution.run()
     finally:
-        create_artifacts(run)
-        if is_temporary(get_current_settings().api.url):
+        create_artifacts(execution.context(), execution.outcome)
+        if get_current_settings().api.url in temporary_servers:
             with contextlib.suppress(Exception):  # the record of a run matters less than its outcome
-                _wait_for_task_states(set(started))
+                _wait_for_task_states(started)
+
+
+def _run(
+    recipe: str | Recipe | Path,
+    overrides: Sequence[str],
+    until: str | None,
+    only: str | None,
+    force: Sequence[str],
+) -> Outcome:
+    try:
+        with session_for(recipe, overrides) as session:
+            return join(session) if session.recipe.cluster.node else _execute(session, until, only, force)
+    except KeyboardInterrupt:
+        with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+            client.set_flow_run_state(flow_run.id, Cancelled(message="Stopped by Ctrl-C."), force=True)
+        raise _Interrupted from None
 
 
 @flow(name="finetune", flow_run_name=_run_name, validate_parameters=False, persist_result=False)
@@ -84,10 +107,7 @@ def finetune(
         force: Run these stages afresh, even if they are cached.
         set: Overrides of the recipe, such as train.steps=500.
     """
-    forced = [force] if isinstance(force, str) else force or ()
-    loaded = load_recipe(recipe, set or ())
-    with block_credentials(loaded.credentials):
-        return _run(loaded, until, only, forced)
+    return _run(recipe, set or (), until, only, [force] if isinstance(force, str) else force or ())
 
 
 @flow(name="stage", flow_run_name=_run_name, validate_parameters=False, persist_result=False)
@@ -102,6 +122,4 @@ def stage(
         force: Run it afresh, even if it is cached.
         set: Overrides of the recipe, such as train.steps=500.
     """
-    loaded = load_recipe(recipe, set or ())
-    with block_credentials(loaded.credentials):
-        return _run(loaded, None, stage, [stage] if force else [])
+    return _run(recipe, set or (), None, stage, [stage] if force else [])

@@ -1,4 +1,4 @@
-"""Digests of large files, remembered for as long as their stamps stay the same."""
+"""Digests of large files, remembered for as long as their fingerprints stay the same."""
 
 from __future__ import annotations
 
@@ -20,36 +20,36 @@ class Digests:
     def _load(self) -> dict[str, list[str]]:
         try:
             saved = json.loads(self._home.read(_FILE))
-            return {name: [stamp, value] for name, (stamp, value) in saved.items()}
+            return {name: [fingerprint, value] for name, (fingerprint, value) in saved.items()}
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, AttributeError):
             return {}  # only a memo: the files are read again
 
-    def recall(self, name: str, stamp: str) -> str | None:
+    def recall(self, name: str, fingerprint: str) -> str | None:
         known = self._known.get(name)
-        return known[1] if stamp and known and known[0] == stamp else None
+        return known[1] if fingerprint and known and known[0] == fingerprint else None
 
-    def remembered(self, name: str, stamp: str, compute: Callable[[], str]) -> str:
-        if not (value := self.recall(name, stamp)):
-            self.remember(name, stamp, value := compute())
+    def remembered(self, name: str, fingerprint: str, compute: Callable[[], str]) -> str:
+        if not (value := self.recall(name, fingerprint)):
+            self.remember(name, fingerprint, value := compute())
         return value
 
-    def remember(self, name: str, stamp: str, value: str) -> None:
-        if stamp:
-            self._known[name] = self._changed[name] = [stamp, value]
+    def remember(self, name: str, fingerprint: str, value: str) -> None:
+        if fingerprint:
+            self._known[name] = self._changed[name] = [fingerprint, value]
 
     def note_written(self, folder: Folder, name: str, value: str) -> None:
         """Spares a download of what was just uploaded."""
         if stat := folder.stat(name):
-            self.remember(folder.location(name), stat.stamp, value)
+            self.remember(folder.location(name), stat.fingerprint, value)
 
     def of_file(self, folder: Folder, name: str, stat: Stat | None = None) -> str | None:
-        """None if the file is not there."""
+        """A file's digest; None if the file is not there."""
         stat = stat or folder.stat(name)
         if stat is None:
             return None
         try:
             return self.remembered(
-                folder.location(name), stat.stamp, lambda: digest_chunks(folder.chunks(name))
+                folder.location(name), stat.fingerprint, lambda: digest_chunks(folder.chunks(name))
             )
         except FileNotFoundError:
             return None
@@ -59,7 +59,7 @@ class Digests:
         self._changed[location] = None
 
     def distrust(self) -> None:
-        """Read every file again: rot leaves a stamp as it was."""
+        """Read every file again: rot leaves a fingerprint as it was."""
         self._known = {}
 
     def save(self) -> None:

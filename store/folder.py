@@ -1,4 +1,4 @@
-"""A folder on any fsspec file system, with whole-file writes and stamps that betray a change."""
+"""A folder on any fsspec file system, with whole-file writes and fingerprints that betray a change."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 class Stat(NamedTuple):
     size: int
     modified: float
-    stamp: str
+    fingerprint: str
     """Differs whenever the bytes do. Empty if that cannot be promised, and then the file must be read."""
 
 
@@ -48,8 +48,8 @@ def _local_stat(path: str, now: int) -> Stat:
     # A second write within one tick of the file system's clock would leave the times as they are.
     tick = 2_000_000_000 if changed % 10_000_000 == 0 else 20_000_000
     settled = abs(now - changed) > tick
-    stamp = f"{status.st_size}:{status.st_mtime_ns}:{changed}:{status.st_ino}" if settled else ""
-    return Stat(status.st_size, status.st_mtime, stamp)
+    fingerprint = f"{status.st_size}:{status.st_mtime_ns}:{changed}:{status.st_ino}" if settled else ""
+    return Stat(status.st_size, status.st_mtime, fingerprint)
 
 
 def _remote_stat(info: dict[str, Any]) -> Stat:
@@ -132,7 +132,7 @@ class Folder:
             raise
 
     def stat(self, name: str = "") -> Stat | None:
-        """None unless there is a file of that name."""
+        """The file's size, time and fingerprint; None if there is no such file."""
         try:
             if self.is_local:
                 now, path = time.time_ns(), self._path(name)

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .behind import repeating
-from .keys import key_of, sealed, unsealed
-from .results import Store, new_generation
+from .background import heartbeat
+from .keys import checksummed, key_of, verified_json
+from .results import Result, Store, new_generation
 
 _HEARTBEAT_SECONDS = 60
 _LIVE_SECONDS = 10 * _HEARTBEAT_SECONDS
@@ -20,7 +20,7 @@ def records(store: Store, under: str = "runs") -> Iterator[tuple[str, dict[str, 
     """Each readable record with its file's name, the newest of each recipe first."""
     for name in sorted((name for name in store.folder.walk(under) if name.endswith(".json")), reverse=True):
         try:
-            record = unsealed(store.folder.read(name))
+            record = verified_json(store.folder.read(name))
         except FileNotFoundError:  # collected since the listing
             continue
         if record:
@@ -46,11 +46,17 @@ class Journal:
         earlier = (record for name, record in records(self._store, self._folder) if name != self._file)
         return next((record["stages"][stage] for record in earlier if stage in record["stages"]), None)
 
-    def begin(self, stage: str, key: str, inputs: Mapping[str, Any], claims: Sequence[str]) -> None:
-        """`claims` are the folders where the stage keeps unfinished work."""
+    def begin(self, stage: str, key: str, inputs: Mapping[str, Any], gc_roots: Sequence[str]) -> None:
+        """`gc_roots` are the folders where the stage keeps unfinished work."""
         with self._lock:
-            self._record["stages"][stage] = {"key": key, "inputs": inputs, "claims": claims, "done": False}
+            self._record["stages"][stage] = {"key": key, "inputs": inputs, "claims": gc_roots, "done": False}
         self._write()
+
+    def keep(self, result: Result) -> None:
+        """Record that this run reads a result which another one made."""
+        with self._lock:
+            entry = {"key": result.key, "inputs": result.inputs, "claims": [], "done": True}
+            self._record["stages"][result.kind] = entry
 
     def finish(self, stage: str) -> None:
         self._record["stages"][stage]["done"] = True
@@ -69,13 +75,13 @@ class Journal:
     def _write(self) -> None:
         with self._lock:
             if self._file and self._record["stages"]:
-                self._store.folder.write(self._file, sealed({**self._record, "heartbeat": time.time()}))
+                self._store.folder.write(self._file, checksummed({**self._record, "heartbeat": time.time()}))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self._file = f"{self._folder}/{new_generation()}.json"
         try:
-            with repeating(self._write, _HEARTBEAT_SECONDS):
+            with heartbeat(self._write, _HEARTBEAT_SECONDS):
                 yield
         finally:
             self._record["ended"] = True

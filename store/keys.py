@@ -33,13 +33,13 @@ def key_of(inputs: Any) -> str:
     return digest(_canonical(inputs).encode())
 
 
-def sealed(fields: Mapping[str, Any], indent: int | None = None) -> bytes:
+def checksummed(fields: Mapping[str, Any], indent: int | None = None) -> bytes:
     """JSON that carries its own checksum."""
     return json.dumps({**fields, "checksum": key_of(fields)}, indent=indent).encode()
 
 
-def unsealed(data: bytes) -> dict[str, Any] | None:
-    """None if it is damaged."""
+def verified_json(data: bytes) -> dict[str, Any] | None:
+    """The fields of `checksummed` JSON; None if it is damaged."""
     try:
         fields = json.loads(data)
         return fields if fields.pop("checksum") == key_of(fields) else None

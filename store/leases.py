@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from .behind import repeating
+from .background import heartbeat
 from .folder import Folder
 from .keys import key_of
 
@@ -45,7 +45,7 @@ class Lease:
         self._file = ""
 
     def _newest(self) -> tuple[int, float]:
-        """Its number, and when it was written."""
+        """The newest lease's number, and when it was written."""
         files = self._home.walk(self._folder, skip=lambda name: name.startswith("."))
         numbered = ((int(name.rpartition("/")[2]), stat.modified) for name, stat in files.items())
         return max(numbered, default=(0, 0))
@@ -76,7 +76,7 @@ class Lease:
             waiting()
             time.sleep(_POLL_SECONDS)
         try:
-            with repeating(lambda: self._home.write(self._file, self._content(SECONDS)), SECONDS / 6):
+            with heartbeat(lambda: self._home.write(self._file, self._content(SECONDS)), SECONDS / 6):
                 yield
         finally:
             with contextlib.suppress(Exception):

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
-from .behind import Behind
+from .background import AsyncWriter
 from .keys import digest, digest_chunks
-from .nearby import Nearby
-from .results import Store, new_generation
+from .local_cache import LocalCache
+from .results import Damage, Store, new_generation
 from .tables import table_bytes, table_from
 
 Arrays = dict[str, np.ndarray]
@@ -39,7 +39,7 @@ _INDEX = pa.schema(
 
 
 def _checksum(key: str, layout: str, data: bytes) -> str:
-    # With the key inside, whole bytes that belong to another item fail too.
+    # With the key inside, intact bytes that belong to another item fail too.
     return digest_chunks([key.encode(), layout.encode(), data])
 
 
@@ -58,21 +58,21 @@ def all_finite(arrays: Arrays) -> bool:
 
 
 @dataclass
-class Survey:
+class CacheIndex:
     """What a cache holds."""
 
-    index: pa.Table
-    """One row for each whole item."""
-    damage: list[str] = field(default_factory=list)
+    table: pa.Table
+    """One row for each intact item."""
+    damage: list[Damage] = field(default_factory=list)
     damaged_files: list[str] = field(default_factory=list)
 
     def keys(self) -> set[str]:
-        return set(self.index["key"].to_pylist())
+        return set(self.table["key"].to_pylist())
 
     def select(self, keys: Iterable[str]) -> pa.Table:
         """The rows of those of `keys` that are there, sorted by key."""
         wanted = pa.array(sorted(set(keys)), pa.string())
-        return self.index.take(pc.index_in(wanted, self.index["key"]).drop_null())
+        return self.table.take(pc.index_in(wanted, self.table["key"]).drop_null())
 
 
 def packs_of(index: pa.Table) -> dict[str, str]:
@@ -82,20 +82,20 @@ def packs_of(index: pa.Table) -> dict[str, str]:
 
 
 class ItemCache:
-    """The items under `packs/KIND/SPACE`. A space gathers those that one encoder made."""
+    """The items under `packs/KIND/NAMESPACE`. A namespace gathers those that one encoder made."""
 
-    def __init__(self, store: Store, kind: str, space: str) -> None:
+    def __init__(self, store: Store, kind: str, namespace: str) -> None:
         self.store = store
-        self.prefix = f"packs/{kind}/{space}"
+        self.prefix = f"packs/{kind}/{namespace}"
 
-    def survey(self, since: str = "") -> Survey:
-        """Check every pack that is newer than generation `since`. Of a damaged one, the whole items count."""
+    def index(self, min_generation: str = "") -> CacheIndex:
+        """Check and list every pack from `min_generation` on. Of a damaged one, the intact items count."""
         files = self.store.folder.walk(self.prefix)
-        survey = Survey(_INDEX.empty_table())
+        cache_index = CacheIndex(_INDEX.empty_table())
         tables = []
         for name in sorted((name for name in files if name.endswith(".arrow")), reverse=True):
             generation, _, expected = name.rpartition("/")[2].removesuffix(".arrow").partition(".")
-            if generation < since:
+            if generation < min_generation:
                 continue
             pack = f"{self.prefix}/{generation}.safetensors"
             try:
@@ -103,36 +103,38 @@ class ItemCache:
             except FileNotFoundError:
                 continue  # collected since the listing
             if digest(raw) != expected:
-                survey.damage.append(f"{name} is damaged")
-                survey.damaged_files += [name, pack]
+                cache_index.damage.append(Damage(name))
+                cache_index.damaged_files += [name, pack]
                 continue
             table = table_from(raw)
             found = self.store.digests.of_file(self.store.folder, pack, files.get(pack))
             if found != table["pack_digest"][0].as_py():
-                survey.damage.append(f"{pack} is {'damaged' if found else 'missing'}")
-                survey.damaged_files += [name, pack]
+                cache_index.damage.append(Damage(pack, not found))
+                cache_index.damaged_files += [name, pack]
                 table = table.filter([_read(self.store, row) is not None for row in table.to_pylist()])
             tables.append(table)
-        survey.index = pa.concat_tables([survey.index, *tables])
-        return survey
+        cache_index.table = pa.concat_tables([cache_index.table, *tables])
+        return cache_index
 
-    def mended(self, since: str = "") -> Survey:
-        """A survey after which no damaged pack is left: its whole items have moved to a new one."""
-        survey = self.survey(since)
-        if not survey.damage:
-            return survey
-        hurt = survey.index.filter(pc.is_in(survey.index["pack"], pa.array(survey.damaged_files)))
+    def repair(self, min_generation: str = "") -> CacheIndex:
+        """Move the intact items of damaged packs to a new pack, delete the others, and return the index."""
+        cache_index = self.index(min_generation)
+        if not cache_index.damage:
+            return cache_index
+        hurt = cache_index.table.filter(
+            pc.is_in(cache_index.table["pack"], pa.array(cache_index.damaged_files))
+        )
         with self.writer() as writer:
             for row in hurt.to_pylist():
                 if arrays := _read(self.store, row):
                     writer.add(row["key"], arrays)
-        for name in survey.damaged_files:
+        for name in cache_index.damaged_files:
             self.store.folder.remove(name)
-        return Survey(self.survey(since).index, survey.damage)
+        return CacheIndex(self.index(min_generation).table, cache_index.damage)
 
     @contextlib.contextmanager
     def writer(self) -> Iterator[PackWriter]:
-        """Commits what was added even when the work fails or is stopped: each item is whole by itself."""
+        """Commits what was added even when the work fails or is stopped: each item is intact by itself."""
         writer = PackWriter(self)
         try:
             yield writer
@@ -145,7 +147,7 @@ class PackWriter:
         self._cache = cache
         self._items: dict[str, Arrays] = {}
         self._bytes = 0
-        self._behind = Behind()
+        self._writer = AsyncWriter()
 
     def add(self, key: str, arrays: Arrays) -> None:
         # safetensors sorts by type and then by name, so one type keeps an item in one range of bytes.
@@ -160,12 +162,12 @@ class PackWriter:
 
     def close(self) -> None:
         self._commit()
-        self._behind.finish()
+        self._writer.finish()
 
     def _commit(self) -> None:
         items, self._items, self._bytes = self._items, {}, 0
         if items:
-            self._behind.start(lambda: self._write(items))
+            self._writer.start(lambda: self._write(items))
 
     def _write(self, items: dict[str, Arrays]) -> None:
         data = safetensors.numpy.save(
@@ -189,23 +191,23 @@ class PackWriter:
         store.folder.write(f"{stem}.{digest(index)}.arrow", index)
 
 
-def _read(store: Store, row: Mapping[str, Any], nearby: Nearby | None = None) -> Arrays | None:
-    if nearby and (arrays := _unpacked(row, nearby.get(row["checksum"]) or b"")):
+def _read(store: Store, row: Mapping[str, Any], local_cache: LocalCache | None = None) -> Arrays | None:
+    if local_cache and (arrays := _unpacked(row, local_cache.get(row["checksum"]) or b"")):
         return arrays
     try:
         data = store.folder.read(row["pack"], row["start"], row["size"])
     except FileNotFoundError:
         return None
-    if (arrays := _unpacked(row, data)) and nearby:
-        nearby.put(row["checksum"], data)
+    if (arrays := _unpacked(row, data)) and local_cache:
+        local_cache.put(row["checksum"], data)
     return arrays
 
 
 class ItemReader:
-    """Reads the items of an index that `Survey.select` made, and checks each."""
+    """Reads the items of an index that `CacheIndex.select` made, and checks each."""
 
-    def __init__(self, store: Store, index: pa.Table, nearby: Nearby | None = None) -> None:
-        self._store, self._nearby = store, nearby
+    def __init__(self, store: Store, index: pa.Table, local_cache: LocalCache | None = None) -> None:
+        self._store, self._local_cache = store, local_cache
         self._index = index.combine_chunks()
         self._keys = np.fromiter(
             (key for batch in index["key"].chunks for key in batch.to_pylist()), "S32", len(index)
@@ -216,7 +218,7 @@ class ItemReader:
         if position == len(self._keys) or self._keys[position] != key.encode():
             raise KeyError(key)
         row = self._index.slice(position, 1).to_pylist()[0]
-        arrays = _read(self._store, row, self._nearby)
+        arrays = _read(self._store, row, self._local_cache)
         if arrays is None or not all_finite(arrays):
             raise self._store.stale(row["pack"])
         return arrays

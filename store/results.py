@@ -9,15 +9,16 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from ..configs.errors import Stale, UserError
 from .digests import Digests
 from .folder import Folder
-from .keys import digest, digest_chunks, sealed, unsealed
+from .keys import checksummed, digest, digest_chunks, verified_json
 from .tables import table_from
 
 FORMAT = 1
@@ -27,6 +28,23 @@ _MARKER = "store.json"
 def new_generation() -> str:
     """A unique name that sorts by time."""
     return f"{time.time_ns():016x}-{uuid.uuid4().hex[:8]}"
+
+
+def generation_at(moment: datetime) -> str:
+    """A name that sorts before every generation since then."""
+    return f"{int(moment.timestamp() * 1e6) * 1000:016x}"
+
+
+class Damage(NamedTuple):
+    path: str
+    is_missing: bool = False
+
+    @property
+    def message(self) -> str:
+        return "is missing" if self.is_missing else "is damaged"
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.message}"
 
 
 @dataclass(frozen=True)
@@ -113,9 +131,9 @@ class Store:
         self.exists = True
 
     def manifest(self, name: str) -> Result | None:
-        """None if it is missing or damaged."""
+        """The manifest of that name; None if it is missing or damaged."""
         try:
-            fields = unsealed(self.folder.read(name))
+            fields = verified_json(self.folder.read(name))
             return Result(**fields) if fields else None
         except (FileNotFoundError, TypeError):
             return None
@@ -135,11 +153,11 @@ class Store:
     def latest(self, kind: str, key: str) -> Result | None:
         return next(iter(self.results(kind, key)), None)
 
-    def damage(self, result: Result) -> list[str]:
-        """A sentence for each file of the result that is not whole."""
+    def damage(self, result: Result) -> list[Damage]:
+        """The files of the result that are not intact."""
         found = {name: self.digests.of_file(self.folder, name) for name in result.needs}
         return [
-            f"{name} is {'damaged' if found[name] else 'missing'}"
+            Damage(name, not found[name])
             for name, expected in result.needs.items()
             if found[name] != expected
         ]
@@ -159,7 +177,7 @@ class Store:
             yield Draft(folder)
 
     def publish(self, kind: str, key: str, inputs: Mapping[str, Any], draft: Draft) -> Result:
-        """Data first and the manifest last, so that a result is either whole or absent."""
+        """Data first and the manifest last, so that a result is either intact or absent."""
         local = Folder(str(draft.folder))
         files = {name: digest_chunks(local.chunks(name)) for name in sorted(local.walk())}
         made = Result(kind, key, new_generation(), dict(inputs), files, draft.uses, draft.info)
@@ -168,7 +186,7 @@ class Store:
         for name, value in files.items():
             self.folder.put(f"{result.folder}/{name}", draft.folder / name, move=True)
             self.digests.note_written(self.folder, f"{result.folder}/{name}", value)
-        self.folder.write(result.manifest, sealed(fields, indent=1))
+        self.folder.write(result.manifest, checksummed(fields, indent=1))
         return result
 
     def discard(self, result: Result) -> None:

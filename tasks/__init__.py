@@ -1,1 +1,19 @@
-"""The stages: what each reads, and how it is built. Private. Only `wrapper` imports Prefect."""
+"""Safelight's Prefect tasks, to build flows from. The names in `__all__` are public; the modules are not."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
+
+__all__ = "Reference priors scan caption bucket cache_latents cache_text train evaluate export".split()
+__all__ += "read_items select".split()
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:  # on demand, so that `plan` imports no Prefect
+        from . import api
+
+        return getattr(api, name)
+    raise AttributeError(name)

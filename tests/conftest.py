@@ -40,6 +40,13 @@ def filled(project):
     return project
 
 
+@pytest.fixture
+def on_flux(request):
+    """Gives `filled` the FLUX miniature, which is the quickest to build, where any model would do."""
+    if "filled" in request.fixturenames:
+        request.getfixturevalue("filled").set(model={"source": "miniature:flux"})
+
+
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
     with servers.prefect_server(tmp_path_factory.mktemp("server")) as server:
@@ -85,4 +92,4 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # as the child process does
+    gc.freeze()  # as the worker does

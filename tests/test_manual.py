@@ -10,8 +10,8 @@ import pytest
 
 from safelight.configs import load_recipe
 from safelight.configs.reference import reference
-from safelight.store import upkeep
 from safelight.store.results import Store
+from safelight.store.verify import verify
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,6 +69,6 @@ def test_the_documented_commands_run(project, served):
 def test_a_released_store_and_recipe_open_and_go_on(project):
     shutil.copytree(ROOT / "tests/released/0.1", project.root, dirs_exist_ok=True)
     project.settings = tomllib.loads((project.root / "recipe.toml").read_text())
-    assert not upkeep.verify(Store(str(project.root / "store"))).problems
+    assert not verify(Store(str(project.root / "store"))).problems
     assert project.run().having("ran") == ["export"]  # only the copies in `out` are lacking
     assert project.run("train", train={"steps": 3}).counts("train") == (1, 2)

@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "flows", "tasks", "trainer", "data", "store", "configs"]
+LAYERS = ["cli", "flows", "tasks", "trainer", "data", "models", "store", "configs"]
+WITH_PREFECT = {
+    "cli/server",
+    *(f"flows/{name}" for name in ("_finetune", "artifacts", "deployments")),
+    *(f"tasks/engine/{name}" for name in ("credentials", "events", "ui", "wrapper")),
+    "tasks/workers/fan_out",
+}
 
 
 def files(folder):
@@ -21,7 +27,7 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level in (0, len(path.relative_to(ROOT).parts)):
-            yield node.module.partition(".")[0]
+            yield from [node.module.partition(".")[0]] if node.module else (a.name for a in node.names)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -30,7 +36,7 @@ def test_imports_point_down(layer):
     forbidden |= {"demo"} if layer != "cli" else set()
     forbidden |= {"torch", "diffusers", "transformers"} if layer != "trainer" else set()
     for path in (path for path in files(layer) if path.suffix == ".py"):
-        may_use_prefect = layer == "flows" or path == ROOT / "tasks/wrapper.py"
+        may_use_prefect = path.relative_to(ROOT).with_suffix("").as_posix() in WITH_PREFECT
         assert not set(imports(path)) & (forbidden if may_use_prefect else forbidden | {"prefect"}), path
 
 

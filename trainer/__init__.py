@@ -1,1 +1,1 @@
-"""Everything that needs torch. Private. `job`, `timeline` and `pictures` load without it."""
+"""Everything that needs torch. Private. The `requests` modules and the schedule load without it."""

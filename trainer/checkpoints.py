@@ -1,4 +1,4 @@
-"""Saving and restoring all that training needs to go on."""
+"""Saving and restoring all that training needs to resume."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch import Tensor
 from ..configs.errors import Stale, UserError
 from ..store.results import Result, Store
 from ..store.tables import table_bytes
-from .learner import Learner, diverged
-from .trajectory import WEIGHTS, Trajectory
+from .checkpoint_manager import WEIGHTS, CheckpointManager
+from .step import TrainStep, diverged
 
 Metrics = list[dict[str, Any]]
 
@@ -55,50 +55,55 @@ def _metrics_bytes(metrics: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def resume(
-    trajectory: Trajectory, learner: Learner, start: str | None, note: Callable[[str], None]
+    manager: CheckpointManager, train_step: TrainStep, start: str | None, note: Callable[[str], None]
 ) -> tuple[int, Metrics]:
-    """Restore the last whole checkpoint, or else begin at `start`. Returns the step and its metrics."""
-    store = trajectory.store
-    for checkpoint in reversed(trajectory.checkpoints()):
+    """Restore the last intact checkpoint, or else begin at `start`. Returns the step and its metrics."""
+    store = manager.store
+    for checkpoint in reversed(manager.checkpoints()):
         try:
             weights = read_tensors(store, checkpoint)
             tensors = read_tensors(store, checkpoint, "state.safetensors")
             state = json.loads(store.read(checkpoint, "state.json"))
             metrics = store.table(checkpoint, "metrics.arrow").to_pylist()
         except Stale as error:
-            note(f"{error}, so training goes on from before it.")
+            note(f"{error}, so training resumes from before it.")
             store.discard(checkpoint)
             continue
-        learner.restore(weights, _unflattened(state, tensors))
+        train_step.restore(weights, _unflattened(state, tensors))
         return checkpoint.info["step"], metrics
     try:
-        learner.start(read_tensors(store, store.required(start)) if start else None)
+        train_step.start(read_tensors(store, store.required(start)) if start else None)
     except Stale:
         raise UserError(
-            'train.start_from: the promoted checkpoint is no longer whole in the store. Use "base" once.'
+            'train.start_from: the promoted checkpoint is no longer intact in the store. Use "base" once.'
         ) from None
     return 0, []
 
 
 def snapshot(
-    trajectory: Trajectory, learner: Learner, step: int, metrics: Metrics, role: str, milestone: bool = False
+    manager: CheckpointManager,
+    train_step: TrainStep,
+    step: int,
+    metrics: Metrics,
+    reason: str,
+    is_best: bool = False,
 ) -> Callable[[], None]:
-    """Copy the state, and return what writes it, on any thread. `role` is why it is saved."""
-    weights = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in learner.weights.items()}
+    """Copy the state, and return what writes it, on any thread. `reason` is why it is saved."""
+    weights = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in train_step.weights.items()}
     tensors: dict[str, Tensor] = {}
-    state = _flattened(learner.state(), tensors)
+    state = _flattened(train_step.state(), tensors)
     rows = list(metrics)
 
     def write() -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise diverged(step)
-        with trajectory.store.draft() as draft:
+        with manager.store.draft() as draft:
             save_file(weights, draft.folder / WEIGHTS)
             (draft.folder / "state.json").write_text(json.dumps(state))
             save_file(tensors, draft.folder / "state.safetensors")
             (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(rows))
-            draft.info.update(step=step, role=role, milestone=milestone)
-            trajectory.store.publish(trajectory.kind, trajectory.key(step), {}, draft)
-        trajectory.prune()
+            draft.info.update(step=step, role=reason, milestone=is_best)
+            manager.store.publish(manager.kind, manager.key(step), {}, draft)
+        manager.prune()
 
     return write

@@ -9,34 +9,36 @@ import torch
 from torch import Tensor
 
 
-def zero_terminal_snr(signal: Tensor) -> Tensor:
+def zero_terminal_snr(sqrt_alpha_bar: Tensor) -> Tensor:
     """Shift and stretch √ᾱ so that it ends at 0 and starts where it did (Lin et al. 2023, algorithm 1)."""
-    return (signal - signal[-1]) * signal[0] / (signal[0] - signal[-1])
+    return (
+        (sqrt_alpha_bar - sqrt_alpha_bar[-1]) * sqrt_alpha_bar[0] / (sqrt_alpha_bar[0] - sqrt_alpha_bar[-1])
+    )
 
 
-def noised(latents: Tensor, noise: Tensor, signal: Tensor) -> Tensor:
+def noised(latents: Tensor, noise: Tensor, sqrt_alpha_bar: Tensor) -> Tensor:
     """x_t = a·z + b·ε, where a = √ᾱ and b = √(1 − ᾱ) (Ho et al. 2020, equation 4)."""
-    return signal * latents + (1 - signal**2).sqrt() * noise
+    return sqrt_alpha_bar * latents + (1 - sqrt_alpha_bar**2).sqrt() * noise
 
 
-def velocity(latents: Tensor, noise: Tensor, signal: Tensor) -> Tensor:
+def velocity(latents: Tensor, noise: Tensor, sqrt_alpha_bar: Tensor) -> Tensor:
     """v = a·ε − b·z (Salimans and Ho 2022)."""
-    return signal * noise - (1 - signal**2).sqrt() * latents
+    return sqrt_alpha_bar * noise - (1 - sqrt_alpha_bar**2).sqrt() * latents
 
 
-def min_snr_weight(signal: Tensor, gamma: float, predicts_v: bool) -> Tensor:
+def min_snr_weight(sqrt_alpha_bar: Tensor, gamma: float, predicts_v: bool) -> Tensor:
     """min(SNR, γ) over SNR for ε, and over SNR + 1 for v (Hang et al. 2023)."""
-    snr = signal**2 / (1 - signal**2)
+    snr = sqrt_alpha_bar**2 / (1 - sqrt_alpha_bar**2)
     return snr.clamp(max=gamma) / (snr + 1 if predicts_v else snr)
 
 
 def offset_noise(noise: Tensor, offsets: Tensor, strength: float) -> Tensor:
-    """One more draw for each channel, which lets a model shift a picture's overall brightness."""
+    """One more draw for each channel, which lets a model shift an image's overall brightness."""
     return noise + strength * offsets[..., None, None]
 
 
-def noise_level(uniform: float, limits: tuple[int, int], bias: float) -> float:
-    """A level in [0, 1) within `limits`, which count in thousandths. A bias of 2 draws √u."""
+def timestep_quantile(uniform: float, limits: tuple[int, int], bias: float) -> float:
+    """A timestep quantile in [0, 1) within `limits`, which count in thousandths. A bias of 2 draws √u."""
     low, high = limits
     return min(low + (high - low) * uniform ** (1 / bias), high - 1e-3) / 1000
 
@@ -54,7 +56,7 @@ def decayed_norms(vectors: Tensor, target: float, share: float) -> Tensor:
 
 
 def flow_shift(tokens: int, counts: tuple[int, int], exponents: tuple[float, float]) -> float:
-    """e^μ, with μ linear in the picture's tokens through two given points."""
+    """e^μ, with μ linear in the image's tokens through two given points."""
     slope = (exponents[1] - exponents[0]) / (counts[1] - counts[0])
     return math.exp(exponents[0] + slope * (tokens - counts[0]))
 
@@ -64,14 +66,14 @@ def _flow_quantile(sigma: float, shift: float) -> float:
     return NormalDist(math.log(shift)).cdf(math.log(sigma / (1 - sigma))) if 0 < sigma < 1 else sigma
 
 
-def flow_sigma(level: Tensor, shift: float, limits: tuple[int, int] = (0, 1000)) -> Tensor:
-    """A logit-normal σ from a uniform level, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024).
+def flow_sigma(quantile: Tensor, shift: float, limits: tuple[int, int] = (0, 1000)) -> Tensor:
+    """A logit-normal σ from a uniform quantile, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024).
 
-    The level lies within `limits`, which count in thousandths, and the distribution is cut off at them.
+    The quantile lies within `limits`, which count in thousandths, and the distribution is cut off at them.
     """
     if limits == (0, 1000):
-        normal = math.sqrt(2) * torch.erfinv((2 * level - 1).clamp(-0.99999, 0.99999))
+        normal = math.sqrt(2) * torch.erfinv((2 * quantile - 1).clamp(-0.99999, 0.99999))
         return torch.sigmoid(normal + math.log(shift))
     low, high = (limit / 1000 for limit in limits)
     first, last = _flow_quantile(low, shift), _flow_quantile(high, shift)
-    return flow_sigma(first + (level - low) / (high - low) * (last - first), shift).clamp(low, high)
+    return flow_sigma(first + (quantile - low) / (high - low) * (last - first), shift).clamp(low, high)

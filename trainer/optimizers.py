@@ -1,4 +1,4 @@
-"""The optimizers, and the learning rate of each role."""
+"""The optimizers, and the learning rate of each parameter group."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
-from .timeline import DENOISER, EMBEDDINGS, TEXT
+from .schedule import DENOISER, EMBEDDINGS, TEXT
 
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # for each trained weight
 _EXTRAS = {
@@ -41,15 +41,15 @@ def learning_rates(recipe: Recipe) -> dict[str, float]:
     }
 
 
-def _joined(parameters: list[nn.Parameter]) -> nn.Parameter:
-    """One that the others become views of."""
+def _flattened(parameters: list[nn.Parameter]) -> nn.Parameter:
+    """Flatten the parameters into one tensor; the originals become views of it."""
     whole = nn.Parameter(nn.utils.parameters_to_vector(parameters).detach())
     nn.utils.vector_to_parameters(whole.data, parameters)
     return whole
 
 
-def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-    """Each role has its own, so that one which is frozen gets no step and no decay."""
+def make_optimizer(recipe: Recipe, param_group: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """Each parameter group has its own optimizer, so that a frozen one gets no step and no decay."""
     name = recipe.train.optimizer
     options = {
         "adamw": {"fused": True},
@@ -57,6 +57,8 @@ def make_optimizer(recipe: Recipe, role: str, parameters: list[nn.Parameter]) ->
         "prodigy": {"use_bias_correction": True, "safeguard_warmup": True},
     }.get(name, {})
     if name in _EXTRAS and not recipe.method.trains_base:
-        parameters = [_joined(parameters)]  # these wait for the device after each tensor, and SDXL has 1,444
-    rate, decay = learning_rates(recipe)[role], recipe.train.weight_decay
+        parameters = [
+            _flattened(parameters)
+        ]  # these wait for the device after each tensor, and SDXL has 1,444
+    rate, decay = learning_rates(recipe)[param_group], recipe.train.weight_decay
     return optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)

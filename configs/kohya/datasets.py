@@ -8,9 +8,9 @@ from typing import Any
 
 from ..data import ALPHA
 from ..errors import UserError
-from .ledger import Ledger
 from .options import SHARED_BY_DATASETS, location, whole
 from .reading import read_tables, sample_prompts
+from .report import ImportReport
 
 Find = Callable[[Any], Path]
 _OF_A_SUBSET = (
@@ -18,12 +18,12 @@ _OF_A_SUBSET = (
 )
 
 
-def _subsets(ledger: Ledger, find: Find) -> list[dict[str, Any]]:
-    given = {name: ledger.options.pop(name) for name in _OF_A_SUBSET if name in ledger.options}
-    if file := ledger.take("dataset_config", "datasets"):
+def _subsets(report: ImportReport, find: Find) -> list[dict[str, Any]]:
+    given = {name: report.options.pop(name) for name in _OF_A_SUBSET if name in report.options}
+    if file := report.take("dataset_config", "datasets"):
         tables = read_tables(find(file))
         for option in ("train_data_dir", "reg_data_dir", "in_json"):
-            ledger.skip(option, "the dataset's file overrides it")
+            report.skip(option, "the dataset's file overrides it")
         return [
             {
                 **given,
@@ -34,19 +34,19 @@ def _subsets(ledger: Ledger, find: Find) -> list[dict[str, Any]]:
             for dataset in tables.get("datasets", [])
             for subset in dataset.get("subsets", [])
         ]
-    folder = ledger.take("train_data_dir", "datasets.path")
+    folder = report.take("train_data_dir", "datasets.path")
     extras = {
-        "metadata_file": ledger.take("in_json", "datasets.path"),
-        "num_repeats": ledger.take("dataset_repeats", "datasets.repeats"),
+        "metadata_file": report.take("in_json", "datasets.path"),
+        "num_repeats": report.take("dataset_repeats", "datasets.repeats"),
     }
     subsets = [{**given, "image_dir": folder, **{n: v for n, v in extras.items() if v}}] if folder else []
-    if folder := ledger.take("reg_data_dir", "prior.path"):
+    if folder := report.take("reg_data_dir", "prior.path"):
         named = [path.name.partition("_")[2] for path in sorted(find(folder).glob("[0-9]*_*"))]
         subsets.append({"image_dir": folder, "is_reg": True, "class_tokens": named[0] if named else None})
     return subsets
 
 
-def _dataset(subset: Ledger, needs_control: bool) -> dict[str, Any]:
+def _dataset(subset: ImportReport, needs_control: bool) -> dict[str, Any]:
     folder = subset.take("image_dir", "datasets.path")
     metadata = subset.take("metadata_file", "datasets.path")
     if not (folder or metadata):
@@ -68,18 +68,18 @@ def _dataset(subset: Ledger, needs_control: bool) -> dict[str, Any]:
     return subset.settings
 
 
-def import_datasets(ledger: Ledger, find: Find, needs_control: bool) -> None:
+def import_datasets(report: ImportReport, find: Find, needs_control: bool) -> None:
     datasets = []
     shared: dict[str, Any] = {}
-    for options in _subsets(ledger, find):
-        subset = Ledger(options)
+    for options in _subsets(report, find):
+        subset = ImportReport(options)
         if subset.is_on("is_reg", "prior"):
-            if "prior" in ledger.settings:
+            if "prior" in report.settings:
                 why = "a recipe has one folder of class images"
-                ledger.unsupported[f"is_reg in {options.get('image_dir')}"] = why
+                report.unsupported[f"is_reg in {options.get('image_dir')}"] = why
                 continue
             prompt = subset.take("class_tokens", "prior.prompt") or "a photo"
-            ledger.put("prior", {"prompt": prompt, "path": location(subset.take("image_dir", "prior.path"))})
+            report.put("prior", {"prompt": prompt, "path": location(subset.take("image_dir", "prior.path"))})
             subset.skip("num_repeats", "class images are always used evenly")
             for name in (*SHARED_BY_DATASETS, *_OF_A_SUBSET):
                 subset.options.pop(name, None)  # inherited, and accounted for with the subject's images
@@ -87,31 +87,31 @@ def import_datasets(ledger: Ledger, find: Find, needs_control: bool) -> None:
             datasets.append(_dataset(subset, needs_control))
         for name, value in subset.options.items():
             if name not in SHARED_BY_DATASETS:
-                ledger.options[name] = value
+                report.options[name] = value
             elif shared.setdefault(name, value) != value:
                 why = f"a recipe has one value for all its datasets, here {shared[name]}"
-                ledger.unsupported[f"{name} = {value}"] = why
-        ledger.carried |= {
+                report.unsupported[f"{name} = {value}"] = why
+        report.carried |= {
             n: s if s.startswith(("datasets", "prior")) else f"datasets.{s}"
             for n, s in subset.carried.items()
         }
-        ledger.not_needed |= subset.not_needed
-        ledger.unsupported |= subset.unsupported
-    if "dataset_config" not in ledger.carried:  # these stood in for options that are entered already
+        report.not_needed |= subset.not_needed
+        report.unsupported |= subset.unsupported
+    if "dataset_config" not in report.carried:  # these stood in for options that are entered already
         for name in ("image_dir", "metadata_file", "num_repeats", "is_reg", "class_tokens"):
-            ledger.carried.pop(name, None)
+            report.carried.pop(name, None)
     if not datasets:
         raise UserError("The settings name no images. Add --train_data_dir or --dataset_config.")
-    ledger.options |= shared
-    ledger.put("datasets", datasets)
+    report.options |= shared
+    report.put("datasets", datasets)
 
 
-def import_prompts(ledger: Ledger, find: Find, needs_control: bool) -> None:
-    if not (file := ledger.take("sample_prompts", "evaluate.prompts")):
+def import_prompts(report: ImportReport, find: Find, needs_control: bool) -> None:
+    if not (file := report.take("sample_prompts", "evaluate.prompts")):
         return
     prompts, seeds = [], []
     for options in sample_prompts(find(file)):
-        one = Ledger(options, {"prompt": options.pop("prompt", "")})
+        one = ImportReport(options, {"prompt": options.pop("prompt", "")})
         for option, setting, convert in (
             ("negative_prompt", "negative", str),
             ("sample_steps", "steps", whole),
@@ -124,10 +124,10 @@ def import_prompts(ledger: Ledger, find: Find, needs_control: bool) -> None:
         if options.keys() & {"width", "height"}:
             one.put("size", [whole(one.take(side, "size", 512)) // 8 * 8 for side in ("width", "height")])
         seeds += [whole(options.pop("seed"))] if "seed" in options else []
-        ledger.unsupported |= {
+        report.unsupported |= {
             f"{name} in a sample prompt": "it has no equivalent" for name in (*options, *one.unsupported)
         }
         prompts.append(one.settings)
-    ledger.put("evaluate.prompts", prompts)
+    report.put("evaluate.prompts", prompts)
     if seeds:
-        ledger.put("evaluate.seeds", list(dict.fromkeys(seeds)))
+        report.put("evaluate.seeds", list(dict.fromkeys(seeds)))

@@ -98,7 +98,7 @@ _NOT_NEEDED = {
     "exports are always safetensors": "save_model_as use_safetensors",
     "the family is read from the model": "v2 sdxl",
     "the export's title is the recipe's name": "metadata_title",
-    "the base model is always drawn beside the checkpoints": "sample_at_first",
+    "the base model is always sampled beside the checkpoints": "sample_at_first",
     "credentials never go in a recipe": "huggingface_token wandb_api_key",
 }
 NOT_NEEDED = {name: why for why, names in _NOT_NEEDED.items() for name in names.split()}

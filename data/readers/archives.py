@@ -76,7 +76,7 @@ def read_webdataset(source: Source, names: list[str]) -> Iterator[Record]:
                     raise tarfile.ReadError("it is cut short or damaged")
         except tarfile.TarError as error:
             raise UserError(
-                f"{source.roots['data'].location(file)} is not a whole, uncompressed tar ({error}). "
+                f"{source.roots['data'].location(file)} is not an intact, uncompressed tar ({error}). "
                 "Decompress, replace or remove it."
             ) from None
         members = [m for m in members if not any(map(is_junk, m.name.removeprefix("./").split("/")))]

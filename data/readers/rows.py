@@ -41,7 +41,7 @@ def candidates(source: Source, role: str) -> tuple[str, ...]:
 
 
 def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str, str]:
-    """The column of each role that has one."""
+    """The column of each parameter group that has one."""
     names, columns = list(names), {}
     for role in USUAL_COLUMNS:
         if found := [name for name in candidates(source, role) if name in names]:

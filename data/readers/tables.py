@@ -41,20 +41,18 @@ def _text(source: Source, file: str) -> tuple[str, tuple[str, ...]]:
 def _header(source: Source, text: str) -> tuple[str, int]:
     """The delimiter and the header's line: spreadsheets choose the one, and put titles above the other."""
     start = text[: _TITLE_ROWS * MAX_TEXT_BYTES]
-    lines = [line[:10_000] for line in start.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]]
-    wanted = set(candidates(source, "image"))
-    best = (0, ",", 0)
+    lines = [line[:2000] for line in start.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]]
+    wanted, best = set(candidates(source, "image")), (0, ",", 0)
     for number, line in enumerate(lines):
-        splits = [
-            (next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark)
-            for mark in _DELIMITERS
-        ]
-        splits.sort(key=lambda split: -len(split[0]))
-        for cells, mark in splits:
-            if wanted & set(map(column_name, cells)):
-                return mark, number
-        if (filled := sum(map(bool, splits[0][0]))) > best[0]:
-            best = (filled, splits[0][1], number)
+        try:
+            delimiter = csv.Sniffer().sniff(line, _DELIMITERS).delimiter
+        except csv.Error:  # a line of one cell
+            delimiter = ","
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if wanted & set(map(column_name, cells)):
+            return delimiter, number
+        if (filled := sum(map(bool, cells))) > best[0]:
+            best = (filled, delimiter, number)
     return best[1:]
 
 

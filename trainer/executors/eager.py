@@ -1,4 +1,4 @@
-"""The plain executor. Without shortcuts, it is what everything else is checked against."""
+"""The eager executor. Without optimizations, it is what everything else is checked against."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from ..families.base import Batch
 
 
-class Shortcut(Protocol):
-    """A quicker way through the networks to the same gradients."""
+class Optimization(Protocol):
+    """A change to the networks that gives the same gradients sooner."""
 
     name: str
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
-        """Around one forward and backward pass."""
+        """A context that applies it for one forward and backward pass."""
 
 
 def attach(gradients: Tensor, parameters: Sequence[nn.Parameter]) -> None:
@@ -32,7 +32,7 @@ class EagerExecutor:
         """`loss` gives one value for each sample. A batch's `weight` scales their sum's gradient."""
         self._loss, self.parameters = loss, parameters
         self.device = parameters[0].device
-        self.shortcuts: list[Shortcut] = []
+        self.optimizations: list[Optimization] = []
         # Backward only ever adds to this buffer, so accumulation and clipping work outside any graph.
         self.gradients = torch.zeros(sum(p.numel() for p in parameters), device=self.device)
         attach(self.gradients, parameters)
@@ -44,8 +44,8 @@ class EagerExecutor:
 
     def run(self, batch: Batch) -> Tensor:
         with contextlib.ExitStack() as stack:
-            for shortcut in self.shortcuts:
-                stack.enter_context(shortcut.applied())
+            for optimization in self.optimizations:
+                stack.enter_context(optimization.applied())
             total = self._loss(batch).sum()
             (total * batch["weight"]).backward()
         return total.detach()

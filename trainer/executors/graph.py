@@ -17,23 +17,23 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..device import free_memory
 from ..families.base import Batch
-from ..runtime import free_memory
-from .checking import (
+from .eager import EagerExecutor
+from .rounding import nudged, runs_text_encoders
+from .verify import (
     Comparison,
+    CudaContextCorrupted,
     Failure,
     OptimizationCheck,
-    Outcome,
-    Spoilt,
+    PassResult,
     attempt,
     passed,
     perturbed,
     weighted,
 )
-from .eager import EagerExecutor
-from .rounding import nudged, runs_text_encoders
 
-# The driver keeps about 10 kB a kernel, outside torch's count: 65 MB for fused SDXL, and 150 MB for plain.
+# The driver keeps about 10 kB a kernel, outside torch's count: 65 MB for fused SDXL, and 150 MB unfused.
 GRAPH_BYTES = 150_000_000
 _FEWEST_GRAPHS = 8
 _SHARE_FOR_GRAPHS = 1 / 8
@@ -52,7 +52,7 @@ def spare_vram(device: torch.device) -> float:
     return torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_reserved(device)
 
 
-class Recorder(Protocol):
+class GraphCapturer(Protocol):
     def warm_up(self, work: Callable[[], Tensor]) -> Tensor:
         """Run `work` so that libraries make their one-time choices before a capture."""
 
@@ -60,7 +60,7 @@ class Recorder(Protocol):
         """Record `work` without running it, and return what replays it."""
 
 
-class CudaRecorder:
+class CudaGraphCapturer:
     """Its graphs share one memory pool. They keep nothing in it between replays, so any order is safe."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class CudaRecorder:
                 work()
         except Exception as error:
             if torch.cuda.current_stream() == self._stream:  # ending the capture failed too
-                raise Spoilt(f"a capture could not be ended: {error}") from error
+                raise CudaContextCorrupted(f"a capture could not be ended: {error}") from error
             raise
         return graph.replay
 
@@ -122,15 +122,15 @@ class GraphExecutor:
     def __init__(
         self,
         eager: EagerExecutor,
-        recorder: Callable[[], Recorder],
+        capturer: Callable[[], GraphCapturer],
         note: Callable[[str], None],
         rounding_step: float,
         limit: int,
     ) -> None:
         """At most `limit` shapes get a graph."""
-        self._eager, self._new_recorder, self._note = eager, recorder, note
+        self._eager, self._new_capturer, self._note = eager, capturer, note
         self._step, self._limit = rounding_step, limit
-        self._recorder = recorder()
+        self._capturer = capturer()
         self._graphs: dict[tuple, _Graph] = {}
         self._examples: dict[tuple, Batch] = {}  # every shape that is known to run, with a graph or not
         self._comparisons: list[Comparison] = []
@@ -166,13 +166,13 @@ class GraphExecutor:
     def _add_graphs(self, batches: Sequence[Batch]) -> None:
         gradients = self._eager.gradients
         # Every warm-up comes first: its memory is not the pool's, and both at once may not fit.
-        expected = [Outcome.of(self._warm_up, batch, gradients) for batch in batches]
+        expected = [PassResult.of(self._warm_up, batch, gradients) for batch in batches]
         eager_noise = self._repeated(self._warm_up, batches[0]).distance(expected[0])
         free_memory()
         for batch, outcome in zip(batches, expected, strict=True):
             graph = self._captured(weighted(batch))
             # The second replay is the one compared, so that anything left over from the first shows.
-            first, second = self._repeated(graph.run, batch), Outcome.of(graph.run, batch, gradients)
+            first, second = self._repeated(graph.run, batch), PassResult.of(graph.run, batch, gradients)
             noise = first.distance(second)
             # State left by a replay would widen the replays' noise, and a host draw the eager one.
             if batch is batches[0]:
@@ -182,7 +182,7 @@ class GraphExecutor:
             )
             self._graphs[shape_of(batch)] = graph
 
-    def _repeated(self, backward: Callable[[Batch], Tensor], batch: Batch) -> Outcome:
+    def _repeated(self, backward: Callable[[Batch], Tensor], batch: Batch) -> PassResult:
         """A further pass, which differs by as much as a right replay may.
 
         A replay runs the eager pass's kernels, so only their nondeterminism counts (attention's backward).
@@ -191,12 +191,12 @@ class GraphExecutor:
         with contextlib.ExitStack() as stack:
             if runs_text_encoders(batch):
                 batch = stack.enter_context(nudged(batch, self._eager.parameters, self._step))
-            return Outcome.of(backward, batch, self._eager.gradients)
+            return PassResult.of(backward, batch, self._eager.gradients)
 
     def release(self) -> None:
         self._graphs, self._examples, self._comparisons = {}, {}, []
         free_memory()
-        self._recorder = self._new_recorder()  # a pool ends with its last graph
+        self._capturer = self._new_capturer()  # a pool ends with its last graph
 
     def seconds(self, batch: Batch) -> float:
         """Time one graph replay."""
@@ -232,10 +232,10 @@ class GraphExecutor:
             self._note(failure.note(self.name))
 
     def _warm_up(self, batch: Batch) -> Tensor:
-        return self._recorder.warm_up(functools.partial(self._eager.backward, batch))
+        return self._capturer.warm_up(functools.partial(self._eager.backward, batch))
 
     def _captured(self, batch: Batch) -> _Graph:
         # Captured over zeros, so that an input which got frozen into the graph shows in the comparison.
         inputs = {name: torch.zeros_like(t, device=self._eager.device) for name, t in batch.items()}
         loss = torch.zeros((), device=self._eager.device)
-        return _Graph(inputs, loss, self._recorder.capture(lambda: loss.copy_(self._eager.run(inputs))))
+        return _Graph(inputs, loss, self._capturer.capture(lambda: loss.copy_(self._eager.run(inputs))))

@@ -15,7 +15,7 @@ _MARGIN = 3  # the noise is a single sample
 _FLOOR = 1e-3  # float32 sums in another order differ by more than one moved input shows
 _CEILING = 0.25  # a wider limit would pass gradients with a real part missing
 _TF32_EPS = 2**-10
-_ACTIVATIONS = ("latents", "noise", "states", "pooled", "control")
+_ACTIVATIONS = ("latents", "noise", "prompt_embeds", "pooled", "control")
 
 
 def rounding_step(dtype: torch.dtype, device: torch.device) -> float:

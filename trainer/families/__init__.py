@@ -1,22 +1,22 @@
-"""Families of base models. A new one is a class here and a description in `data/models`."""
+"""One class a family of base models. Each also has a spec in `models/families`."""
 
 from __future__ import annotations
 
 import torch
 
 from ...configs.recipe import Recipe
-from ...data.models.description import BaseModelInfo
+from ...models.info import BaseModelInfo
 from .base import Family
 from .flux import Flux
-from .stable_diffusion import StableDiffusion1, StableDiffusion2, StableDiffusionXL
+from .stable_diffusion import StableDiffusion, StableDiffusionXL
 
-_FAMILIES: dict[str, type[Family]] = {
-    "sd1": StableDiffusion1,
-    "sd2": StableDiffusion2,
+FAMILY_CLASSES: dict[str, type[Family]] = {
+    "sd1": StableDiffusion,
+    "sd2": StableDiffusion,
     "sdxl": StableDiffusionXL,
     "flux": Flux,
 }
 
 
 def family_of(model: BaseModelInfo, recipe: Recipe, device: torch.device) -> Family:
-    return _FAMILIES[model.family_name](model, recipe, device)
+    return FAMILY_CLASSES[model.family_name](model, recipe, device)

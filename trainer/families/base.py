@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ...configs.recipe import Recipe
-from ...data.models.description import BaseModelInfo
-from ..pictures import Picture
-from .components import ComponentReader, empty_network
-from .layout import arrange
+from ...models.info import BaseModelInfo
+from ..sampling.requests import SampleRequest
+from ..weights.layout import arrange
+from ..weights.reader import ComponentReader, empty_network
+from .vae import VaeAdapter
 
-Networks = dict[str, Any]
+Components = dict[str, Any]
 """Loaded components by name. Only those that the work at hand needs are present."""
 Batch = dict[str, Tensor]
 
@@ -40,98 +42,94 @@ class KohyaPlace(NamedTuple):
 
 
 class Family(ABC):
-    """Nothing here may read a tensor back to the host or draw a random number: it runs inside CUDA graphs.
+    """A family's side in torch. `loss` runs inside CUDA graphs: it may neither read back nor draw numbers.
 
-    A batch holds `latents`, `noise`, `level` and `placement`; the text as `states` and `pooled`,
-    or as `ids` and `ends`; and perhaps `mask`.
+    A batch holds `latents`, `noise`, the timestep's `quantile` and SDXL's `time_ids`; perhaps a loss `mask`;
+    and the text as `prompt_embeds`, with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`.
     """
 
-    classes: ClassVar[dict[str, Any]]
-    """Of each component."""
-    siblings: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    """The ends of the paths of layers that read one input, in the order in which they are called."""
-    text_readers: ClassVar[tuple[str, ...]] = ()
-    """The ends of the paths of all layers that read the denoiser's `encoder_hidden_states` unchanged."""
-    kohya_module = "networks.lora"
-    """The module of sd-scripts that reads this family's LoRA files."""
+    vae_adapter: ClassVar[type[VaeAdapter]] = VaeAdapter
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe, device: torch.device) -> None:
-        self.model, self.recipe, self.device = model, recipe, device
-        self.denoiser, self.encoders = model.family.denoiser, model.family.encoders
+        self.model, self.recipe, self.device, self.spec = model, recipe, device, model.family
+        self.denoiser, self.encoders = self.spec.denoiser, self.spec.encoders
+        self.text = self.spec.text(model, recipe)
+        self.vae = self.vae_adapter(model)
 
-    def load(self, names: Iterable[str], dtype: torch.dtype, *, joined: bool = False) -> Networks:
-        """Frozen, on the device. `joined` lays the layers out for fusion."""
-        return {name: self._load(name, dtype, joined) for name in names}
+    def load(self, names: Iterable[str], dtype: torch.dtype, *, fused: bool = False) -> Components:
+        """Load components, frozen and on the device. `joined` lays their layers out for fusion."""
+        return {name: self._load(name, dtype, fused) for name in names}
 
-    def _load(self, name: str, dtype: torch.dtype, joined: bool) -> nn.Module:
+    def _load(self, name: str, dtype: torch.dtype, fused: bool) -> nn.Module:
         float8 = self.recipe.train.float8 and name == self.denoiser
-        component = self.model.components[name]
-        network = empty_network(self.classes[name], name, component)
-        with ComponentReader(network, name, component) as reader:
-            self._arrange(network, joined, float8, lambda path: reader.load(path, dtype, torch.device("cpu")))
+        network = empty_network(self.model, name)
+        with ComponentReader(network, self.model, name) as reader:
+            self._arrange(network, fused, float8, lambda path: reader.load(path, dtype, torch.device("cpu")))
             reader.load("", dtype, self.device)
         return network.eval().to(self.device)
 
-    def placed(self, network: nn.Module, *, joined: bool, float8: bool) -> nn.Module:
+    def placed(self, network: nn.Module, *, fused: bool, float8: bool) -> nn.Module:
         """Lay out a network that has its weights, as `load` would."""
-        self._arrange(network, joined, float8, lambda path: None)
+        self._arrange(network, fused, float8, lambda path: None)
         return network.eval().to(self.device)
 
-    def _arrange(self, network: nn.Module, joined: bool, float8: bool, read: Callable[[str], None]) -> None:
+    def _arrange(self, network: nn.Module, fused: bool, float8: bool, read: Callable[[str], None]) -> None:
         network.requires_grad_(False)
-        if joined or float8:
-            groups = (self.siblings, self.text_readers) if joined else ((), ())
-            arrange(network, self.device, *groups, float8=float8, read=read)
+        if fused or float8:
+            arrange(network, self.device, self.spec, fuse=fused, float8=float8, read=read)
 
-    def starting_noise(self, pictures: Sequence[Picture]) -> Tensor:
-        """What a stock pipeline draws from a CPU generator with each picture's seed."""
-        height, width = (side // self.model.downscale for side in (pictures[0].height, pictures[0].width))
-        generators = (torch.Generator().manual_seed(picture.seed) for picture in pictures)
+    def starting_noise(self, requests: Sequence[SampleRequest]) -> Tensor:
+        """What a stock pipeline draws from a CPU generator with each request's seed."""
+        height, width = (
+            side // self.model.vae_scale_factor for side in (requests[0].height, requests[0].width)
+        )
+        generators = (torch.Generator().manual_seed(request.seed) for request in requests)
         shape = (self.model.latent_channels, height, width)
         noise = [torch.randn(shape, generator=generator) for generator in generators]
         return torch.stack(noise).to(self.device)
 
-    def encode_tokens(self, networks: Networks, tokens: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-        """Of texts with as many chunks, as `Tokenizers.encode` gives them."""
-        ids, ends = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*tokens, strict=True))
-        return self.encode_text(networks, ids.to(self.device), ends.to(self.device))
+    def encode_tokens(self, components: Components, tokens: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+        """Run the text encoders on captions of one length, as `TextSpec.encode` gives them."""
+        ids, eos_positions = (torch.from_numpy(np.stack(arrays)) for arrays in zip(*tokens, strict=True))
+        return self.encode_text(components, ids.to(self.device), eos_positions.to(self.device))
 
     @abstractmethod
-    def encode_text(self, networks: Networks, ids: Tensor, ends: Tensor) -> Batch:
-        """From ids [B, encoders, chunks, 77] and the ends of their first chunks [B, encoders]."""
+    def encode_text(self, components: Components, ids: Tensor, eos_positions: Tensor) -> Batch:
+        """Encode ids [B, encoders, chunks, length], whose first chunks end at [B, encoders]."""
 
     @abstractmethod
-    def predict(self, networks: Networks, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor: ...
+    def predict(
+        self, components: Components, noisy: Tensor, timesteps: Tensor, conditions: Batch
+    ) -> Tensor: ...
 
     @abstractmethod
-    def prediction(self, networks: Networks, batch: Batch) -> Tensor:
-        """The denoiser's output for the batch's latents, noised to its level."""
+    def prediction(self, components: Components, batch: Batch) -> Tensor:
+        """The denoiser's output for the batch's latents, noised to its timesteps."""
 
     @abstractmethod
-    def loss(self, networks: Networks, batch: Batch, *, weighted: bool = True) -> Tensor:
-        """For each sample."""
+    def loss(self, components: Components, batch: Batch, *, weighted: bool = True) -> Tensor:
+        """The training loss of each sample."""
 
     @abstractmethod
-    def sample(self, networks: Networks, pictures: Sequence[Picture], conditions: Batch) -> Tensor:
-        """The latents of pictures with one size, guidance and number of steps.
+    def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
+        """Sample the latents of requests with one size, guidance and number of steps.
 
         `conditions` hold the negative prompts' rows, then the prompts'.
         """
 
     @abstractmethod
-    def pipeline(self, networks: Networks) -> Any:
+    def pipeline(self, components: Components) -> Any:
         """The stock diffusers pipeline around these components."""
 
-    @abstractmethod
-    def lora_layers(self, name: str, network: nn.Module) -> Iterator[str]:
+    def lora_layers(self, network: nn.Module) -> Iterator[str]:
         """The layers of a component that a LoRA adapts unless the recipe says otherwise."""
+        patterns = [self.spec.lora_targets, *[self.spec.conv_targets] * self.recipe.method.conv]
+        for path, module in network.named_modules():
+            if isinstance(module, nn.Linear | nn.Conv2d) and re.search("|".join(patterns), path):
+                yield path
 
-    @abstractmethod
-    def kohya_place(self, component: str, path: str) -> KohyaPlace: ...
-
-    @abstractmethod
-    def metadata(self) -> dict[str, str]:
-        """`ss_*` and `modelspec.*` entries that tell a UI which base model a file is for."""
+    def kohya_place(self, component: str, path: str) -> KohyaPlace:
+        return KohyaPlace(f"lora_unet_{path}".replace(".", "_"))
 
     @property
     def stock_reads_kohya(self) -> bool:
@@ -141,20 +139,12 @@ class Family(ABC):
         """What the stock pipeline makes of a prompt. Needed by families whose text encoding can train."""
         raise NotImplementedError
 
-    def stock_sample(self, pipeline: Any, picture: Picture) -> Tensor:
+    def stock_sample(self, pipeline: Any, request: SampleRequest) -> Tensor:
         raise NotImplementedError
 
-    def single_file_tensors(self, networks: Networks) -> dict[str, Tensor]:
+    def single_file_tensors(self, components: Components) -> dict[str, Tensor]:
         """The whole model under its original names. Needed by families that allow full fine-tuning."""
         raise NotImplementedError
 
     def pipeline_from_single_file(self, path: str, dtype: torch.dtype) -> Any:
         raise NotImplementedError
-
-    def scaled(self, latents: Tensor) -> Tensor:
-        config = self.model.components["vae"].config
-        return (latents - (config.get("shift_factor") or 0)) * config.get("scaling_factor", 0.18215)
-
-    def unscaled(self, latents: Tensor) -> Tensor:
-        config = self.model.components["vae"].config
-        return latents / config.get("scaling_factor", 0.18215) + (config.get("shift_factor") or 0)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..families.base import Batch, Family, Networks
+from ..families.base import Batch, Components, Family
 from .base import Part
 from .embeddings import Embeddings
 from .full import Full
@@ -17,13 +17,15 @@ from .lora import Lora
 _PARTS: dict[str, type[Part]] = {"lora": Lora, "embeddings": Embeddings, "full": Full, "lllite": LLLite}
 
 
-class Method:
+class Trainable:
     """The recipe's parts, attached to the networks. Until weights load or train, it is the base model."""
 
-    def __init__(self, family: Family, networks: Networks, parts: Iterable[str] | None = None) -> None:
+    def __init__(self, family: Family, components: Components, parts: Iterable[str] | None = None) -> None:
         names = family.recipe.method.parts if parts is None else parts
-        self._parts = [_PARTS[name](family, networks) for name in names]
-        self.groups = {role: group for part in self._parts for role, group in part.groups.items()}
+        self._parts = [_PARTS[name](family, components) for name in names]
+        self.groups = {
+            param_group: group for part in self._parts for param_group, group in part.groups.items()
+        }
         self.weights = {name: weight for group in self.groups.values() for name, weight in group.items()}
 
     def fits(self, weights: Mapping[str, Tensor]) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..families.base import Batch, Family, Networks
-from ..timeline import DENOISER, TEXT
+from ..families.base import Batch, Components, Family
+from ..schedule import DENOISER, TEXT
 
 
 class Slot:
@@ -18,28 +18,28 @@ class Slot:
 
 
 class Part:
-    """Making one attaches it to whichever networks are loaded, and leaves their output as it was."""
+    """The constructor attaches the part to the loaded components, and leaves their output as it was."""
 
-    def __init__(self, family: Family, networks: Networks) -> None:
-        self.family, self.networks, self.settings = family, networks, family.recipe.method
+    def __init__(self, family: Family, components: Components) -> None:
+        self.family, self.components, self.settings = family, components, family.recipe.method
         self.groups: dict[str, dict[str, nn.Parameter]] = {}
-        """By role, then by the name that a checkpoint gives them."""
+        """The trained weights by parameter group, then by the name that a checkpoint gives them."""
 
     def _trained_networks(self) -> list[tuple[str, str]]:
-        """The name and role of each loaded network that the recipe trains."""
+        """The name and parameter group of each loaded network that the recipe trains."""
         encoders = self.family.encoders if self.settings.text_encoders else []
-        roles = {self.family.denoiser: DENOISER, **dict.fromkeys(encoders, TEXT)}
-        return [(name, role) for name, role in roles.items() if name in self.networks]
+        param_groups = {self.family.denoiser: DENOISER, **dict.fromkeys(encoders, TEXT)}
+        return [(name, param_group) for name, param_group in param_groups.items() if name in self.components]
 
     def start_from_files(self) -> None:
-        """Take on the weights that the recipe says to go on from."""
+        """Load the weights that the recipe says to start from."""
 
     def receive(self, batch: Batch) -> None:
-        """Called before each forward pass, for a part with inputs of its own."""
+        """Take the part's own inputs from the batch, before each forward pass."""
 
     def regularise(self, on: bool) -> bool:
         """Turn dropout on or off. Returns whether the forward pass now draws random numbers."""
         return False
 
     def after_update(self, rates: Mapping[str, float]) -> None:
-        """`rates` has the learning rate of each role that was just updated."""
+        """`rates` has the learning rate of each parameter group that was just updated."""

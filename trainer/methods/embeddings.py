@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ...configs.errors import UserError
 from ...configs.method import Token
-from ...data.models.defaults import embedding_names
-from ...data.models.tokens import Tokenizers
-from ...data.models.weights import on_this_machine
-from ..families.base import Family, Networks
+from ...models.defaults import embedding_names
+from ...models.files.weights import on_this_machine
+from ...models.text import ClipChunks
+from ..families.base import Components, Family
 from ..objectives import decayed_norms
-from ..timeline import EMBEDDINGS
+from ..schedule import EMBEDDINGS
 from .base import Part
 
 
@@ -36,11 +36,11 @@ class ExtendedEmbedding(nn.Module):
 
 
 class Embeddings(Part):
-    def __init__(self, family: Family, networks: Networks) -> None:
-        super().__init__(family, networks)
-        self._tokenizers = Tokenizers(family.model, family.recipe)
-        for name in filter(networks.__contains__, family.encoders):
-            encoder = networks[name]
+    def __init__(self, family: Family, components: Components) -> None:
+        super().__init__(family, components)
+        self._tokenizers = ClipChunks(family.model, family.recipe)
+        for name in filter(components.__contains__, family.encoders):
+            encoder = components[name]
             table = (encoder.text_model if hasattr(encoder, "text_model") else encoder).embeddings
             rows = [self._start(token, name, table.token_embedding) for token in self.settings.tokens]
             table.token_embedding = ExtendedEmbedding(table.token_embedding, torch.cat(rows))

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ...store.keys import seed_of
-from ..families.base import Batch, Family, Networks
-from ..families.original_names import unet_path
-from ..timeline import DENOISER
+from ..families.base import Batch, Components, Family
+from ..schedule import DENOISER
+from ..weights.original_names import unet_path
 from .base import Part, Slot
 
 _PATCHED = re.compile(r"(down_blocks\.(\d+)|mid_block)\..*\.(attn1\.to_[qkv]|attn2\.to_q)")
@@ -66,14 +66,14 @@ def patched_layers(unet: nn.Module, config: dict) -> Iterator[tuple[str, nn.Line
 
 
 class LLLite(Part):
-    def __init__(self, family: Family, networks: Networks) -> None:
-        super().__init__(family, networks)
+    def __init__(self, family: Family, components: Components) -> None:
+        super().__init__(family, components)
         self._control = Slot()
-        if "unet" not in networks:
+        if "unet" not in components:
             return
         torch.manual_seed(seed_of(family.recipe.seed, "lllite"))
         group = self.groups.setdefault(DENOISER, {})
-        unet, config = networks["unet"], family.model.components["unet"].config
+        unet, config = components["unet"], family.model.components["unet"].config
         control_dim, rank = self.settings.control_dim, self.settings.rank or 64
         for path, layer, depth in patched_layers(unet, config):
             module = ControlModule(layer.in_features, depth, control_dim, rank).to(layer.weight.device)

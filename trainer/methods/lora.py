@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...configs.errors import UserError, some
-from ...data.models.headers import read_header
-from ...data.models.weights import on_this_machine
+from ...models.files.headers import read_header
+from ...models.files.weights import on_this_machine
 from ...store.keys import seed_of
-from ..families.base import Family, KohyaPlace, Networks
+from ..families.base import Components, Family, KohyaPlace
 from .base import Part
 
 _ENDS = ("lora_down.weight", "lora_up.weight", "alpha", "lora_A.weight", "lora_B.weight")
@@ -28,24 +29,28 @@ def adapted_layers(network: nn.Module) -> Iterator[tuple[str, peft.tuners.lora.L
 def targets(family: Family, name: str, network: nn.Module) -> list[str]:
     chosen = family.recipe.method.targets
     if not chosen or name != family.denoiser:
-        return list(family.lora_layers(name, network))
+        return list(family.lora_layers(network))
     # Only layers inside the blocks have a name in kohya's format.
-    layers = [p for p, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d) and "block" in p]
+    layers = [
+        path
+        for path, module in network.named_modules()
+        if isinstance(module, nn.Linear | nn.Conv2d) and re.search(f"block|{family.spec.blocks}", path)
+    ]
     if unknown := [end for end in chosen if not any(f".{path}".endswith(f".{end}") for path in layers)]:
         raise UserError(
             f"method.targets: no layer's name ends in {some(unknown)}. Try to_q, to_k, to_v, to_out.0."
         )
-    convs = {path for path in family.lora_layers(name, network) if "samplers." in path or ".resnets." in path}
+    convs = {path for path in family.lora_layers(network) if not re.search(family.spec.lora_targets, path)}
     return [path for path in layers if path in convs or any(f".{path}".endswith(f".{end}") for end in chosen)]
 
 
 class Lora(Part):
-    def __init__(self, family: Family, networks: Networks) -> None:
-        super().__init__(family, networks)
+    def __init__(self, family: Family, components: Components) -> None:
+        super().__init__(family, components)
         self._layers = {}
         settings = self.settings
-        for name, role in self._trained_networks():
-            network, group = networks[name], self.groups.setdefault(role, {})
+        for name, param_group in self._trained_networks():
+            network, group = components[name], self.groups.setdefault(param_group, {})
             torch.manual_seed(seed_of(family.recipe.seed, "lora", name))
             config = peft.LoraConfig(
                 r=settings.rank,

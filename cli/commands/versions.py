@@ -1,0 +1,62 @@
+"""The `report` and `promote` commands."""
+
+from __future__ import annotations
+
+import tempfile
+import webbrowser
+from pathlib import Path
+from typing import Any
+
+from ...configs import Recipe, UserError
+from ...store.journal import Journal
+from ...store.promotions import Promotions
+from ...store.results import Store
+from ...tasks.evaluation.scores import overall
+from ...tasks.publish import publish_version
+from ..output.terminal import out, say, table
+
+
+def show_report(recipe: Recipe, copy: Path | None, browse: bool, answer: dict[str, Any]) -> None:
+    store = Store(recipe.store)
+    name = Journal(store, recipe.name).last_attachment(".html")
+    if name is None:
+        raise UserError(f"{recipe.name} has no report yet. Run the recipe as far as evaluate.")
+    path = Path(store.folder.location(name))
+    if copy or not store.folder.is_local:
+        path = (copy or Path(tempfile.mkdtemp(prefix="safelight-"), "report.html")).absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(store.folder.read(name))
+    answer.update(status="done", report=str(path))
+    say(path)
+    if browse:
+        webbrowser.open(path.as_uri())
+
+
+def promote(recipe: Recipe, version: int | None, back: bool, answer: dict[str, Any]) -> None:
+    promotions = Promotions(Store(recipe.store), recipe.name)
+    if promotions.current is None:
+        raise UserError(f"{recipe.name} has not been published yet. Run the recipe.")
+    if back and version is not None:
+        raise UserError("--back and --to cannot go together. Keep one.")
+    if back and (version := promotions.previous()) is None:
+        raise UserError(f"{recipe.name} has no earlier version to go back to.")
+    if version is not None:
+        publish_version(recipe, version)
+        promotions = Promotions(Store(recipe.store), recipe.name)
+    assert promotions.current
+    versions = [
+        {**v, "scores": {n: overall(n, values) for n, values in v["scores"].items()}}
+        for v in promotions.versions
+    ]
+    answer.update(status="done", current=promotions.current["version"], versions=versions)
+    rows = [
+        (
+            v["version"],
+            v["time"],
+            v["step"],
+            f"{v['scores']['validation_loss']:.4g}",
+            "published" if v["version"] == answer["current"] else "withdrawn" if v["withdrawn"] else "",
+        )
+        for v in versions
+    ]
+    out.print(table(("Version", "Time", "Step", "Loss", ""), rows, ("Version", "Step", "Loss")))

@@ -1,0 +1,1 @@
+"""What commands print: tables, progress, JSON answers and errors."""

@@ -1,0 +1,114 @@
+"""The entries of the latent and text caches: their keys, and the pixels that go into them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..configs.data import ALPHA
+from ..configs.errors import Stale
+from ..configs.locations import is_url
+from ..configs.recipe import Recipe
+from ..models.info import BaseModelInfo
+from ..models.text import tokenizer_digest
+from ..store.keys import digest, key_of
+from . import images
+from .dataset import Example
+from .readers.source import Blob, Source
+
+LATENTS_VERSION = 1
+TEXT_VERSION = 1
+
+
+class LatentKeys:
+    def __init__(self, recipe: Recipe, digests: Mapping[str, str]) -> None:
+        """`digests` are those of the model's components."""
+        self.flips = (False, True) if recipe.buckets.flip else (False,)
+        self.rules: dict[str, Any] = {
+            "version": LATENTS_VERSION,
+            "decoding": images.VERSION,
+            "interpolation": recipe.buckets.interpolation,
+            "background": recipe.buckets.background.lower(),
+            "VAE": digests["vae"] if recipe.cache.latents else None,
+            "precision": recipe.cache.precision if recipe.cache.latents else None,
+        }
+        self.namespace = key_of(self.rules)
+
+    def of(self, example: Example, flip: bool) -> dict[str, str]:
+        """The key of the image's entry, and of its control's and mask's if it has them."""
+        item, geometry = example
+        sources = {"image": item.image}
+        if item.control:
+            sources["control"] = f'{item.control}","{item.control_orientation}'
+        if item.mask == ALPHA:
+            sources["mask"] = f'{ALPHA}","{item.image}'
+        elif item.mask:
+            sources["mask"] = f'{item.mask}","{item.mask_orientation}'
+        # Canonical JSON, spelt out: the encoder would take a second for each 100,000 images of a plan.
+        rest = "[{},{},{},{},{},{}],{}]".format(*geometry, "true" if flip else "false")
+        return {
+            role: digest(f'["{self.namespace}","{role}",["{source}"],{rest}'.encode())
+            for role, source in sources.items()
+        }
+
+
+class TextKeys:
+    def __init__(self, recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> None:
+        self._spec = model.family.text(model, recipe)
+        encoders = model.family.encoders
+        self.rules: dict[str, Any] = {
+            "version": TEXT_VERSION,
+            "family": model.family_name,
+            "text encoders": [digests[name] for name in encoders],
+            "tokenizers": [tokenizer_digest(model.tokenizer_folder(name)) for name in encoders],
+            "clip_skip": recipe.captions.clip_skip or 1,
+            **self._spec.rules,
+            "precision": recipe.cache.precision,
+        }
+        self.namespace = key_of(self.rules)
+
+    def of(self, text: str) -> str:
+        return key_of([self.namespace, text, self._spec.length_key(text)])
+
+
+class PixelReader:
+    """Reads examples from their datasets, and makes sure that the bytes are the ones the scan saw."""
+
+    def __init__(self, recipe: Recipe, sources: Sequence[Source], vae_scale_factor: int) -> None:
+        self._buckets, self._sources, self._vae_scale_factor = recipe.buckets, sources, vae_scale_factor
+
+    @property
+    def are_local(self) -> bool:
+        return not any(is_url(source.dataset.images or source.dataset.path) for source in self._sources)
+
+    def _bytes(self, example: Example, blob_text: str, expected: str) -> bytes:
+        source, blob = self._sources[example.item.dataset], Blob.decode(blob_text)
+        try:
+            if digest(data := source.read(blob)) == expected:
+                return data
+        except (FileNotFoundError, ValueError):
+            pass
+        raise Stale(f"{blob.file} has changed since it was scanned", source.location(blob))
+
+    def of(self, example: Example, role: str = "image", flip: bool = False) -> np.ndarray:
+        """An image or control as uint8 [H, W, 3], or a mask as weights [1, h, w] at the latents' size."""
+        item, geometry = example
+        if role == "image":
+            data = self._bytes(example, item.image_blob, item.image)
+            image = images.decode_image(data, self._buckets.background)
+        elif role == "control":
+            data = self._bytes(example, item.control_blob, item.control)
+            image = images.decode_map(data, item.control_orientation)
+        elif item.mask == ALPHA:
+            image = images.decode_alpha(self._bytes(example, item.image_blob, item.image))
+        else:
+            data = self._bytes(example, item.mask_blob, item.mask)
+            image = images.decode_map(data, item.mask_orientation).getchannel("R")
+        if role != "mask":
+            return images.cropped(image, geometry, self._buckets.interpolation, flip)
+        weights = images.cropped(image, geometry, "area", flip) / 255
+        n = self._vae_scale_factor
+        blocks = weights.reshape(1, geometry.height // n, n, geometry.width // n, n)
+        return blocks.mean(axis=(2, 4)).astype(np.float32)

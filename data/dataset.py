@@ -1,0 +1,166 @@
+"""The examples of a run: each item at each size that it trains at, in an order that only content decides."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..configs.errors import UserError
+from ..configs.recipe import Recipe
+from ..store.keys import digest, seed_of
+from .captions import cached_variants, triggered
+from .images import Geometry
+from .items import Item
+from .sampler import BatchSampler, Epoch
+
+_CONTENT = ("image", "control", "mask", "is_class", "width", "height", "caption")
+
+
+class Example(NamedTuple):
+    item: Item
+    geometry: Geometry
+
+    def time_ids(self, flip: bool) -> tuple[int, ...]:
+        """Original height and width, the crop's top and left, and the bucket's height and width."""
+        item, g = self
+        left = g.resized_width - g.width - g.left if flip else g.left
+        return item.original_height, item.original_width, g.top, left, g.height, g.width
+
+
+def _rows(table: pa.Table, names: tuple[str, ...]) -> Iterator[tuple]:
+    for batch in table.select(names).to_batches(max_chunksize=4096):
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+
+def _examples(table: pa.Table) -> Iterator[Example]:
+    split = len(Item._fields)
+    return (
+        Example(Item(*row[:split]), Geometry(*row[split:]))
+        for row in _rows(table, Item._fields + Geometry._fields)
+    )
+
+
+class BucketedDataset:
+    def __init__(self, recipe: Recipe, items: pa.Table, views: pa.Table) -> None:
+        self._recipe = recipe
+        # Only the narrow columns are joined; the wide ones stay where the scan put them.
+        self._items = items.combine_chunks()
+        numbered = pa.table({"image": items["image"], "item": np.arange(len(items))})
+        joined = numbered.join(views, "image", join_type="inner", use_threads=False).drop_columns("image")
+        self._views = joined.sort_by(
+            [("item", "ascending"), ("width", "descending"), ("height", "descending")]
+        )
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def _tables(self, views: pa.Table) -> Iterator[pa.Table]:
+        for start in range(0, len(views), 2**16):
+            part = views.slice(start, 2**16)
+            table = self._items.take(part["item"])
+            for name in Geometry._fields:
+                table = table.append_column(name, part[name])
+            yield table
+
+    def __iter__(self) -> Iterator[Example]:
+        """The examples in the order of the scan, which reads archives from front to back."""
+        return (example for table in self._tables(self._views) for example in _examples(table))
+
+    def take(self, rows: list[int]) -> list[Example]:
+        views = self._views.take(pa.array(rows, pa.int64()))
+        return [example for table in self._tables(views) for example in _examples(table)]
+
+    def column(self, name: str) -> np.ndarray:
+        """A column of numbers, one for each example."""
+        if name in self._views.column_names:
+            return self._views[name].to_numpy()
+        return self._items[name].to_numpy()[self._views["item"].to_numpy()]
+
+    @functools.cached_property
+    def _ids(self) -> np.ndarray:
+        rows = (row for table in self._tables(self._views) for row in _rows(table, _CONTENT))
+        texts = (" ".join(map(str, row)).encode() for row in rows)
+        return np.fromiter((int(digest(text)[:16], 16) for text in texts), np.uint64, len(self))
+
+    @functools.cached_property
+    def held_out(self) -> np.ndarray:
+        """Decided by an image's digest alone, so copies and sizes of it fall on one side, for good."""
+        share = self._recipe.validation.share
+        if not share:
+            return np.zeros(len(self), bool)
+        digests = _rows(self._items, ("image",))
+        draws = np.fromiter((int(image[:8], 16) / 2**32 for (image,) in digests), float, len(self._items))
+        return (draws[self._views["item"].to_numpy()] < share) & ~self.column("is_class")
+
+    def _by_content(self, chosen: np.ndarray) -> np.ndarray:
+        rows = np.flatnonzero(chosen)
+        return rows[np.argsort(self._ids[rows], kind="stable")]
+
+    @functools.cached_property
+    def trained(self) -> np.ndarray:
+        """Whether each example is one of the subject's that is not held out."""
+        chosen = ~self.held_out & ~self.column("is_class")
+        if not chosen.any():
+            raise UserError("validation.share holds out every image. Lower it, or add images.")
+        return chosen
+
+    @functools.cached_property
+    def training_rows(self) -> np.ndarray:
+        return self._by_content(self.trained)
+
+    @functools.cached_property
+    def validation_rows(self) -> np.ndarray:
+        return self._by_content(self.held_out)[: self._recipe.validation.max_items]
+
+    def _buckets_and_repeats(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        buckets = self.column("width").astype(np.int64) << 20 | self.column("height")
+        return buckets[rows], self.column("repeats")[rows]
+
+    def _order(self, rows: np.ndarray, stream: str) -> BatchSampler:
+        size, seed = self._recipe.global_batch_size, seed_of(self._recipe.seed, stream)
+        return BatchSampler(rows, self._ids[rows], *self._buckets_and_repeats(rows), size, seed)
+
+    @functools.cached_property
+    def epoch(self) -> Epoch:
+        return Epoch.of(*self._buckets_and_repeats(self.trained), self._recipe.global_batch_size)
+
+    @functools.cached_property
+    def order(self) -> BatchSampler:
+        return self._order(self.training_rows, "subject")
+
+    @functools.cached_property
+    def class_order(self) -> BatchSampler | None:
+        """Class images have a sequence of their own, so all are used evenly however few the subject's are."""
+        rows = self._by_content(self.column("is_class"))
+        return self._order(rows, "class") if len(rows) else None
+
+    @property
+    def steps(self) -> int:
+        """The number of steps in one cycle."""
+        return self._recipe.train.steps or self.steps_in(self._recipe.train.epochs or 1)
+
+    def steps_in(self, epochs: int) -> int:
+        return math.ceil(epochs * self.epoch.batches / self._recipe.train.accumulation)
+
+
+def _distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:
+    """Each caption once, with whether it is a class image's."""
+    names = ("caption", "is_class")
+    return _rows(items.select(names).group_by(names, use_threads=False).aggregate([]), names)
+
+
+def triggered_captions(items: pa.Table, recipe: Recipe) -> Iterator[str]:
+    return (triggered(text, recipe.captions, is_class) for text, is_class in _distinct_captions(items))
+
+
+def texts_to_cache(items: pa.Table, recipe: Recipe) -> list[str]:
+    """The empty caption is always among them: dropout uses it, and it pads a short caption's chunks."""
+    texts = {""}
+    for caption, is_class in _distinct_captions(items):
+        texts |= cached_variants(caption, recipe.captions, is_class)
+    return sorted(texts)

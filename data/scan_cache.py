@@ -1,0 +1,124 @@
+"""What a scan has learnt from each file, remembered so that an unchanged file is not opened again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from ..configs.text import decode_text
+from ..store.folder import Folder
+from ..store.keys import digest, key_of
+from ..store.tables import table_bytes, table_from
+from . import images
+from .readers.source import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Blob, Source
+
+_BATCH = 32
+_THREADS = 16
+
+
+class FileInfo(NamedTuple):
+    fingerprint: str
+    digest: str = ""
+    width: int = 0
+    height: int = 0
+    orientation: int = 1
+    text: str | None = None
+    warning: str | None = None
+    fault: str | None = None
+
+
+def read_memo(home: Folder, name: str) -> bytes | None:
+    """A memo's content. None if it is missing or damaged; the scan then does without."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        raw = home.read(f"memo/{name}")
+        return raw[32:] if digest(raw[32:]).encode() == raw[:32] else None
+    return None
+
+
+def write_memo(home: Folder, name: str, data: bytes) -> None:
+    home.write(f"memo/{name}", digest(data).encode() + data)
+
+
+class ScanCache:
+    def __init__(self, source: Source, home: Folder, max_pixels: int, distrusted: Collection[str]) -> None:
+        self._source, self._home, self._max_pixels, self._distrusted = source, home, max_pixels, distrusted
+        roots = {name: folder.url for name, folder in source.roots.items()}
+        self._name = f"files-{key_of([roots, source.single, max_pixels, images.VERSION, images.formats()])}"
+        self._known: dict[str, FileInfo] = {}
+        self._changed = False
+        if raw := read_memo(home, self._name):
+            blobs, *columns = (column.to_pylist() for column in table_from(raw).columns)
+            self._known = dict(zip(blobs, map(FileInfo, *columns), strict=True))
+
+    def __getitem__(self, blob: Blob) -> FileInfo:
+        return self._known[blob.encode()]
+
+    def clear(self) -> None:
+        self._known = {}
+
+    def refresh(self, wanted: Sequence[tuple[Blob, bool]], progress: Callable[[int, int], None]) -> set[Blob]:
+        """Open those of the (blob, is text) pairs that have changed, and return them."""
+        stale = [(blob, is_text) for blob, is_text in dict(wanted).items() if not self._is_fresh(blob)]
+        batches = [stale[start : start + _BATCH] for start in range(0, len(stale), _BATCH)]
+        if len(stale) < 1000:  # few files are likely large ones, each worth a thread
+            batches = [[pair] for pair in stale]
+        # Threads at different rows of a Parquet file would decode each row group many times.
+        pool = ThreadPoolExecutor(1 if any(blob.column for blob, _ in stale) else _THREADS)
+        try:
+            done = 0
+            for learnt in pool.map(self._examine_all, batches):
+                self._known.update(learnt)
+                self._changed = True
+                progress(done := done + len(learnt), len(stale))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return {blob for blob, _ in stale}
+
+    def _is_fresh(self, blob: Blob) -> bool:
+        known = self._known.get(blob.encode())
+        if not (known and known.fingerprint):
+            return False
+        if self._distrusted and self._source.location(blob) in self._distrusted:
+            return False
+        stat = self._source.stat(blob)
+        return stat is not None and stat.fingerprint == known.fingerprint
+
+    def _examine_all(self, batch: Sequence[tuple[Blob, bool]]) -> dict[str, FileInfo]:
+        return {blob.encode(): self._examine(blob, is_text) for blob, is_text in batch}
+
+    def _examine(self, blob: Blob, is_text: bool) -> FileInfo:
+        stat = self._source.stat(blob)
+        if stat is None:
+            return FileInfo("", fault="has disappeared")
+        limit = MAX_TEXT_BYTES if is_text else MAX_IMAGE_BYTES
+        if (blob.size if blob.size >= 0 else stat.size) > limit:
+            return FileInfo(stat.fingerprint, fault=f"is larger than the limit of {limit // 2**20:,} MiB")
+        try:
+            data = self._source.read(blob)
+        except (FileNotFoundError, PermissionError) as error:
+            return FileInfo("", fault=f"cannot be read ({error.strerror or type(error).__name__})")
+        try:
+            if is_text:
+                text, warning = decode_text(data)
+                return FileInfo(stat.fingerprint, text=text, warning=warning)
+            width, height, orientation, warning = images.probe(data, self._max_pixels)
+            return FileInfo(stat.fingerprint, digest(data), width, height, orientation, warning=warning)
+        except ValueError as error:
+            return FileInfo(stat.fingerprint, fault=str(error))
+
+    def save(self) -> None:
+        if self._changed:
+            listed = self._source.files
+            kept = {
+                name: info
+                for name, info in self._known.items()
+                if self._source.strayed or (blob := Blob.decode(name)).file in listed(blob.root or "data")
+            }
+            columns = [list(kept), *zip(*kept.values(), strict=True)]
+            if kept:
+                table = pa.table([pa.array(column) for column in columns], ["blob", *FileInfo._fields])
+                write_memo(self._home, self._name, table_bytes(table))

@@ -1,0 +1,115 @@
+"""Running the graph, or a part of it, and gathering the outcome. It imports no Prefect."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from ..configs.errors import GateFailed, SafelightError, Stale, UserError
+from ..tasks.engine.context import StageContext
+from ..tasks.engine.outcomes import STOPPED, Outcome, StageReport
+from ..tasks.engine.references import Reference
+from ..tasks.engine.runner import run_stage
+from ..tasks.engine.session import Session
+from ..tasks.evaluation.gates import refuse_failed
+from ..tasks.reporting.report import write_report
+from .planning import plan_stages
+from .selection import chosen_stages, listed_stages, walk
+
+_RESTARTS = 3
+Call = Callable[[Session, str, Sequence[Reference], bool], Reference]
+"""Runs one stage on its references, forced or not."""
+
+
+class Execution:
+    """One run of the graph. `finetune` passes the `call` that makes each stage a Prefect task."""
+
+    def __init__(
+        self,
+        session: Session,
+        until: str | None = None,
+        only: str | None = None,
+        force: Collection[str] = (),
+        call: Call = run_stage,
+    ) -> None:
+        self._session, self._only, self._force, self._call = session, only, force, call
+        self._chosen = chosen_stages(session.recipe, until, only, force)
+        stages = [
+            StageReport(name, "skipped", reason="not reached" if name in self._chosen else "not asked for")
+            for name in listed_stages(session.recipe)
+        ]
+        self.outcome = Outcome(stages=stages, notes=session.notes)
+        self.references: dict[str, Reference] = {}
+        """The references of the stages that have ended."""
+        self._stage = ""
+
+    def run(self) -> Outcome:
+        """A file that changes on the way restarts the graph, which redoes only what depends on that file."""
+        session = self._session
+        session.observer.began(self.outcome)
+        with session.running(will_train="train" in self._chosen and self._only in (None, "train")):
+            for remaining in reversed(range(_RESTARTS + 1)):
+                try:
+                    self._run_once()
+                    break
+                except Stale as error:
+                    session.forget(error)
+                    if not remaining:
+                        message = f"{error}, again and again. Is something else writing there?"
+                        raise SafelightError(message) from None
+                    session.note(self._stage, f"{error}, so the run looks at everything again.")
+        self.outcome.status = "done"
+        return self.outcome
+
+    def context(self) -> StageContext:
+        """A context that sees the results of all stages that have ended."""
+        return StageContext.of(self._session, self._stage, list(self.references.values())[::-1])
+
+    def _run_once(self) -> None:
+        self.references = {}
+        if self._only:
+            self._require_upstream()
+        try:
+            walk(self._session.recipe, self._visit)
+            if self.outcome.evaluation:  # also when the run ends before export
+                refuse_failed(self._session.recipe, self.outcome.evaluation)
+        except GateFailed:
+            self._write_report()
+            raise
+        self._write_report()
+
+    def _require_upstream(self) -> None:
+        planned = plan_stages(self._session, self._chosen[:-1]).values()
+        if missing := [reference for reference in planned if reference.state == "pending"]:
+            raise UserError(
+                f"--only {self._only} needs {', '.join(each.stage for each in missing)}, which the store "
+                f"lacks ({missing[0].stage}: {missing[0].reason}). Run with --until {self._only} instead."
+            )
+
+    def _visit(self, stage: str, inputs: Sequence[Reference]) -> Reference | None:
+        if stage not in self._chosen:
+            return None
+        self._stage, began = stage, time.perf_counter()
+        try:
+            reference = self.references[stage] = self._call(
+                self._session, stage, inputs, stage in self._force
+            )
+        except Stale:
+            raise
+        except BaseException as error:
+            reason = str(error).partition("\n")[0] if isinstance(error, Exception) else STOPPED
+            self._record(StageReport(stage, "failed", reason=reason, seconds=time.perf_counter() - began))
+            raise
+        reference.add_to(self.outcome)
+        self._record(reference.report())
+        return reference
+
+    def _record(self, report: StageReport) -> None:
+        for index, known in enumerate(self.outcome.stages):
+            # A stage that ran before a restart is not called cached.
+            if known.name == report.name and (known.state, report.state) != ("ran", "cached"):
+                self.outcome.stages[index] = report
+
+    def _write_report(self) -> None:
+        if "evaluate" in self.references:
+            self.outcome.files["report"] = write_report(self.context(), self.outcome)

@@ -1,0 +1,115 @@
+"""A recipe completed with the defaults that follow its model and method, and checked against the model."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..configs.errors import UserError
+from ..configs.method import KINDS, Token
+from ..configs.recipe import Recipe
+from .files.headers import read_header
+from .files.weights import on_this_machine
+from .info import BaseModelInfo
+
+
+def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
+    _check_fit(recipe, model)
+    settings = recipe.model_dump(mode="json", exclude_defaults=True)
+    method, kind = recipe.method, KINDS[recipe.method.kind]
+
+    def fill(table: str, **defaults: Any) -> None:
+        settings[table] = {**defaults, **settings.get(table, {})}
+
+    fill("buckets", resolution=model.resolution)
+    side = settings["buckets"]["resolution"]
+    width, height = (side, side) if isinstance(side, int) else side
+    settings["buckets"]["resolution"] = [width, height]
+    fill("buckets", step=64 if math.sqrt(width * height) >= 512 else 32)
+
+    prodigy = recipe.train.optimizer == "prodigy"  # finds its own rate, which this only multiplies
+    fill("train", learning_rate=1.0 if prodigy else kind.learning_rate)
+    if not recipe.train.epochs:
+        fill("train", steps=1000)
+    if "lora" in method.parts:
+        fill("method", rank=16, alpha=float(method.rank or 16))
+    if "lllite" in method.parts:
+        fill("method", rank=64)
+    if method.kind == "pivotal":
+        fill("method", embedding_learning_rate=1.0 if prodigy else KINDS["textual_inversion"].learning_rate)
+    for token, table in zip(method.tokens, settings.get("method", {}).get("tokens", ()), strict=True):
+        table["vectors"] = _vectors(token, model)
+
+    fill("captions", max_tokens=model.family.max_tokens(model))
+    sampler = {"steps": 12, "guidance": 2.0} if model.is_toy else model.family.sampler_settings(model)
+    fill("evaluate", **sampler)
+    if recipe.prior:
+        fill("prior", **sampler)
+    fill("export", formats=kind.formats)
+    completed = Recipe.model_validate(settings)
+    _check_sizes(completed, model)
+    return completed
+
+
+def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
+    family, skip = model.family, recipe.captions.clip_skip
+    if recipe.method.kind not in family.methods:
+        raise UserError(
+            f"method.kind: {recipe.method.kind} does not work with {family.title}. "
+            f"Use another model, or one of {', '.join(family.methods)}."
+        )
+    if not family.text.is_trainable and not recipe.caches_text:
+        raise UserError(
+            f"{family.title}'s text encoders are always frozen and cached. "
+            "Remove method.text_encoders and cache.text."
+        )
+    if (recipe.captions.max_tokens or 0) % (chunk := family.text.token_multiple):
+        raise UserError(
+            f"captions.max_tokens: {family.title} reads chunks of {chunk} tokens. Use a multiple of that."
+        )
+    if family.is_flow and (recipe.train.min_snr_gamma or recipe.method.conv):
+        raise UserError(f"train.min_snr_gamma and method.conv do not apply to {family.title}. Remove them.")
+    if skip and not family.has_clip_skip:
+        raise UserError(
+            f"captions.clip_skip: {family.title} always uses one fixed layer. Remove the setting."
+        )
+    if skip and skip > (layers := model.components["text_encoder"].config["num_hidden_layers"]):
+        raise UserError(f"captions.clip_skip: the text encoder has only {layers} layers. Use 1 or 2.")
+
+
+def _check_sizes(recipe: Recipe, model: BaseModelInfo) -> None:
+    buckets, step = recipe.buckets, recipe.buckets.step or 0
+    if any(side % step for side in (*buckets.size, *buckets.progressive)):
+        raise UserError(
+            f"buckets.resolution and buckets.progressive must be multiples of buckets.step, which is {step}. "
+            "Change the one or the other."
+        )
+    if any(side**2 >= math.prod(buckets.size) for side in buckets.progressive):
+        raise UserError("buckets.progressive: each size must be below buckets.resolution. Remove the others.")
+    sizes = [side for prompt in recipe.evaluate.prompts or () for side in prompt.size or ()]
+    unit = 32 if recipe.method.needs_control else model.vae_scale_factor * model.family.patch
+    if any(side % unit for side in (step, *sizes)):
+        raise UserError(f"buckets.step and the prompts' sizes must be multiples of {unit} here. Change them.")
+
+
+def embedding_names(path: str, model: BaseModelInfo) -> dict[str, tuple[str, int]]:
+    """For each text encoder, its tensor in an embedding file, and the number of vectors."""
+    tensors = read_header(on_this_machine(path, "method.tokens.file"), "method.tokens.file").tensors
+    encoders = model.family.encoders
+    names = list(tensors) if len(encoders) == 1 else ["clip_l", "clip_g"]
+    shapes = [[1, *tensors[name]["shape"]][-2:] for name in names if name in tensors]
+    widths = [model.components[encoder].config["hidden_size"] for encoder in encoders]
+    if [width for _, width in shapes] != widths or len({count for count, _ in shapes}) != 1:
+        raise UserError(f"method.tokens.file: {path} is no embedding for this {model.family.title} model.")
+    return {encoder: (name, shapes[0][0]) for encoder, name in zip(encoders, names, strict=True)}
+
+
+def _vectors(token: Token, model: BaseModelInfo) -> int:
+    if not token.file:
+        return token.vectors or 1
+    _, count = next(iter(embedding_names(token.file, model).values()))
+    if token.vectors not in (None, count):
+        raise UserError(
+            f"method.tokens: {token.file} has {count} vectors, not {token.vectors}. Remove vectors."
+        )
+    return count

@@ -1,0 +1,145 @@
+"""The family spec: all that is known of a family of models without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ...configs.errors import UserError
+from ..files.components import Component
+from ..files.headers import Header, StoredTensor
+from ..text import TextSpec
+
+if TYPE_CHECKING:
+    from ..info import BaseModelInfo
+
+Config = Mapping[str, Any]
+
+
+def unsupported(setting: str, what: str) -> UserError:
+    from . import FAMILIES
+
+    *titles, last = (family.title for family in FAMILIES.values())
+    return UserError(f"{setting}: {what}. Use an {', '.join(titles)} or {last} text-to-image model.")
+
+
+class FamilySpec:
+    """The defaults suit a flow-matching transformer with an `AutoencoderKL`, in a diffusers folder."""
+
+    title: str
+    pipeline: str
+    """The class of its pipeline in diffusers."""
+    components: ClassVar[dict[str, str]]
+    """The class of each component, as `library.Class`."""
+    text: type[TextSpec]
+    denoiser = "transformer"
+    is_flow = True
+    patch = 1
+    """The side of the square of latents that the denoiser takes as one token."""
+    methods: tuple[str, ...] = ("lora",)
+    has_clip_skip = False
+    guidance: float
+    """The default guidance scale."""
+    vae_defaults: ClassVar[Config] = {}
+    """Values that the family's own published VAE configs leave out."""
+
+    # Layers, by their paths in the denoiser.
+    blocks = r"transformer_blocks\."
+    """Matches the layers inside its repeated blocks. Only those are quantised."""
+    lora_targets: str
+    """Matches the layers that a LoRA adapts by default."""
+    conv_targets = ""
+    """Matches the layers that `method.conv` adds."""
+    qkv_groups: tuple[tuple[str, ...], ...] = ()
+    """Path suffixes of layers that read one input and can be fused, in the order of their calls."""
+    cross_attention_kv: tuple[str, ...] = ()
+    """Path suffixes of all layers that read `encoder_hidden_states` unchanged."""
+    kohya_module = "networks.lora"
+    """The module of sd-scripts that reads this family's LoRA files."""
+
+    # Single files.
+    prefixes: ClassVar[dict[str, str]] = {}
+    """The prefix of each component's tensors in a file that holds them all."""
+    configs = ""
+    """The hub repository that a single file's configs and tokenizers come from, unless they are built in."""
+    built_in_configs: ClassVar[dict[str, dict[str, Any]]] = {}
+    tokenizers: ClassVar[dict[str, tuple[str, str]]] = {}
+    """With built-in configs: an ungated hub repository and subfolder for each text encoder's tokenizer."""
+    vae_name = "(?!)"
+    """Matches the usual names of its VAE's file, since several families' VAEs have the same shapes."""
+
+    @property
+    def encoders(self) -> list[str]:
+        return [name for name in self.components if name.startswith("text_encoder")]
+
+    def vae_setting(self, config: Config, name: str) -> Any:
+        if (value := config.get(name, self.vae_defaults.get(name))) is None:
+            raise UserError(f"model: the VAE's config.json has no {name}. Use a VAE made for {self.title}.")
+        return value
+
+    def latent_channels(self, vae: Config) -> int:
+        return int(self.vae_setting(vae, "latent_channels"))
+
+    def vae_scale_factor(self, vae: Config) -> int:
+        return int(2 ** (len(self.vae_setting(vae, "block_out_channels")) - 1))
+
+    def denoiser_channels(self, denoiser: Config) -> int:
+        """The number of latent channels that the denoiser expects."""
+        return int(denoiser["in_channels"])
+
+    def resolution(self, model: BaseModelInfo) -> int:
+        """The side of the square images that the model was trained on."""
+        return int(self.vae_setting(model.components["vae"].config, "sample_size"))
+
+    def max_tokens(self, model: BaseModelInfo) -> int:
+        return 512
+
+    def sampler_settings(self, model: BaseModelInfo) -> dict[str, float]:
+        return {"steps": 25, "guidance": self.guidance}
+
+    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
+        """The GiB that a LoRA takes in float8, and without. Estimates, from `benchmarks/operators.py`."""
+        return 0, 0
+
+    def starting_limits(self, model: BaseModelInfo, gib: float) -> tuple[int, int]:
+        """The largest resolution and batch size that `init` may choose for a GPU of that size."""
+        return model.resolution, 1
+
+    def distillation(self, model: BaseModelInfo) -> str | None:
+        """What in the model's config shows that it is distilled, worded to follow its name."""
+        return None
+
+    def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
+        """The `ss_*` and `modelspec.*` entries that tell a UI which base model a file is for."""
+        return {"modelspec.architecture": self.title.lower()}
+
+    def hub_repository(self, model: BaseModelInfo) -> str:
+        """The repository whose pipeline a model card builds around a single-file denoiser."""
+        return self.configs
+
+    def describes_folder(self, index: Config, config_of: Callable[[str], Config]) -> bool:
+        """Whether a diffusers folder with that model_index.json is of this family."""
+        return index.get("_class_name") == self.pipeline
+
+    def describes_file(self, file: Path, header: Header, prefix: str) -> bool:
+        """Whether the tensors under `prefix` are this family's denoiser. Raises for an unusable variant."""
+        return False
+
+    def config_repository(self, file: Path, header: Header, prefix: str) -> str:
+        return self.configs
+
+    def config_from_names(self, component: str, names: Collection[str]) -> dict[str, Any]:
+        """The part of a component's config that is read from the tensors' names in a single file."""
+        return {}
+
+    def built_in_scheduler(self, denoiser: Config) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def denoiser_tensors(self, names: Iterable[str], config: Config) -> dict[str, StoredTensor] | None:
+        """Where each of the denoiser's parameters lies in its file. None leaves that to diffusers."""
+        return None
+
+    def vae_mismatch(self, vae: Component, own: Component | None) -> str | None:
+        """Why a replacement VAE of the right shapes has other latents than the model's `own`."""
+        return None

@@ -1,0 +1,108 @@
+"""Telling from a safetensors file's header what it holds: which denoiser, text encoder or VAE."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .components import Component
+from .headers import Header, read_floats, read_header
+
+_VAE_PROBE = "encoder.conv_in.weight"
+# What has no place here, by a pattern that one of its tensors' names has.
+_OTHER_KINDS = {
+    r"lora_|\.lora\.|hada_w1|lokr_w1": "a LoRA",
+    r"controlnet_|input_hint_block\.|lllite_": "a ControlNet",
+    r"distilled_guidance_layer\.": "Chroma",
+    r"double_stream_modulation_img\.": "FLUX.2",
+    r"individual_token_refiner\.": "a Hunyuan model",
+    r"joint_blocks\.|pos_embed\.proj\.": "Stable Diffusion 3",
+    r"llm_adapter\.": "Anima",
+    r"cap_embedder\.": "Z-Image or Lumina",
+    r"transformer_blocks\.0\.img_mod\.": "Qwen-Image",
+    r"double_stream_blocks\.": "HiDream",
+    r"head\.modulation": "Wan",
+}
+_LEAST_LIKENESS = 0.3  # a cosine: a fine-tuned VAE is near 1, and one trained apart is near 0
+
+
+class TextEncoder(NamedTuple):
+    kind: str
+    """`CLIP` or `T5`."""
+    width: int
+    vocabulary: int
+
+    @classmethod
+    def of_config(cls, config: Mapping[str, Any]) -> TextEncoder:
+        kind, width = ("T5", config["d_model"]) if "d_model" in config else ("CLIP", config["hidden_size"])
+        return cls(kind, width, config["vocab_size"])
+
+    def __str__(self) -> str:
+        known = {("CLIP", 768): "CLIP-L", ("CLIP", 1024): "CLIP-H", ("CLIP", 1280): "CLIP-G"}
+        name = {**known, ("T5", 4096): "T5-XXL"}.get(self[:2], f"a {self.kind} of width {self.width}")
+        return f"a multilingual T5 (UMT5 or mT5) of width {self.width}" if self.vocabulary > 2e5 else name
+
+
+def shape_of(header: Header, *names: str, prefix: str = "") -> list[int] | None:
+    return next((header.tensors[prefix + n]["shape"] for n in names if prefix + n in header.tensors), None)
+
+
+def holds(header: Header, prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in header.tensors)
+
+
+def other_kind(header: Header) -> str | None:
+    """The name of the unsupported kind of model that the file holds, if it is a known one."""
+    names = "\n".join(header.tensors)
+    return next((kind for pattern, kind in _OTHER_KINDS.items() if re.search(pattern, names)), None)
+
+
+def text_encoder_in(header: Header) -> TextEncoder | None:
+    """The text encoder of a file that holds one and nothing else."""
+    clip = "text_model.embeddings.token_embedding.weight", "embeddings.token_embedding.weight"
+    if shape := shape_of(header, *clip, "token_embedding.weight"):
+        return TextEncoder("CLIP", shape[-1], shape[0])
+    shape = shape_of(header, "shared.weight", "encoder.embed_tokens.weight")
+    is_whole = shape_of(header, "encoder.final_layer_norm.weight")
+    return TextEncoder("T5", shape[-1], shape[0]) if shape and is_whole else None
+
+
+def is_long_clip(header: Header) -> bool:
+    positions = (
+        e for name, e in header.tensors.items() if re.search(r"^(?!vis).*position(al)?_embedding", name)
+    )
+    return any(entry["shape"][:1] != [77] for entry in positions)
+
+
+def vae_prefix(header: Header) -> str | None:
+    return next((p for p in ("first_stage_model.", "vae.", "") if p + _VAE_PROBE in header.tensors), None)
+
+
+def latent_channels(header: Header, prefix: str) -> int | None:
+    shape = shape_of(header, "decoder.conv_in.weight", prefix=prefix)
+    return shape[1] if shape and len(shape) == 4 else None
+
+
+def _first_layer(vae: Component) -> np.ndarray | None:
+    for file in vae.files:
+        if (name := (vae.prefix or "") + _VAE_PROBE) in (header := read_header(file)).tensors:
+            return read_floats(file, header, name)
+    return None
+
+
+def are_unrelated(vae: Component, own: Component) -> bool:
+    first, second = _first_layer(vae), _first_layer(own)
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    return bool((first * second).sum() < _LEAST_LIKENESS * np.linalg.norm(first) * np.linalg.norm(second))
+
+
+def declared_architecture(vae: Component) -> str:
+    """What a VAE's file says it is for: in its metadata, or else in its name."""
+    return str(
+        read_header(vae.files[0]).metadata.get("modelspec.architecture") or Path(vae.files[0]).name
+    ).lower()

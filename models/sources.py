@@ -1,0 +1,256 @@
+"""Finding a base model and each of its components: in a diffusers folder, or in single files."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from ..configs.errors import UserError, some
+from ..configs.locations import is_hub_id
+from ..configs.recipe import Model
+from .families import FAMILIES
+from .families.spec import unsupported
+from .files import single_files
+from .files.components import Component, read_json
+from .files.folders import MINIATURES, ModelFolder, checked_component
+from .files.headers import Header, read_header
+from .files.quantization import refuse_unreadable
+from .files.single_files import TextEncoder
+from .files.weights import on_this_machine
+from .hub.downloads import DownloadListener
+from .hub.repository import hub_cache, not_enough_room
+from .info import BaseModelInfo
+from .schedulers import flow_schedule, noise_schedule
+
+__all__ = ["MINIATURES", "IncompleteModel", "ModelFinder", "find_model"]
+
+_DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
+
+
+class IncompleteModel(UserError):
+    """The source is a single file without some of the components, and the recipe names no others."""
+
+
+def find_model(settings: Model, listener: DownloadListener | None = None) -> BaseModelInfo:
+    """Check the model's files. Weights come from the hub only if there is a `listener` to tell of it."""
+    finder = ModelFinder(settings)
+    model = finder.describe()
+    if listener and not model.is_fetched:
+        finder.download(listener)
+        model = finder.describe()
+    return model
+
+
+def _family_of_folder(folder: ModelFolder) -> tuple[dict[str, Any], str]:
+    if not (folder.path / "model_index.json").is_file():
+        raise UserError(
+            f"{folder.setting}: {folder.path} has no model_index.json. "
+            "Give the top folder of a diffusers model, or the path of a .safetensors file."
+        )
+    index = read_json(folder.path / "model_index.json")
+
+    def config_of(part: str) -> dict[str, Any]:
+        return read_json(folder.configs(part) / "config.json")
+
+    name = next((name for name, spec in FAMILIES.items() if spec.describes_folder(index, config_of)), None)
+    if name is None:
+        raise unsupported(folder.setting, f"{folder.path} holds a {index.get('_class_name')}")
+    if FAMILIES[name].denoiser == "unet" and config_of("unet").get("in_channels") != 4:
+        raise unsupported(folder.setting, f"{folder.path} holds an inpainting or editing model")
+    return index, name
+
+
+def _family_of_file(file: Path, header: Header) -> tuple[str, str]:
+    """The family of a single file's denoiser, and the prefix of its tensors."""
+    for (name, spec), prefix in itertools.product(FAMILIES.items(), _DENOISER_PREFIXES):
+        if spec.describes_file(file, header, prefix):
+            return name, prefix
+    if kind := single_files.other_kind(header):
+        raise unsupported("model.source", f"{file} is {kind}")
+    if single_files.vae_prefix(header) is not None:
+        raise UserError(f"model.source: {file} is a VAE. Name it in model.vae, and the denoiser here.")
+    if single_files.text_encoder_in(header):
+        raise UserError(
+            f"model.source: {file} is a text encoder. List it in model.text_encoders, and the denoiser here."
+        )
+    raise unsupported("model.source", f"{file} is no model of a known family")
+
+
+class ModelFinder:
+    """Finds a model's components. The constructor settles the family, and downloads no weights."""
+
+    def __init__(self, settings: Model) -> None:
+        self._settings, self._folders = settings, list[ModelFolder]()
+        source = self._open(settings.source, "model.source", settings.revision)
+        self._file = file = source.path if source.path.is_file() else None
+        self._base: ModelFolder | None = source
+        """The folder of configs and tokenizers; None if the configs are built in."""
+        self._index: dict[str, Any] = {}
+        if file:
+            self._header = read_header(file, "model.source")
+            self.family_name, self._prefix = _family_of_file(file, self._header)
+            spec = FAMILIES[self.family_name]
+            configs = settings.configs or spec.config_repository(file, self._header, self._prefix)
+            self._base = self._open(configs, "model.configs") if configs else None
+        elif settings.configs:
+            raise UserError("model.configs is for a single-file model; remove it.")
+        if self._base:
+            self._index, described = _family_of_folder(self._base)
+            if file and described != self.family_name:
+                raise UserError(
+                    f"model.configs: {self._base.path} describes {FAMILIES[described].title}, but "
+                    f"{file.name} is {FAMILIES[self.family_name].title}. Give a folder of the same family."
+                )
+            self.family_name = described
+        self.family = FAMILIES[self.family_name]
+        self._vae = self._open(settings.vae, "model.vae") if settings.vae else None
+
+    def _open(self, location: str, setting: str, revision: str | None = None) -> ModelFolder:
+        self._folders.append(ModelFolder(location, setting, revision))
+        return self._folders[-1]
+
+    def config(self, part: str) -> dict[str, Any]:
+        if self._base:
+            return read_json(self._base.configs(part) / "config.json")
+        return self.family.built_in_configs[part]
+
+    def absent_from_source(self) -> list[str]:
+        """The components that a single file does not hold."""
+        parts = [part for part in self.family.prefixes if part != self.family.denoiser] if self._file else []
+        return [part for part in parts if not single_files.holds(self._header, self.family.prefixes[part])]
+
+    def describe(self) -> BaseModelInfo:
+        settings, family = self._settings, self.family
+        for folder in self._folders:
+            folder.lacking.clear()
+        replaced = self._text_encoders() | ({"vae": self._replacement_vae(self._vae)} if self._vae else {})
+        self._refuse_absent([part for part in self.absent_from_source() if part not in replaced])
+        components = {part: replaced.get(part) or self._own(part) for part in family.components}
+        denoiser = components[family.denoiser].config
+        if family.latent_channels(components["vae"].config) != family.denoiser_channels(denoiser):
+            raise self._wrong_vae("has latents of another shape")
+        named = is_hub_id(settings.source) or settings.source.startswith("miniature:")
+        model = BaseModelInfo(
+            label=settings.source if named else Path(settings.source).name,
+            family_name=self.family_name,
+            folder=str(self._base.path) if self._base else "",
+            components=components,
+            tokenizers={encoder: str(self._tokenizer(encoder)) for encoder in family.encoders},
+            scheduler=self._scheduler(denoiser),
+            zeroes_negative=self.family_name == "sdxl"
+            and self._index.get("force_zeros_for_empty_prompt", True),
+        )
+        for folder in self._folders:
+            if folder.repository:
+                folder.repository.remember()
+        return model
+
+    def bytes_to_download(self) -> int:
+        """The size of the weights that the last `describe` found lacking."""
+        total = 0
+        for folder in self._folders:
+            if folder.lacking and folder.repository:
+                if folder.repository.offline_because:
+                    raise folder.not_downloaded(some(folder.lacking, 3))
+                total += folder.repository.bytes_to_download(folder.lacking)
+        return total
+
+    def download(self, listener: DownloadListener) -> None:
+        needed, free = self.bytes_to_download(), shutil.disk_usage(hub_cache()).free
+        if needed > free:
+            raise not_enough_room(f"the model needs {decimal(needed)}, and {decimal(free)} is free")
+        for folder in self._folders:
+            if folder.lacking and (repository := folder.repository):
+                size = repository.bytes_to_download(folder.lacking)
+                listener.note(
+                    f"Downloading {decimal(size) if size > 0 else 'the weights'} of {repository.name}."
+                )
+                repository.fetch(folder.lacking, listener)
+
+    def _scheduler(self, denoiser: dict[str, Any]) -> dict[str, Any]:
+        if not self._base:
+            return flow_schedule(self.family.built_in_scheduler(denoiser), self._settings)
+        config = read_json(self._base.configs("scheduler") / "scheduler_config.json")
+        if self.family.is_flow:
+            return flow_schedule(config, self._settings)
+        return noise_schedule(config, self._settings, self._file)
+
+    def _tokenizer(self, encoder: str) -> Path:
+        if self._base:
+            return self._base.configs(encoder.replace("text_encoder", "tokenizer"))
+        repository, subfolder = self.family.tokenizers[encoder]
+        return self._open(repository, "model.configs").configs(subfolder)
+
+    def _own(self, part: str) -> Component:
+        if not self._file:
+            assert self._base
+            return self._base.component(part, self._settings.variant)
+        prefix = self._prefix if part == self.family.denoiser else self.family.prefixes[part]
+        return self._in_file(self._file, prefix, part, "model.source")
+
+    def _in_file(self, file: Path, prefix: str, part: str, setting: str) -> Component:
+        names = [name.removeprefix(prefix) for name in read_header(file).tensors if name.startswith(prefix)]
+        config = self.config(part) | self.family.config_from_names(part, names)
+        configs = self._base.path / part if self._base else None
+        return checked_component([file], configs, config, setting, prefix)
+
+    def _refuse_absent(self, parts: list[str]) -> None:
+        encoders = " and ".join(str(TextEncoder.of_config(self.config(p))) for p in parts if p != "vae")
+        fixes = [f"list {encoders} in model.text_encoders"] * bool(encoders)
+        fixes += ["name a VAE in model.vae"] * ("vae" in parts)
+        if fixes:
+            raise IncompleteModel(
+                f"model.source: {self._file} is only a part of {self.family.title}; {', and '.join(fixes)}."
+            )
+
+    def _text_encoders(self) -> dict[str, Component]:
+        """Each file takes the place that its kind and width fit, in whatever order they are listed."""
+        setting, found = "model.text_encoders", dict[str, Component]()
+        for location in self._settings.text_encoders:
+            places = {TextEncoder.of_config(self.config(part)): part for part in self.family.encoders}
+            needs = f"{self.family.title} needs {' and '.join(map(str, places))}."
+            file = on_this_machine(location, setting)
+            header = read_header(file, setting)
+            refuse_unreadable(file, header, setting)
+            encoder = single_files.text_encoder_in(header)
+            if encoder is None:
+                raise UserError(f"{setting}: {file} is not a whole CLIP or T5 text encoder. {needs}")
+            if single_files.is_long_clip(header):
+                raise UserError(f"{setting}: {file} is Long-CLIP, which reads more than 77 tokens. {needs}")
+            if encoder not in places:
+                raise UserError(f"{setting}: {file} is {encoder}, of {encoder.vocabulary:,} tokens. {needs}")
+            if places[encoder] in found:
+                raise UserError(f"{setting}: two of the files are {encoder}. {needs}")
+            found[places[encoder]] = self._in_file(file, "", places[encoder], setting)
+        return found
+
+    def _wrong_vae(self, why: str) -> UserError:
+        vae = self._settings.vae or "the model's VAE"
+        return UserError(f"model.vae: {vae} {why}. Use one made for {self.family.title}.")
+
+    def _replacement_vae(self, folder: ModelFolder) -> Component:
+        if folder.path.is_file():
+            header = read_header(folder.path, "model.vae")
+            if (prefix := single_files.vae_prefix(header)) is None:
+                raise self._wrong_vae("holds no VAE of this family's kind")
+            vae = self._in_file(folder.path, prefix, "vae", "model.vae")
+            if single_files.latent_channels(header, prefix) != self.family.latent_channels(vae.config):
+                raise self._wrong_vae("has latents of another shape")
+        else:
+            vae = folder.component("vae" if (folder.path / "model_index.json").exists() else "", None)
+            if vae.config.get("_class_name") != (kind := self.family.components["vae"].partition(".")[2]):
+                raise self._wrong_vae(f"is not an {kind}")
+        if why := self.family.vae_mismatch(vae, self._own_vae_if_local()):
+            raise self._wrong_vae(why)
+        return vae
+
+    def _own_vae_if_local(self) -> Component | None:
+        if "vae" not in self.absent_from_source() and not is_hub_id(self._settings.source):
+            with contextlib.suppress(UserError):  # it may be replaced for that very reason
+                return self._own("vae")
+        return None

@@ -1,0 +1,1 @@
+"""What runs a stage: its base class, references, the runner, the planner and the Prefect wrapper."""

@@ -1,0 +1,87 @@
+"""Filling a cache item by item, and the stages that do nothing else."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+
+import pyarrow as pa
+
+from ...store.packs import CacheIndex, ItemCache, ItemReader, packs_of
+from ...store.results import Draft
+from ...store.tables import table_bytes
+from .context import StageContext
+from .stage import Stage, Work
+
+Fill = Callable[[list[str]], None]
+"""Adds the entries with these keys to a cache."""
+
+
+class CacheRequest:
+    """Items that a stage wants from a cache: for each, the keys of its entries and about their bytes."""
+
+    def __init__(self, context: StageContext, cache: ItemCache, items: Iterable[Mapping[str, int]]) -> None:
+        self._context, self._cache = context, cache
+        self._min_generation = context.min_generation
+        self._items = list({tuple(entries): entries for entries in items}.values())
+
+    def _work(self, found: CacheIndex) -> tuple[Work, list[str]]:
+        present = found.keys()
+        missing = {
+            key: size for entries in self._items for key, size in entries.items() if key not in present
+        }
+        new = sum(not present.issuperset(entries) for entries in self._items)
+        cached = len(self._items) - new
+        work = Work(new, cached, f"{new:,} new, {cached:,} cached", {"bytes": sum(missing.values())})
+        return work, list(missing)
+
+    def estimate(self) -> Work:
+        return self._work(self._cache.index(self._min_generation))[0]
+
+    def fill_missing(self, fill: Fill, draft: Draft) -> tuple[Work, pa.Table]:
+        """Have `fill` make the missing entries. Returns the index of all of them, which `draft` then uses."""
+        found = self._cache.repair(self._min_generation)
+        for damage in found.damage:
+            self._context.note(f"{damage}; what it lost is made again.")
+        work, missing = self._work(found)
+        if missing:
+            fill(missing)
+            found = self._cache.index(self._min_generation)
+        keys = {key for entries in self._items for key in entries}
+        index = found.select(keys)
+        if len(index) != len(keys):
+            raise self._context.store.stale(self._cache.prefix)
+        draft.uses.update(packs_of(index))
+        return work, index
+
+    def reader(self, fill: Fill, draft: Draft) -> tuple[Work, ItemReader]:
+        work, index = self.fill_missing(fill, draft)
+        return work, ItemReader(self._context.store, index)
+
+
+class CacheStage(Stage):
+    @property
+    @abstractmethod
+    def cache(self) -> ItemCache: ...
+
+    @abstractmethod
+    def wanted(self) -> Iterable[Mapping[str, int]]: ...
+
+    @abstractmethod
+    def fill(self, missing: list[str]) -> None: ...
+
+    @functools.cached_property
+    def request(self) -> CacheRequest:
+        return CacheRequest(self.context, self.cache, self.wanted())
+
+    def gc_roots(self) -> list[str]:
+        return [self.cache.prefix]
+
+    def estimate(self) -> Work:
+        return self.request.estimate()
+
+    def build(self, draft: Draft) -> Work:
+        work, index = self.request.fill_missing(self.fill, draft)
+        (draft.folder / "index.arrow").write_bytes(table_bytes(index))
+        return work

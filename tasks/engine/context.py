@@ -1,0 +1,161 @@
+"""What one stage is handed: the recipe, its references' results, and the session's resources."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from ...configs.errors import UserError
+from ...configs.recipe import Recipe
+from ...data.dataset import BucketedDataset
+from ...data.readers.source import Source
+from ...data.scan import sources_of
+from ...models.files.weights import component_digest
+from ...models.info import BaseModelInfo
+from ...models.sources import find_model
+from ...store.results import Result, Store
+from ...trainer.worker.requests import CheckDevice, Event, Job, Note, Progress, Reply, Request
+from ..workers.shards import CacheEntries, sharded
+from .references import Reference, ReferenceLike, merged
+from .session import Session
+
+_READ_BY_WORKER = ("scan", "bucket", "latents", "text")
+
+
+class Pending(Exception):
+    """A plan cannot know this until something has run. The message says what."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StageContext:
+    session: Session
+    stage: str
+    upstream: Reference
+    recipe: Recipe
+    store: Store
+    model: BaseModelInfo
+    min_generation: str
+    """For a forced stage: work from before this generation does not count."""
+    digests: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The digest of each of the model's components, once `with_weights` has made this context."""
+
+    @classmethod
+    def of(
+        cls, session: Session, stage: str, references: Sequence[ReferenceLike] = (), force: bool = False
+    ) -> StageContext:
+        upstream, generation = merged(stage, references), session.generation if force else ""
+        return cls(session, stage, upstream, session.recipe, session.store, session.model, generation)
+
+    def note(self, message: str, *, loud: bool = False) -> None:
+        self.session.note(self.stage, message, loud=loud)
+
+    def progress(self, done: int, total: int, detail: str = "") -> None:
+        self.session.observer.progress(self.stage, done, total, detail)
+
+    def downloading(self, name: str, done: int, total: int) -> None:
+        self.session.observer.downloading(self.stage, name, done, total)
+
+    def with_weights(self) -> StageContext:
+        """Download the model's weights if they are still on the hub, and hash them."""
+        if self.session.planning and not self.model.is_fetched and "weights" not in self.session.memo:
+            raise Pending("the model has yet to be downloaded")
+        model, digests = self.session.remembered("weights", self.fetch_weights)
+        return dataclasses.replace(self, model=model, digests=digests)
+
+    def fetch_weights(self) -> tuple[BaseModelInfo, dict[str, str]]:
+        model = self.model
+        if not model.is_fetched:
+            self.check_device()
+            model = find_model(self.recipe.model, self)
+        return model, {name: component_digest(c, self.store.digests) for name, c in model.components.items()}
+
+    # Upstream results.
+
+    def has(self, stage: str) -> bool:
+        return bool(self.upstream.lineage.get(stage))
+
+    def result(self, stage: str) -> Result:
+        if stage not in self.upstream.lineage:
+            raise UserError(
+                f"{self.stage} needs the result of {stage}, which its references do not lead to. "
+                f"Run {stage} with this recipe, and pass its reference on."
+            )
+        if not (manifest := self.upstream.lineage[stage]):
+            raise Pending(f"follows {stage}")
+        return self.session.remembered(manifest, lambda: self.store.required(manifest))
+
+    def table(self, stage: str, name: str) -> pa.Table:
+        if (table := self.upstream.unsaved.get(f"{stage}/{name}")) is not None:
+            return table
+        result = self.result(stage)
+        return self.session.remembered(
+            (result.manifest, name), lambda: self.store.table(result, f"{name}.arrow")
+        )
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.upstream.summary
+
+    def items(self) -> pa.Table:
+        return self.table("scan", "items")
+
+    def dataset(self) -> BucketedDataset:
+        """The items at the sizes that they train at."""
+        return self.session.remembered(
+            ("dataset", self.summary["files"], self.upstream.lineage.get("bucket"), self.recipe),
+            lambda: BucketedDataset(self.recipe, self.items(), self.table("bucket", "views")),
+        )
+
+    @property
+    def class_images(self) -> str | None:
+        if not (prior := self.recipe.prior):
+            return None
+        return prior.path or (self.store.location(self.result("priors")) if self.has("priors") else None)
+
+    def sources(self) -> list[Source]:
+        return sources_of(self.recipe, self.class_images)
+
+    # The worker.
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.progress(event.done, event.total, event.detail)
+        elif isinstance(event, Note):
+            self.note(event.message, loud=event.loud)
+
+    def check_device(self) -> None:
+        """Once in a session, before any weights are downloaded or loaded."""
+        session, job = self.session, Job(recipe=self.recipe, model=self.model)
+        if session.will_train or not self.recipe.cluster.ray:  # Ray encodes elsewhere
+            request = CheckDevice(session.will_train)
+            session.remembered("device", functools.partial(session.worker.call, request, job, self.hear))
+
+    def job(self, stages: Iterable[str] = _READ_BY_WORKER) -> Job:
+        return Job(
+            recipe=self.recipe,
+            model=self.model,
+            digests=dict(self.digests),
+            class_images=self.class_images,
+            results={stage: self.result(stage) for stage in stages if self.has(stage)},
+            min_generation=self.min_generation,
+        )
+
+    def prepare_worker(self) -> None:
+        self.store.digests.save()  # or the worker would hash the same files
+        self.check_device()
+
+    def call(self, request: Request[Reply]) -> Reply:
+        self.prepare_worker()
+        return self.session.worker.call(request, self.job(), self.hear)
+
+    def encode(
+        self, kind: type[CacheEntries], namespace: str, entries: Iterable[tuple[str, Any]], total: int
+    ) -> None:
+        """Add entries to this stage's cache, in shards."""
+        self.prepare_worker()
+        shards = sharded(kind, self.stage, namespace, entries, self.job(()), self.session.generation)
+        self.session.encode_shards(shards, total, self.session.worker, self.hear)

@@ -1,0 +1,98 @@
+"""What a run tells whoever is watching it."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+STOPPED = "stopped"
+"""The reason of a stage that was interrupted."""
+
+
+@dataclass(frozen=True)
+class StageReport:
+    name: str
+    state: str
+    """`ran`, `cached`, `skipped` or `failed`; in a plan, `pending` for `ran`."""
+    key: str | None = None
+    """None if it is skipped, or if a plan cannot know it yet."""
+    reason: str = ""
+    computed: int = 0
+    reused: int = 0
+    seconds: float = 0.0
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class GateReport:
+    name: str
+    state: str
+    """`passed`, `inconclusive` or `failed`."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Whether the run learned, and which checkpoint to keep."""
+
+    verdict: str
+    """`learned`, `inconclusive` or `none`."""
+    message: str
+    checkpoint: int
+    """The step that is judged and exported."""
+    rule: str
+    recommended: int
+    gates: list[GateReport]
+    scores: dict[str, dict[str, float]]
+    """The scores by model (`base`, `step-N`), then by score."""
+    missing: dict[str, str]
+    """Why each absent score is missing."""
+
+    @property
+    def failed_gates(self) -> list[GateReport]:
+        return [gate for gate in self.gates if gate.state == "failed"]
+
+
+@dataclass
+class Outcome:
+    """What a run did, and where its files are."""
+
+    status: str = "failed"
+    stages: list[StageReport] = field(default_factory=list)
+    exports: dict[str, str] = field(default_factory=dict)
+    """The location of each format."""
+    files: dict[str, str] = field(default_factory=dict)
+    """Other things to look at, such as the grid of samples."""
+    notes: list[str] = field(default_factory=list)
+    evaluation: Evaluation | None = None
+    version: int | None = None
+    """The number of the version that `exports` are."""
+    published: bool = False
+    """Whether this run made that version."""
+
+
+class Observer:
+    """The sink of a run's progress and notes. This base class ignores them."""
+
+    def began(self, outcome: Outcome) -> None:
+        """`outcome` fills as the run goes on, and so tells how far one got that fails."""
+
+    def working(self, stage: str) -> None: ...
+
+    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None: ...
+
+    def note(self, stage: str, message: str) -> None: ...
+
+    def alert(self, stage: str, message: str) -> None:
+        """A note that the user must not miss."""
+        self.note(stage, message)
+
+    def downloading(self, stage: str, name: str, done: int, total: int) -> None:
+        """`done` and `total` are bytes of the file `name`."""
+
+    def finished(self, report: StageReport) -> None: ...
+
+
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+"""A flow's parameters are stored and shown, so the terminal reaches the flow this way instead."""

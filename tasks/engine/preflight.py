@@ -1,0 +1,78 @@
+"""Checks of a recipe's locations, so that a run neither harms the user's files nor fails at its very end."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ...configs.data import ALPHA
+from ...configs.errors import UserError
+from ...configs.locations import contains, is_url
+from ...configs.method import export_path
+from ...configs.recipe import Recipe
+from ...models.files.headers import read_header
+from ...models.files.weights import on_this_machine
+from ...store.folder import Folder
+
+
+def check_locations(recipe: Recipe) -> None:
+    folders = [dataset.path for dataset in recipe.datasets]
+    folders += [url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != ALPHA]
+    folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
+    written = {
+        "store": recipe.store,
+        "export.to": recipe.export.to,
+        "train.tensorboard": recipe.train.tensorboard,
+    }
+    for setting, url in ((setting, url) for setting, url in written.items() if url):
+        for folder in folders:
+            if contains(folder, url):
+                raise UserError(
+                    f"{setting}: {url} lies inside the dataset {folder}, and nothing is ever written there. "
+                    f"Move the recipe out of the dataset's folder, or set {setting} to another place."
+                )
+        if setting != "store" and contains(recipe.store, url):
+            raise UserError(
+                f"{setting} lies inside the store, where `gc` deletes files. Choose another folder."
+            )
+        if not is_url(url):
+            nearest = next(path for path in (Path(url), *Path(url).parents) if path.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise UserError(
+                    f"{setting}: {nearest} is not a folder that can be written to. Choose another."
+                )
+    _check_inputs_survive(recipe)
+    if recipe.method.init:
+        _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
+
+
+def _check_inputs_survive(recipe: Recipe) -> None:
+    out = Folder(recipe.export.to)
+    names = [export_path(name, recipe.name, recipe.method) for name in recipe.export.formats]
+    inputs = [
+        ("model.source", recipe.model.source),
+        ("model.vae", recipe.model.vae),
+        *(("model.text_encoders", file) for file in recipe.model.text_encoders),
+        ("method.init", recipe.method.init),
+        *(("method.tokens.file", token.file) for token in recipe.method.tokens),
+    ]
+    for setting, location in inputs:
+        if location and any(contains(out.location(name), location) for name in names):
+            raise UserError(
+                f"export.to: the export would overwrite {location}, which is {setting}. "
+                "Choose another folder."
+            )
+
+
+def _check_starting_lora(location: str, rank: int) -> None:
+    tensors = read_header(on_this_machine(location, "method.init"), "method.init").tensors
+    ranks = [
+        entry["shape"][0]
+        for name, entry in tensors.items()
+        if name.endswith(("lora_down.weight", "lora_A.weight"))
+    ]
+    if not ranks:
+        raise UserError(f"method.init: {location} holds no LoRA. Give a kohya or diffusers LoRA file.")
+    is_fused = any("_qkv." in name or "_linear1." in name for name in tensors)  # then only torch can tell
+    if max(ranks) > rank and not is_fused:
+        raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")

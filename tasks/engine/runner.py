@@ -1,0 +1,100 @@
+"""Running one stage, without Prefect."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ...configs.errors import SafelightError, Stale, some
+from ...configs.recipe import Recipe
+from ...store.leases import Lease
+from ...store.results import Result
+from ..stages import STAGES
+from ..workers.process import WorkerFailed
+from .context import StageContext
+from .references import Reference, ReferenceLike
+from .session import Session
+from .stage import Decision, Stage, Work
+
+
+def run_stage(
+    session: Session, name: str, references: Sequence[ReferenceLike] = (), force: bool = False, **options: Any
+) -> Reference:
+    began = time.perf_counter()
+    context = StageContext.of(session, name, references, force)
+    stage = STAGES[name](context, **options)
+    if reason := stage.skip_reason():
+        return stage.skipped(reason)
+    session.observer.working(name)
+    _check_upstream(context)
+    stage.prepare()
+    decision = stage.decide()
+    session.journal.begin(name, decision.key, decision.inputs, stage.gc_roots())
+    if decision.reason:
+        lease = Lease(session.store.folder, stage.lease_name(decision.key))
+        with lease.held(lambda: context.note("Another run is working on this; waiting for it.")):
+            decision = stage.decide()  # another run may just have done it
+            result, work = _build(stage, decision, lease)
+            stage.publish(result)
+    else:
+        assert decision.result
+        result, work = decision.result, decision.cached_work()
+    session.journal.finish(name)
+    session.memo[result.manifest] = result
+    for note in (*stage.correction_notes(result), *stage.notes(result)):
+        context.note(note)
+    reference = stage.reference("ran" if decision.reason else "cached", decision, work, result)
+    session.store.digests.save()
+    reference = reference.model_copy(update={"seconds": time.perf_counter() - began})
+    session.observer.finished(reference.report())
+    return reference
+
+
+def _check_upstream(context: StageContext) -> None:
+    """Results from another session may be of another recipe, and would poison what is keyed on this one."""
+    session, lineage = context.session, context.upstream.lineage
+    for name in STAGES[context.stage].reads:
+        if name not in lineage and not STAGES[name](context).skip_reason():
+            context.result(name)  # which names what is missing
+    for name in [name for name, manifest in lineage.items() if manifest not in session.memo]:
+        result = context.result(name)
+        session.journal.keep(result)
+        earlier = STAGES[name](dataclasses.replace(context, min_generation=""))
+        if not earlier.skip_reason() and (changed := earlier.changes_since(result)):
+            raise Stale(
+                f"The result of {name} that {context.stage} was given does not fit this recipe and its model "
+                f"({some(changed, 3)}). Run the flow again, with one recipe for both",
+                "",
+            )
+
+
+def _build(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work]:
+    if decision.result:
+        return decision.result, decision.cached_work()
+    with stage.store.draft() as draft:
+        try:
+            work = stage.build(draft)
+        except WorkerFailed as error:
+            if error.out_of_memory:
+                raise SafelightError(memory_advice(stage.recipe, stage.name)) from error
+            raise
+        draft.info.update(items=work.computed + work.reused, details=work.details)
+        lease.confirm()
+        return stage.store.publish(stage.name, decision.key, decision.inputs, draft), work
+
+
+def memory_advice(recipe: Recipe, stage: str) -> str:
+    train, method = recipe.train, recipe.method
+    has_frozen_denoiser = not method.trains_base and stage not in ("latents", "text")
+    remedies = {
+        "remove train.gradient_checkpointing = false": train.gradient_checkpointing is False,
+        "raise train.memory_gib": train.memory_gib,
+        "set train.float8 = true": has_frozen_denoiser and not train.float8,
+        'set train.optimizer = "adafactor"': method.trains_base and train.optimizer != "adafactor",
+        "lower train.batch_size": train.device == "cpu" and train.batch_size > 1,
+        "lower buckets.resolution": True,
+    }
+    listed = ", ".join(remedy for remedy, applies in remedies.items() if applies)
+    return f"{stage} ran out of memory. You can {listed}, or close other programs that take memory."

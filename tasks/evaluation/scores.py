@@ -1,0 +1,145 @@
+"""The scores of each model in a sample set. A score is a value for each item, so that two can be paired."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping
+from typing import get_args
+
+import numpy as np
+
+from ...configs.quality import ScoreName
+from ...data.cache_entries import LatentKeys
+from ...models.scorers import Scorer
+from ...store.keys import key_of
+from ...store.packs import Arrays, ItemCache
+from ...store.results import Draft
+from ...trainer.sampling.requests import SampleRequest
+from ...trainer.validation.statistics import measured_examples
+from ...trainer.worker.requests import Embed, MeasureLosses
+from ..engine.caching import CacheRequest, Fill
+from ..engine.context import StageContext
+from .samples import BASE, SampleSet
+
+SCORES: tuple[str, ...] = get_args(ScoreName)
+_REFERENCES = 256
+_FROM_SUBJECT_MODEL = ("subject_similarity", "copying", "diversity", "class_drift")
+
+Values = dict[str, float]
+Scores = dict[str, dict[str, Values]]
+"""Values by model, then by score."""
+
+
+def overall(name: str, values: Mapping[str, float]) -> float:
+    """Losses and their ratios differ between images by factors, so their means are geometric."""
+    if name == "validation_loss":
+        return statistics.geometric_mean([value + 1e-30 for value in values.values()])
+    if name == "control_gain":
+        return math.expm1(statistics.fmean(map(math.log1p, values.values())))
+    return statistics.fmean(values.values())
+
+
+def why_missing(name: str, scorers: Mapping[str, Scorer], has_samples: bool) -> str:
+    if name == "control_gain":
+        return "it is for control methods."
+    if not has_samples:
+        return "evaluate.prompts is empty."
+    wants = "it needs evaluate.class_prompt." if name == "class_drift" else "it needs two seeds and a prompt."
+    return scorers["subject" if name in _FROM_SUBJECT_MODEL else "prompt"].missing or wants
+
+
+def _id(sample: SampleRequest) -> str:
+    return key_of(sample.model_dump())[:12]
+
+
+class Scoring:
+    """Scores the models of a sample set, from measurements that it caches and adds to the draft."""
+
+    def __init__(self, context: StageContext, sample_set: SampleSet, draft: Draft) -> None:
+        self._context, self._set, self._draft = context, sample_set, draft
+
+    def _cached(self, kind: str, namespace: str, keys: list[str], fill: Fill) -> dict[str, Arrays]:
+        cache = ItemCache(self._context.store, kind, namespace)
+        _, reader = CacheRequest(self._context, cache, [{key: 0} for key in keys]).reader(fill, self._draft)
+        return {key: reader.read(key) for key in keys}
+
+    def losses(self, namespace: str) -> dict[str, dict[str, list[float]]]:
+        keys = {label: key_of([namespace, identity]) for label, identity in self._set.identities.items()}
+        manifests = {keys[label]: manifest for label, manifest in self._set.manifests.items()}
+
+        def fill(missing: list[str]) -> None:
+            self._context.call(MeasureLosses(namespace, {key: manifests[key] for key in missing}))
+
+        found = self._cached("losses", namespace, list(manifests), fill)
+        return {label: {name: a.tolist() for name, a in found[key].items()} for label, key in keys.items()}
+
+    def loss_scores(self, losses: Mapping[str, Mapping[str, list[float]]]) -> Scores:
+        examples, _ = measured_examples(self._context.dataset(), self._context.recipe)
+        ids = [key_of([item.image, item.caption, item.control, geometry])[:12] for item, geometry in examples]
+        scores: Scores = {}
+        for label, found in losses.items():
+            scores[label] = {"validation_loss": dict(zip(ids, found["loss"], strict=True))}
+            if "wrong" in found:
+                pairs = zip(ids, found["wrong"], found["right"], strict=True)
+                scores[label]["control_gain"] = {
+                    name: (wrong + 1e-30) / (right + 1e-30) - 1 for name, wrong, right in pairs
+                }
+        return scores
+
+    def _vectors(self, scorer: Scorer, others: Mapping[str, int | str]) -> dict[str, np.ndarray]:
+        """The features of every sample in the set, and of `others`, which are as `Embed` takes them."""
+        namespace, own = str(scorer.digest), self._set
+        inputs = {own.key(label, sample): None for label in own.manifests for sample in own.samples} | dict(
+            others
+        )
+
+        def fill(missing: list[str]) -> None:
+            wanted = {key: inputs[key] for key in missing}
+            self._context.call(Embed(scorer.setting, scorer.folder, namespace, own.namespace, wanted))
+
+        return {
+            key: entry["vector"]
+            for key, entry in self._cached("features", namespace, list(inputs), fill).items()
+        }
+
+    def likeness_scores(self, scorer: Scorer) -> Scores:
+        dataset, keys = self._context.dataset(), LatentKeys(self._context.recipe, self._context.digests)
+        rows = dataset.training_rows[:_REFERENCES].tolist()
+        examples = {keys.of(e, False)["image"]: row for row, e in zip(rows, dataset.take(rows), strict=True)}
+        vectors = self._vectors(scorer, examples)
+        references = np.stack([vectors[key] for key in examples])
+        scores = {}
+        for label in self._set.manifests:
+            found: dict[str, Values] = {name: {} for name in _FROM_SUBJECT_MODEL}
+            for row in self._set.rows:
+                own = np.stack([vectors[self._set.key(label, sample)] for sample in row.samples])
+                for index, sample in enumerate(row.samples):
+                    name, vector = _id(sample), own[index]
+                    if row.is_class:
+                        before = vectors[self._set.key(BASE, sample)]
+                        found["class_drift"][name] = max(0, 1 - float(vector @ before))
+                        continue
+                    cosines = references @ vector
+                    found["subject_similarity"][name] = float(cosines.mean())
+                    found["copying"][name] = float(cosines.max())
+                    if len(own) > 1:
+                        found["diversity"][name] = 1 - float((np.delete(own, index, 0) @ vector).mean())
+            scores[label] = {name: values for name, values in found.items() if values}
+        return scores
+
+    def prompt_scores(self, scorer: Scorer) -> Scores:
+        def readable(prompt: str) -> str:  # CLIP has never seen the new tokens
+            for token in self._context.recipe.method.tokens:
+                prompt = prompt.replace(token.token, token.init or token.stem)
+            return prompt
+
+        texts = {s: readable(s.prompt) for row in self._set.rows if not row.is_class for s in row.samples}
+        vectors = self._vectors(scorer, {key_of(text): text for text in texts.values()})
+
+        def cosines(label: str) -> Values:
+            return {
+                _id(s): float(vectors[self._set.key(label, s)] @ vectors[key_of(t)]) for s, t in texts.items()
+            }
+
+        return {label: {"prompt_following": cosines(label)} for label in self._set.manifests if texts}

@@ -1,0 +1,85 @@
+"""The model card: what was trained, and how to load it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...configs.locations import is_hub_id
+from ...data.captions import triggered
+from ..engine.context import StageContext
+from .metadata import lineage, trigger_of
+from .snippet import loading_code
+
+_PLACES = {
+    "kohya": "ComfyUI's `models/loras` or A1111's `models/Lora`",
+    "diffusers": "diffusers only",
+    "embedding": "the UI's `embeddings` folder",
+    "lllite": "ComfyUI's ControlNet-LLLite node, or `safelight sample --control`; diffusers cannot load it",
+    "pipeline": "diffusers only",
+    "checkpoint": "ComfyUI's `models/checkpoints` or A1111's `models/Stable-diffusion`",
+}
+
+
+def code(text: object) -> str:
+    """The text as a Markdown code span, in which nothing is markup."""
+    text = " ".join(str(text).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
+
+
+def usage_notes(context: StageContext) -> list[str]:
+    """What has to be set by hand for the files to give the samples that were evaluated."""
+    recipe, model, notes = context.recipe, context.model, []
+    for token in recipe.method.tokens:
+        notes.append(
+            f"For {code(token.token)}, write {code(f'embedding:{token.stem}')} in ComfyUI, after a "
+            f"space, and {code(token.stem)} in A1111."
+        )
+    if (skip := recipe.captions.clip_skip or 1) > 1:
+        notes.append(f"It was trained with clip skip {skip}. In ComfyUI, add CLIP Set Last Layer at -{skip}.")
+    if model.predicts_v:
+        zsnr = ", with zsnr on" * bool(model.scheduler["rescale_betas_zero_snr"])
+        notes.append(
+            "The model predicts v, which ComfyUI does not always detect. "
+            f"Add ModelSamplingDiscrete at v_prediction{zsnr}."
+        )
+    if vae := recipe.model.vae:
+        notes.append(
+            f"It was trained with the VAE {code(vae if is_hub_id(vae) else Path(vae).name)}. Load that."
+        )
+    if recipe.method.needs_control:
+        notes.append("The control image must have exactly the size of the generated image.")
+    return notes
+
+
+def model_card(context: StageContext, checkpoint: Mapping[str, Any], paths: Mapping[str, str]) -> str:
+    recipe = context.recipe
+    if trigger := trigger_of(context):
+        usage = f"Trigger: {code(trigger)}"
+    else:
+        (example,) = context.dataset().take(context.dataset().training_rows[:1].tolist())
+        caption = triggered(example.item.caption, recipe.captions, False)
+        usage = f"Prompt it as it was trained: {code(caption or '(no caption)')}"
+    method, images = recipe.method.kind.replace("_", " "), context.summary["items"]
+    lines = [
+        f"# {code(recipe.name)}",
+        "",
+        f"{code(context.model.label)} ({context.model.family.title}), tuned with Safelight: {method}, "
+        f"{checkpoint['step']:,} steps on {images:,} images. The base model's licence applies.",
+        "",
+        usage,
+        "",
+        "## Loading",
+        "",
+        *(f"- {code(path)}: {_PLACES[name]}." for name, path in paths.items()),
+        *(f"- {note}" for note in usage_notes(context)),
+    ]
+    if "lllite" not in paths:
+        lines += ["", "With diffusers, from this folder:", ""]
+        lines += [f"    {line}".rstrip() for line in loading_code(context.recipe, context.model, paths)]
+    lines += ["", "## Lineage", ""]
+    lines += [f"- {name}: {code(value)}" for name, value in lineage(context, checkpoint).items()]
+    return "\n".join(lines) + "\n"

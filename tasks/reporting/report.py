@@ -1,0 +1,82 @@
+"""The report of a run: one HTML file that needs nothing else."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+from pathlib import Path
+
+import jinja2
+import pyarrow as pa
+
+from ..engine.context import StageContext
+from ..engine.outcomes import Evaluation, Outcome
+from ..evaluation.samples import BASE, label_of
+from ..evaluation.scores import SCORES
+from ..stages.bucket import bucket_problems
+from . import charts
+
+_PROBLEMS = 200
+_MEANINGS = {
+    "validation_loss": "At fixed noise. Lower is better.",
+    "subject_similarity": "Likeness to the training images. Higher is better.",
+    "prompt_following": "Likeness to the prompt. Higher is better.",
+    "diversity": "Difference between seeds. Near 0, every seed gives the same image.",
+    "copying": "Likeness to the nearest training image. Near 1 is a copy.",
+    "class_drift": "Change in the class prompt's samples. Lower is better.",
+    "control_gain": "Loss with wrong controls over loss with right ones, minus one.",
+}
+
+
+def final_metrics(context: StageContext) -> pa.Table:
+    last = context.result("train").info["checkpoints"][-1]
+    return context.store.table(context.store.required(last["manifest"]), "metrics.arrow")
+
+
+def _charts(context: StageContext, evaluation: Evaluation) -> dict[str, str]:
+    metrics, base = final_metrics(context), evaluation.scores[BASE]
+    where = "held-out" if context.result("evaluate").info["held_out"] else "training"
+    curves = (
+        ("validation_loss", f"Loss at fixed noise, on {where} images"),
+        ("control_gain", "Control gain"),
+        ("loss", "Training loss"),
+        ("class_loss", "Training loss on class images"),
+    )
+    found = {}
+    for name, title in curves:
+        if points := charts.series(metrics, name):
+            start = [(0, base[name])] if name in base else []
+            found[title] = charts.chart_url(title, [*start, *points], evaluation.checkpoint, base.get(name))
+    return found
+
+
+def write_report(context: StageContext, outcome: Outcome) -> str:
+    """Write the report beside the run's record, and return its location."""
+    evaluation = context.upstream.evaluation
+    assert evaluation
+    scanned = context.table("scan", "problems")
+    problems = scanned.sort_by([("skipped", "descending")]).slice(0, _PROBLEMS).to_pylist()
+    has_unfit = context.result("bucket").info["problems"]
+    unfit = bucket_problems(context, context.table("bucket", "problems")) if has_unfit else []
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
+    page = template.render(
+        name=context.recipe.name,
+        model=context.model.label,
+        method=context.recipe.method.kind.replace("_", " "),
+        items=context.summary["items"],
+        when=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+        outcome=outcome,
+        evaluation=evaluation,
+        chosen=label_of(evaluation.checkpoint),
+        charts=_charts(context, evaluation),
+        gallery=json.loads(context.store.read(context.result("evaluate"), "gallery.json")),
+        meanings={
+            name: _MEANINGS[name]
+            for name in SCORES
+            if name != "control_gain" or context.recipe.method.needs_control
+        },
+        problems=(problems + unfit)[:_PROBLEMS],
+        problem_count=len(scanned) + len(unfit),
+    )
+    return context.session.journal.attach(".html", page.encode(errors="replace"))

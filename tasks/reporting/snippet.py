@@ -1,0 +1,112 @@
+"""The model card's Python code, which loads the exported files into stock diffusers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...configs.locations import is_hub_id, is_url
+from ...configs.recipe import Recipe
+from ...models.info import BaseModelInfo
+
+_FOLDER = "DiffusionPipeline.from_pretrained"
+_DTYPE = "dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32"
+
+
+def _spelled(location: str, recipe: Recipe) -> str:
+    """A model's location as an expression. Cards get shared, so a far path keeps only its last name."""
+    if is_hub_id(location):
+        return repr(location)
+    if location.startswith("miniature:"):
+        return f"str(files('safelight.demo') / 'miniatures' / {location.partition(':')[2]!r})"
+    path, out = Path(location), Path(recipe.export.to)
+    if not (is_url(location) or is_url(recipe.export.to)) and path.is_relative_to(out.parent):
+        return repr(Path(os.path.relpath(path, out)).as_posix())
+    return repr(f"path/to/{path.name}")
+
+
+def _load(variable: str, loader: str, arguments: str) -> str:
+    """Without a dtype, transformers keeps a file's precision and diffusers does not."""
+    return f"{variable} = diffusers.{loader}({arguments}, torch_dtype=dtype)"
+
+
+def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+    family, settings = model.family, recipe.model
+    source, denoiser = _spelled(settings.source, recipe), model.components[family.denoiser]
+    configs = f", config={_spelled(settings.configs, recipe)}" if settings.configs else ""
+    if denoiser.prefix is None:
+        # Or diffusers would download, or look for, weights that training did without.
+        is_fp16 = all(".fp16" in Path(file).name for file in denoiser.files)
+        return [_load("pipe", _FOLDER, source + ", variant='fp16'" * is_fp16)]
+    if not family.is_flow and all(model.components[name].files == denoiser.files for name in family.encoders):
+        return [_load("pipe", f"{family.pipeline}.from_single_file", source + configs)]
+    stock = family.hub_repository(model)
+    if denoiser.is_scaled:
+        return [
+            "# diffusers misreads scaled fp8 files. For a fine-tune, load its bf16 file instead.",
+            _load("pipe", _FOLDER, repr(stock)),
+        ]
+    kind = family.components[family.denoiser].removeprefix("diffusers.")
+    return [
+        _load("denoiser", f"{kind}.from_single_file", source),
+        _load("pipe", _FOLDER, f"{stock!r}, {family.denoiser}=denoiser"),
+    ]
+
+
+def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+    vae, settings = model.components["vae"], recipe.model
+    if not settings.vae or model.family.is_flow:  # FLUX has only the one
+        return []
+    location = _spelled(settings.vae, recipe)
+    if vae.prefix is None:
+        subfolder = ", subfolder='vae'" * Path(vae.folder).with_name("model_index.json").exists()
+        return [_load("pipe.vae", "AutoencoderKL.from_pretrained", location + subfolder)]
+    is_file = model.components[model.family.denoiser].prefix is not None
+    configs = _spelled(settings.configs or (model.family.configs if is_file else settings.source), recipe)
+    return [
+        _load("pipe.vae", "AutoencoderKL.from_single_file", f"{location}, config={configs}, subfolder='vae'")
+    ]
+
+
+def _embeddings(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+    lines = []
+    for token in recipe.method.tokens:
+        file = f"embeddings/{token.stem}.safetensors"
+        if len(model.family.encoders) == 1:
+            lines.append(f"pipe.load_textual_inversion({file!r}, token={token.token!r})")
+            continue
+        for key, n in (("clip_l", ""), ("clip_g", "_2")):
+            parts = f"text_encoder=pipe.text_encoder{n}, tokenizer=pipe.tokenizer{n}"
+            lines.append(
+                f"pipe.load_textual_inversion(load_file({file!r})[{key!r}], token={token.token!r}, {parts})"
+            )
+    return lines
+
+
+def loading_code(recipe: Recipe, model: BaseModelInfo, paths: Mapping[str, str]) -> list[str]:
+    """Lines to be run in the folder of the exports. They leave the pipeline in `pipe`."""
+    if "pipeline" in paths:
+        lines = [_load("pipe", _FOLDER, repr(paths["pipeline"]))]
+    elif "checkpoint" in paths:
+        lines = [_load("pipe", f"{model.family.pipeline}.from_single_file", repr(paths["checkpoint"]))]
+    else:
+        lines = [*_base_model(recipe, model), *_replacement_vae(recipe, model)]
+    if model.predicts_v and "pipeline" not in paths:
+        names = "prediction_type", "rescale_betas_zero_snr", "timestep_spacing"
+        options = ", ".join(f"{name}={model.scheduler[name]!r}" for name in names)
+        lines.append(
+            f"pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config, {options})"
+        )
+    if lora := paths.get("diffusers") or paths.get("kohya"):
+        lines.append(f"pipe.load_lora_weights('.', weight_name={lora!r})")
+    lines += _embeddings(recipe, model)
+    if skipped := (recipe.captions.clip_skip or 1) - 1:
+        lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip {skipped + 1}")
+    imports = {
+        "files(": "from importlib.resources import files",
+        "diffusers.": "import diffusers",
+        "torch_dtype": "import torch",
+        "load_file(": "from safetensors.torch import load_file",
+    }
+    return [*(line for use, line in imports.items() if use in "".join(lines)), "", _DTYPE, *lines]

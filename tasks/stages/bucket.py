@@ -1,0 +1,78 @@
+"""The bucket stage."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...configs.errors import UserError
+from ...data import buckets
+from ...store.results import Draft, Result
+from ...store.tables import table_bytes
+from ..engine.context import StageContext
+from ..engine.stage import Stage, Work
+from .scan import problem_notes
+
+
+def bucket_problems(context: StageContext, problems: pa.Table) -> list[dict[str, Any]]:
+    """The bucketing knows images by their digests; here they get their names back."""
+    items = context.items().select(["dataset", "path", "image"])
+    named = items.join(problems, "image", join_type="inner")
+    return named.drop_columns("image").sort_by([("skipped", "descending"), ("path", "ascending")]).to_pylist()
+
+
+def _notes(context: StageContext, problems: pa.Table) -> list[str]:
+    named = bucket_problems(context, problems)
+    return problem_notes(named, len(named))
+
+
+def bucket_inputs(context: StageContext) -> dict[str, Any]:
+    settings = context.recipe.buckets.keyed("interpolation", "flip", "background")
+    return {"version": buckets.VERSION, "images": context.summary["images"], **settings}
+
+
+class BucketStage(Stage):
+    name = task = "bucket"
+    reads = ("scan",)
+
+    def prepare(self) -> None:
+        """Bucketing needs no weights."""
+
+    @functools.cached_property
+    def _bucketing(self) -> buckets.Bucketing:
+        return buckets.assign_buckets(self.context.items(), self.recipe.buckets)
+
+    def inputs(self) -> dict[str, Any]:
+        return bucket_inputs(self.context)
+
+    def estimate(self) -> Work:
+        views = self._bucketing.views
+        if not len(views):
+            raise UserError(
+                "datasets: no image fits a bucket.\n  "
+                + "\n  ".join(_notes(self.context, self._bucketing.problems))
+            )
+        sizes = len(views.group_by(["width", "height"]).aggregate([]))
+        return Work(pc.count_distinct(views["image"]).as_py(), 0, f"{sizes} bucket{'s' * (sizes != 1)}")
+
+    def build(self, draft: Draft) -> Work:
+        work = self.estimate()
+        (draft.folder / "views.arrow").write_bytes(table_bytes(self._bucketing.views))
+        (draft.folder / "problems.arrow").write_bytes(table_bytes(self._bucketing.problems))
+        draft.info["problems"] = len(self._bucketing.problems)
+        return work
+
+    def notes(self, result: Result) -> list[str]:
+        """Named anew each time, as a renamed file does not rerun this stage."""
+        return (
+            _notes(self.context, self.store.table(result, "problems.arrow"))
+            if result.info["problems"]
+            else []
+        )
+
+    def outputs(self, result: Result | None) -> dict[str, Any]:
+        tables = {} if result else {f"bucket/{name}": table for name, table in vars(self._bucketing).items()}
+        return {"unsaved": {**self.context.upstream.unsaved, **tables}}

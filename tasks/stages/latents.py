@@ -1,0 +1,55 @@
+"""The latents stage. It also caches controls and masks, cropped as their images are."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ...data.cache_entries import LatentKeys
+from ...store.packs import ItemCache
+from ...trainer.worker.requests import CacheLatents, LatentEntry
+from ..engine.caching import CacheStage
+from .bucket import bucket_inputs
+
+
+class LatentsStage(CacheStage):
+    name, task = "latents", "cache_latents"
+    reads = ("scan", "bucket")
+
+    @functools.cached_property
+    def _keys(self) -> LatentKeys:
+        return LatentKeys(self.recipe, self.context.digests)
+
+    @property
+    def cache(self) -> ItemCache:
+        return ItemCache(self.store, self.name, self._keys.namespace)
+
+    def inputs(self) -> dict[str, Any]:
+        samples = {"images": self.context.summary["pictures"], "flip": self.recipe.buckets.flip}
+        return {**self._keys.rules, **samples, "buckets": bucket_inputs(self.context)}
+
+    def wanted(self) -> Iterator[dict[str, int]]:
+        cell, channels = self.context.model.vae_scale_factor**2, self.context.model.latent_channels
+        per_pixel = {
+            "image": 8 * channels / cell if self.recipe.cache.latents else 3,
+            "control": 3,
+            "mask": 4 / cell,
+        }
+        for example in self.context.dataset():
+            area = example.geometry.width * example.geometry.height
+            for flip in self._keys.flips:
+                yield {key: int(area * per_pixel[role]) for role, key in self._keys.of(example, flip).items()}
+
+    def fill(self, missing: list[str]) -> None:
+        wanted = set(missing)
+
+        def entries() -> Iterator[tuple[str, Any]]:
+            for example in self.context.dataset():
+                for flip in self._keys.flips:
+                    for role, key in self._keys.of(example, flip).items():
+                        if key in wanted:
+                            wanted.remove(key)  # a duplicate image is encoded once
+                            yield key, LatentEntry(role, *example, flip)
+
+        self.context.encode(CacheLatents, self._keys.namespace, entries(), len(missing))

@@ -1,0 +1,97 @@
+"""The scan stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from ...configs.errors import UserError
+from ...configs.recipe import Recipe
+from ...data.captions import mentions
+from ...data.dataset import triggered_captions
+from ...data.scan import Scanner, ScanResult, refuse_unusable, scan_rules
+from ...store.keys import changes
+from ...store.results import Draft, Result
+from ...store.tables import table_bytes
+from ..engine.stage import Stage, Work
+
+_NOTED = 8
+
+
+def problem_line(problem: dict[str, Any]) -> str:
+    return f"{problem['path']} {problem['message']}{' (skipped)' if problem['skipped'] else ''}"
+
+
+def problem_notes(problems: list[dict[str, Any]], total: int) -> list[str]:
+    """Notes on the first few of `total` problems."""
+    notes = [problem_line(problem) for problem in problems[:_NOTED]]
+    if total > _NOTED:
+        notes.append(f"and {total - _NOTED:,} more; `safelight inspect` lists them all")
+    return notes
+
+
+def check_tokens(recipe: Recipe, items: Callable[[], pa.Table]) -> None:
+    for token in recipe.method.tokens:
+        if not any(mentions(caption, token.token) for caption in triggered_captions(items(), recipe)):
+            raise UserError(
+                f"method.tokens: no caption has {token.token} in it, so it would learn nothing. "
+                f'Put it in the captions, or set captions.trigger = "{token.token}".'
+            )
+
+
+class ScanStage(Stage):
+    name = task = "scan"
+    reads = ("priors",)
+    _scanned: ScanResult | None = None
+
+    def list_files(self) -> None:
+        """Find the summary, which takes a scan only if the listings have changed."""
+        self._sources = self.context.sources()
+        self._scanner = Scanner(
+            self.recipe, self._sources, self.store, force=bool(self.context.min_generation)
+        )
+        self.summary = self._scanner.unchanged_summary() or self.scan().summary
+
+    def scan(self) -> ScanResult:
+        self._scanned = self._scanned or self._scanner.scan(self.context.progress)
+        return self._scanned
+
+    def check_data(self) -> None:
+        """Judged on every run, since the settings that it depends on are in no key."""
+        refuse_unusable(self.summary, self._sources, self.recipe)
+        check_tokens(self.recipe, lambda: self.scan().items)
+
+    def prepare(self) -> None:
+        self.list_files()
+        self.check_data()
+
+    def inputs(self) -> dict[str, Any]:
+        return {name: self.summary[name] for name in ("rules", "files", "images", "captions")}
+
+    def changes_since(self, result: Result) -> list[str]:
+        """Not the files themselves: their digests are checked whenever one is read."""
+        summary = self.context.summary
+        now = {**scan_rules(self.recipe), "datasets": len(self.context.sources())}
+        return changes({**summary["rules"], "datasets": len(summary["datasets"])}, now)
+
+    def estimate(self) -> Work:
+        scan = self.scan()
+        layouts = ", ".join(dict.fromkeys(dataset["layout"] for dataset in scan.summary["datasets"]))
+        return Work(
+            scan.opened, len(scan.items) - scan.opened, f"{len(scan.items):,} items, layout: {layouts}"
+        )
+
+    def build(self, draft: Draft) -> Work:
+        scan = self.scan()
+        (draft.folder / "items.arrow").write_bytes(table_bytes(scan.items))
+        (draft.folder / "problems.arrow").write_bytes(table_bytes(scan.problems))
+        worst = scan.problems.sort_by([("skipped", "descending")]).slice(0, _NOTED)
+        draft.info["notes"] = problem_notes(worst.to_pylist(), len(scan.problems))
+        return self.estimate()
+
+    def outputs(self, result: Result | None) -> dict[str, Any]:
+        datasets = [{n: v for n, v in found.items() if n != "why"} for found in self.summary["datasets"]]
+        unsaved = {} if result else {"scan/items": self.scan().items, "scan/problems": self.scan().problems}
+        return {"summary": {**self.summary, "datasets": datasets}, "unsaved": unsaved}

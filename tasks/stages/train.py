@@ -1,0 +1,264 @@
+"""The train stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ...configs.errors import UserError
+from ...data import cache_entries, images
+from ...data.scan import digests_of, items_of
+from ...models.files.weights import parameter_count
+from ...store.keys import changes, digest, key_of
+from ...store.promotions import Promotions
+from ...store.results import Draft, Result
+from ...trainer.checkpoint_manager import CheckpointManager
+from ...trainer.sampling.requests import model_inputs
+from ...trainer.worker.requests import Event, Train, TrainResult, UsingGraphs
+from ..engine.inputs import checkpoint_entry, method_inputs
+from ..engine.stage import Stage, Work
+from ..evaluation.samples import SampleSet, label_of
+from ..workers.process import WorkerFailed
+from ..workers.ranks import call_on_all_ranks
+from .bucket import bucket_inputs
+from .text import notes_on_cut_captions
+
+VERSION = 1
+# These decide where phases end. Each checkpoint is keyed on as much of that as lies behind it.
+_LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
+_HOW = ("executor", "fuse", "compile", "device", "memory_gib", "gradient_checkpointing")
+_WATCHING = ("sample_every", "tensorboard")
+_SAVING = ("save_every", "save_every_epochs", "keep_checkpoints")
+
+
+def _rounded(number: float) -> float:
+    return round(number, 2) if number >= 1 else float(f"{number:.2g}")
+
+
+class TrainStage(Stage):
+    name = task = "train"
+    reads = ("scan", "bucket", "latents", "text")
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._data = self._data_digest()
+        # Release 0.1 took a flow's range for one of quantiles. Its result is kept if there is no other.
+        self._kept_quantiles = False
+        if self._cuts_flow and not self.context.min_generation and not self._is_stored(quantiles=False):
+            self._kept_quantiles = self._is_stored(quantiles=True)
+        self._origin = self._find_origin()
+
+    def _is_stored(self, quantiles: bool) -> bool:
+        self._kept_quantiles = quantiles
+        self._origin = self._find_origin()
+        result = self.store.latest(self.name, key_of([self.name, self.inputs()]))
+        return bool(result and not self.store.damage(result))
+
+    def changes_since(self, result: Result) -> list[str]:
+        """Not the starting weights: another version may have been published since."""
+        self.prepare()
+        start = {"starting weights": None}
+        return changes(result.inputs | start, self.inputs() | start)
+
+    def _data_digest(self) -> str:
+        """Without the images that no bucket takes, so that removing one of those trains nothing again."""
+        context = self.context
+        if context.has("bucket") and not context.result("bucket").info["problems"]:
+            return context.summary["pairs"]
+        problems = context.table("bucket", "problems")
+        if not len(unfit := problems.filter(problems["skipped"])["image"]):
+            return context.summary["pairs"]
+        used = context.items().filter(pc.invert(pc.is_in(context.items()["image"], unfit.combine_chunks())))
+        return digests_of(items_of(used), [])["pairs"]
+
+    def _own_inputs(self) -> dict[str, Any]:
+        recipe, context = self.recipe, self.context
+        digests, captions = context.digests, recipe.captions.keyed("clip_skip")
+        if recipe.captions.varies and not recipe.caches_text:
+            captions["variants"] = "endless"
+        return {
+            "versions": [VERSION, images.VERSION, cache_entries.LATENTS_VERSION, cache_entries.TEXT_VERSION],
+            "data": self._data,
+            "buckets": {**bucket_inputs(context), **recipe.buckets.keyed(), "images": None},
+            "captions": captions,
+            "cache precision": recipe.cache.precision,
+            "validation share": recipe.validation.share,
+            "prior weight": recipe.prior and recipe.prior.weight,
+            "model": model_inputs(recipe, context.model, digests),
+            "method": method_inputs(context),
+            "train": {
+                **recipe.train.keyed(*_LENGTHS, *_HOW, *_WATCHING, *_SAVING),
+                "batch_size": recipe.global_batch_size,
+            },
+            "seed": recipe.seed,
+            **(
+                {"timestep_range counts": "timesteps"} if self._cuts_flow and not self._kept_quantiles else {}
+            ),
+        }
+
+    @property
+    def _cuts_flow(self) -> bool:
+        return self.context.model.family.is_flow and self.recipe.train.timestep_range != (0, 1000)
+
+    def corrections(self, result: Result) -> list[str]:
+        return ["train.timestep_range counts timesteps, and not their quantiles"] * self._kept_quantiles
+
+    def _lengths(self) -> dict[str, Any]:
+        lengths = {
+            name: value for name, value in self.recipe.train.keyed().items() if name in _LENGTHS + _SAVING
+        }
+        lengths["embedding_steps"] = self.recipe.method.embedding_steps
+        return {
+            "lengths": lengths,
+            "check": {**self.recipe.check.keyed("gate"), **self.recipe.validation.keyed("share")},
+        }
+
+    def _find_origin(self) -> dict[str, Any]:
+        """The checkpoint to start from. A promoted model that this same job made is not built on again,
+        or every night would train, changed or not.
+        """
+        job = key_of([self._own_inputs(), self._lengths()])
+        current = Promotions(self.store, self.recipe.promoted_name).current
+        if self.recipe.train.start_from == "base" or not current:
+            return {"job": job, "start": None}
+        latest = {"weights": current["weights"], "manifest": current["checkpoint"]}
+        return {"job": job, "start": current["start"] if current["job"] == job else latest}
+
+    def _trajectory_inputs(self) -> dict[str, Any]:
+        start = self._origin["start"]
+        return {**self._own_inputs(), **({"starting weights": start["weights"]} if start else {})}
+
+    def inputs(self) -> dict[str, Any]:
+        return {**self._trajectory_inputs(), **self._lengths()}
+
+    def lease_name(self, key: str) -> str:
+        return self._kind  # runs of different lengths share checkpoints
+
+    @property
+    def _kind(self) -> str:
+        return f"checkpoint-{key_of(self._trajectory_inputs())}"
+
+    def gc_roots(self) -> list[str]:
+        return [f"results/{self._kind}"]
+
+    def _checkpoint_manager(self) -> CheckpointManager:
+        return CheckpointManager(
+            self.store, self._kind, self.recipe, self.context.dataset(), self.context.min_generation
+        )
+
+    def keyless_details(self) -> dict[str, Any]:
+        """The length of the run, which needs no key."""
+        dataset, train = self.context.dataset(), self.recipe.train
+        steps, items = dataset.steps * train.cycles, dataset.column("item")
+        epochs = steps * train.accumulation / dataset.epoch.batches
+        return {
+            "steps": steps,
+            "epochs": _rounded(epochs),
+            "views_per_image": _rounded(
+                epochs * dataset.epoch.samples / len(np.unique(items[dataset.trained]))
+            ),
+            "held_out": len(np.unique(items[dataset.held_out])),
+        }
+
+    def _checkpoint_bytes(self) -> int:
+        """Roughly: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of SDXL's."""
+        method, model = self.recipe.method, self.context.model
+        share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
+        return int(12 * share * parameter_count(model.components[model.family.denoiser]))
+
+    def estimate(self) -> Work:
+        manager, figures = self._checkpoint_manager(), self.keyless_details()
+        done = max((checkpoint.info["step"] for checkpoint in manager.checkpoints()), default=0)
+        if isinstance(wish := self.recipe.export.checkpoint, int) and wish > manager.total:
+            raise UserError(f"export.checkpoint: the run has only {manager.total:,} steps. Lower it.")
+        remark = f"{manager.total:,} steps"
+        if done:
+            remark += f", resuming from {done:,}"
+        elif not self.context.min_generation and any(
+            c.info["role"] == "final" for c in self.store.results(manager.kind)
+        ):
+            schedule = self.recipe.train.schedule
+            why = (
+                "the phases end elsewhere"
+                if schedule == "constant"
+                else f"the {schedule} schedule depends on the total"
+            )
+            remark += f"; starts over, as {why}"
+        saved = min(self.recipe.train.keep_checkpoints, -(-(manager.total - done) // manager.save_every))
+        return Work(
+            manager.total - done, done, remark, {**figures, "bytes": saved * self._checkpoint_bytes()}
+        )
+
+    def build(self, draft: Draft) -> Work:
+        estimate = self.estimate()
+        notes = [] if self.recipe.caches_text else notes_on_cut_captions(self.context)
+        if self.recipe.validation.share and not estimate.details["held_out"]:
+            notes.append("validation.share holds out none of these images. Raise it, or add images.")
+        if (epochs := estimate.details["epochs"]) < 1:
+            notes.append(f"These steps show only {epochs:.0%} of the data. Raise train.steps to use it all.")
+        for note in notes:
+            self.context.note(note)
+        started, answer = int(time.time()), self._train_with_previews()
+        kept = [
+            checkpoint
+            for checkpoint in self._checkpoint_manager().kept()
+            if not self.store.damage(checkpoint)
+        ]
+        if not kept or kept[-1].info["step"] != answer.steps:
+            raise self.store.stale(f"results/{self._kind}")
+        for checkpoint in kept:
+            draft.uses.update(checkpoint.needs)
+            draft.uses[checkpoint.manifest] = digest(self.store.folder.read(checkpoint.manifest))
+        if answer.ended_because:
+            notes.append(f"Training ended at step {answer.steps:,}, because {answer.ended_because}.")
+        draft.info.update(notes=notes, started=started, trajectory=self._kind, origin=self._origin)
+        draft.info["checkpoints"] = [checkpoint_entry(checkpoint) for checkpoint in kept]
+        details = {**self.keyless_details(), **answer._asdict()}
+        return Work(answer.steps - answer.resumed_at, answer.resumed_at, estimate.remark, details)
+
+    def _train_with_previews(self) -> TrainResult:
+        """Training pauses for each preview, so that the two never share the GPU. Resuming is exact."""
+        manager, every = self._checkpoint_manager(), self.recipe.train.sample_every
+        done = max((checkpoint.info["step"] for checkpoint in manager.checkpoints()), default=0)
+        parts = []
+        for pause in (*(range(done - done % every + every, manager.total, every) if every else ()), None):
+            parts.append(self.train_to(pause))
+            if pause is None or parts[-1].ended_because:
+                break
+            sample_set = SampleSet(self.context, [checkpoint_entry(manager.checkpoints()[-1])])
+            if sample_set.rows:
+                with self.store.draft() as draft:
+                    sample_set.generate(draft)
+                location = self.context.session.journal.attach(
+                    f".{label_of(pause)}.png", sample_set.grid(label_of(pause))
+                )
+                self.context.note(f"Samples at step {pause:,}: {location}")
+        reads = dict(sum((Counter(part.reads) for part in parts), Counter[str]()))
+        pace: Any = dict(sum((Counter(part.pace) for part in parts), Counter[str]()))
+        return parts[-1]._replace(resumed_at=parts[0].resumed_at, reads=reads, pace=pace)
+
+    def train_to(self, pause: int | None) -> TrainResult:
+        """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
+        context, start, heard = self.context, self._origin["start"], set[type]()
+        request = Train(self._kind, pause, start and start["manifest"])
+
+        def hear(event: Event) -> None:
+            heard.add(type(event))
+            context.hear(event)
+
+        context.prepare_worker()
+        try:
+            return call_on_all_ranks(context.session.worker, request, context.job(), hear)
+        except WorkerFailed as error:
+            if not (error.maybe_gpu and UsingGraphs in heard) or context.recipe.train.executor == "eager":
+                raise
+            cause = str(error).splitlines()[0]
+            context.note(f"Training with CUDA graphs failed ({cause}). It resumes eagerly in a new process.")
+        train = self.recipe.train.model_copy(update={"executor": "eager", "fuse": False, "compile": False})
+        self.context = dataclasses.replace(context, recipe=self.recipe.model_copy(update={"train": train}))
+        return self.train_to(pause)

@@ -1,0 +1,1 @@
+"""The work behind `init`, `inspect`, `sample` and `doctor`, which run no flow."""

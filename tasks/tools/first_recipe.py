@@ -1,0 +1,125 @@
+"""A first recipe for a folder of photos, from a look at them, at the model and at the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.items import AoT, Table
+
+from ...configs import load_recipe
+from ...models.info import BaseModelInfo
+from ...trainer.worker.requests import DescribeDevice, DeviceInfo, Job
+from ..engine.context import StageContext
+from ..engine.outcomes import Observer
+from ..engine.session import Session
+from .inspection import scanned
+
+_UNCAPTIONED = "\ue000uncaptioned"  # a private-use character, which no real caption starts with
+_NO_NOUNS = ("", "photos", "images", "img", "pictures", "data", "dataset", "train")
+_MANY = 60  # from here on, a tenth held out is enough to judge by
+
+
+def _resolution(model: BaseModelInfo, sides: list[float]) -> int:
+    """Enlarged images teach blur, so small ones lower the resolution: to half the model's own at most."""
+    if model.is_toy:
+        return model.resolution
+    step = 64 if model.resolution >= 512 else 32
+    return max(model.resolution // 2, min(model.resolution, int(statistics.median(sides)) // step * step))
+
+
+def _noun(photos: str) -> str:
+    noun = " ".join(re.findall(r"[^\W\d_]+", Path(photos).stem)).lower()
+    return "subject" if noun in _NO_NOUNS else noun
+
+
+def _look(photos: str, model: Mapping[str, Any], observer: Observer) -> tuple[StageContext, DeviceInfo]:
+    """Scan the photos, and find the GPU's name and size."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "model": dict(model),
+            "datasets": [{"path": photos, "caption": _UNCAPTIONED}],
+            "store": f"{scratch}/store",
+            "export": {"to": f"{scratch}/out"},
+        }
+        stage, context = scanned(Session(load_recipe(settings), observer, planning=True))
+        stage.check_data()
+        job = Job(recipe=context.recipe, model=context.model)
+        with contextlib.closing(context.session.worker) as worker:
+            return context, worker.call(DescribeDevice(), job, lambda _: None)
+
+
+def _table(**settings: Any) -> Table:
+    """A setting is a value, a value with its comment, or None to be left out."""
+    table = tomlkit.table()
+    for name, given in settings.items():
+        value, comment = given if isinstance(given, tuple) else (given, "")
+        if value is not None:
+            table[name] = tomlkit.item(value).comment(comment) if comment else value
+    return table
+
+
+def first_recipe(
+    photos: str,
+    files: Mapping[str, Any],
+    spell: Callable[[str], str],
+    caption: str | None,
+    observer: Observer,
+) -> tuple[str, list[str]]:
+    """The recipe's text, and what was found. `files` is its `[model]`; `spell` writes a location for it."""
+    context, gpu = _look(photos, files, observer)
+    model, items, gib = context.model, context.items().to_pydict(), gpu.gib or 0
+    count, named_by_folder = len(items["path"]), context.summary["datasets"][0]["layout"] == "kohya"
+    bare = 0 if named_by_folder else items["caption"].count(_UNCAPTIONED)
+    sizes = zip(items["original_width"], items["original_height"], strict=True)
+    resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
+    why = f"the images are smaller than the model's {model.resolution}"
+    largest, max_batch_size = model.family.starting_limits(model, gib)
+    if resolution > largest:
+        resolution, why = largest, f"{model.resolution} would not fit this GPU"
+    least, ample = (0, 0) if model.is_toy else model.family.lora_vram(model)
+    caption, is_large = caption or f"a photo of a sks {_noun(photos)}", count >= _MANY
+    batch_size = 4 if model.is_toy else max_batch_size if is_large else 1
+    steps = 300 if model.is_toy else int(min(10_000, max(600, round(40 * count / batch_size, -2))))
+
+    hardware = f"{gpu.name}, {gib:.0f} GiB" if gib else "no usable GPU" if gpu.problem else "no GPU"
+    found = [f"{count:,} images, {count - bare:,} with captions; {model.family.title}; {hardware}."]
+    if problems := len(context.table("scan", "problems")):
+        found.append(f"{problems:,} problems in the images; `safelight inspect` lists them.")
+    if gpu.problem:
+        found.append(f"{gpu.problem} Until then training runs on the CPU. Afterwards, run init again.")
+    elif gib < least:
+        lack = "This GPU is too small to train" if gib else "Without a GPU it takes days to train"
+        found.append(f"{lack} {model.family.title}. The recipe works as it is on another machine.")
+    if model.distillation_warning:
+        found.append(model.distillation_warning)
+
+    recipe = tomlkit.document().add(tomlkit.comment(f"For {found[0]}")).add(tomlkit.nl())
+    recipe["model"] = {
+        name: spell(v) if isinstance(v, str) else list(map(spell, v)) for name, v in files.items()
+    }
+    own_caption = caption if bare else None, "for images without a .txt file; prompt with it"
+    recipe["datasets"] = AoT([_table(path=spell(photos), caption=own_caption)])
+    if resolution != model.resolution:
+        recipe["buckets"] = _table(resolution=(resolution, why))
+    if is_large:
+        share = min(0.1, round(100 / count, 6))
+        recipe["validation"] = _table(share=(share, "held out, to find the checkpoint before overfitting"))
+    recipe["method"] = _table(kind="lora", rank=32 if is_large else 16)
+    toy_rate = tomlkit.value("2e-3"), "for a toy model; a real one wants about 1e-4"
+    recipe["train"] = _table(
+        steps=(steps, "raise it later, and the run resumes from where it ended"),
+        batch_size=batch_size,
+        learning_rate=toy_rate if model.is_toy else tomlkit.value("1e-4"),
+        float8=(least <= gib < ample or None, "halves the frozen weights, to fit this GPU"),
+    )
+    if bare == count:
+        recipe["evaluate"] = _table(prompts=[caption, f"{caption} on a beach"])
+    return tomlkit.dumps(recipe), found

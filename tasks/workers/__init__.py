@@ -1,0 +1,1 @@
+"""The parent's end of the processes in which torch runs."""

@@ -1,0 +1,88 @@
+"""Starting the processes of one node that train together."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from ...configs.errors import SafelightError
+from ...trainer.worker.requests import Event, Job, Listener, Reply, Request, UsingGraphs
+from .process import WorkerFailed, WorkerProcess
+
+_GRACE_SECONDS = 5
+
+
+def _address(job: Job) -> tuple[str, str]:
+    if address := job.recipe.cluster.address:
+        host, _, port = address.rpartition(":")
+        return host, port
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return "127.0.0.1", str(listener.getsockname()[1])
+
+
+def _root_cause(failures: list[Exception]) -> Exception:
+    """One rank's failure reaches the others as a broken connection, which looks like a fault of the GPU."""
+
+    def is_final(error: Exception) -> bool:
+        return isinstance(error, SafelightError) or getattr(error, "out_of_memory", False)
+
+    return min(failures, key=lambda error: (not is_final(error), getattr(error, "maybe_gpu", False)))
+
+
+def call_on_all_ranks(worker: WorkerProcess, request: Request[Reply], job: Job, listener: Listener) -> Reply:
+    """The reply of this node's first rank. Several ranks are new processes, so no group outlives its work."""
+    cluster = job.recipe.cluster
+    if cluster.size == 1:
+        return worker.call(request, job, listener)
+    worker.close()
+    host, port = _address(job)
+    threads = os.environ.get("OMP_NUM_THREADS") or max(1, (os.cpu_count() or 1) // cluster.processes)
+    shared = {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "WORLD_SIZE": cluster.size,
+        "LOCAL_WORLD_SIZE": cluster.processes,
+        "OMP_NUM_THREADS": threads,
+    }
+    places = [
+        {"RANK": cluster.node * cluster.processes + n, "LOCAL_RANK": n} for n in range(cluster.processes)
+    ]
+    ranks = [
+        WorkerProcess({name: str(value) for name, value in (shared | place).items()}) for place in places
+    ]
+    first, *others = ranks
+    failures: list[Exception] = []
+    first_ended, first_killed = threading.Event(), threading.Event()
+
+    def hear_of_graphs(event: Event) -> None:
+        if isinstance(event, UsingGraphs):
+            listener(event)
+
+    def assist(rank: WorkerProcess) -> None:
+        try:
+            rank.call(request, job, hear_of_graphs)
+        except Exception as error:
+            failures.append(error)
+            if not first_ended.wait(_GRACE_SECONDS):  # if all have failed alike, the first gets to say so
+                first_killed.set()
+                first.kill()  # or it would wait for this one for good
+
+    with contextlib.ExitStack() as cleanup:
+        pool = ThreadPoolExecutor(max(1, len(others)))
+        cleanup.callback(pool.shutdown, wait=False)
+        for rank in ranks:
+            cleanup.callback(rank.close)
+        cleanup.callback(first_ended.set)
+        # Each in a copy of this context, where Prefect keeps the run to log to.
+        assisting = [pool.submit(contextvars.copy_context().run, assist, rank) for rank in others]
+        try:
+            return first.call(request, job, listener)
+        except WorkerFailed as error:
+            first_ended.set()
+            own: list[Exception] = [] if first_killed.is_set() else [error]
+            wait(assisting, _GRACE_SECONDS)
+            raise _root_cause(own + failures) from None

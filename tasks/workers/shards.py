@@ -1,0 +1,67 @@
+"""Encoding in shards, each of which can be retried, or run on another machine, by itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ...store.packs import ItemCache
+from ...store.results import Store
+from ...trainer.worker.requests import CacheLatents, CacheText, Event, Job, Listener, Progress
+from .process import WorkerProcess
+
+CacheEntries = CacheLatents | CacheText
+
+
+class Shard:
+    """Not a dataclass or a model: Prefect would walk through every entry of one."""
+
+    def __init__(self, cache: str, request: CacheEntries, job: Job, min_generation: str) -> None:
+        self._cache, self._request, self._min_generation = cache, request, min_generation
+        self.job, self.size = job, len(request.entries)
+
+    def encode(self, worker: WorkerProcess, listener: Listener, *, is_retry: bool = False) -> None:
+        request: Any = self._request
+        if is_retry:  # what the failed attempt committed stays
+            cache = ItemCache(Store(self.job.recipe.store), self._cache, request.namespace)
+            done = cache.index(self._min_generation).keys()
+            left = {key: entry for key, entry in request.entries.items() if key not in done}
+            request = dataclasses.replace(request, entries=left)
+        if request.entries:
+            worker.call(request, self.job, listener)
+
+
+ShardRunner = Callable[[Iterable[Shard], int, WorkerProcess, Listener], None]
+"""Encodes shards with so many entries in all."""
+
+
+def sharded(
+    kind: type[CacheEntries],
+    cache: str,
+    namespace: str,
+    entries: Iterable[tuple[str, Any]],
+    job: Job,
+    min_generation: str,
+) -> Iterator[Shard]:
+    entries = iter(entries)
+    while part := dict(itertools.islice(entries, job.recipe.cluster.shard_items)):
+        yield Shard(cache, kind(namespace, part), job, min_generation)
+
+
+def encode_in_turn(
+    shards: Iterable[Shard],
+    total: int,
+    worker: WorkerProcess,
+    listener: Listener,
+    encode: Callable[[Shard, WorkerProcess, Listener], None] = Shard.encode,
+) -> None:
+    done = 0
+
+    def hear(event: Event) -> None:
+        listener(Progress(done + event.done, total) if isinstance(event, Progress) else event)
+
+    for shard in shards:
+        encode(shard, worker, hear)
+        done += shard.size

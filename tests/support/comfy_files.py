@@ -1,0 +1,103 @@
+"""Model files as ComfyUI's users have them."""
+
+import json
+import math
+import re
+import shutil
+from collections import defaultdict
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from safelight.models.families import flux
+from safelight.models.sources import MINIATURES
+from safelight.trainer.families import family_of
+from safelight.trainer.weights.original_names import vae_tensors
+
+PLACES = {
+    "transformer": "diffusion_models/flux1-dev.safetensors",
+    "text_encoder": "text_encoders/clip_l.safetensors",
+    "text_encoder_2": "text_encoders/t5xxl_fp16.safetensors",
+    "vae": "vae/ae.safetensors",
+}
+
+
+def original_flux_names(tensors):
+    """A diffusers transformer's tensors, as Black Forest Labs' code names and joins them."""
+    outside = {ours: theirs for theirs, ours in flux._OUTSIDE_BLOCKS.items()}
+    parts = defaultdict(dict)
+    for name, tensor in tensors.items():
+        path, _, leaf = name.rpartition(".")
+        if block := re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path):
+            table = flux.SINGLE_BLOCK if block[1] else flux.DOUBLE_BLOCK
+            layer = next(layer for layer, members in table.items() if block[3] in members)
+            stem = f"{block[1] or 'double_'}blocks.{block[2]}.{layer}"
+            parts[f"{stem}.{'scale' if layer.endswith('_norm') else leaf}"][table[layer].index(block[3])] = (
+                tensor
+            )
+        elif path == "norm_out.linear":
+            parts[f"final_layer.adaLN_modulation.1.{leaf}"] = dict(enumerate(reversed(tensor.chunk(2))))
+        else:
+            parts[f"{outside[path]}.{leaf}"][0] = tensor
+    return {name: torch.cat([rows[n] for n in sorted(rows)]) for name, rows in parts.items()}
+
+
+def scaled_fp8(tensors, scale_name="scale_weight"):
+    """The blocks' matrices in fp8 with a scale each. Newer files call it `weight_scale`."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2 and "block" in name and "relative_attention_bias" not in name:
+            scale = tensor.float().abs().max() / 448
+            result[name] = (tensor.float() / scale).to(torch.float8_e4m3fn)
+            result[f"{name.removesuffix('weight')}{scale_name}"] = scale
+    marker = {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}
+    return result | (marker if scale_name == "scale_weight" else {})
+
+
+def miniature_flux():
+    """Each component's tensors under their original names."""
+    folder = MINIATURES / "flux"
+    tensors = {part: load_file(next((folder / part).glob("*.safetensors"))) for part in PLACES}
+    return tensors | {
+        "transformer": original_flux_names(tensors["transformer"]),
+        "vae": vae_tensors(tensors["vae"], json.loads((folder / "vae/config.json").read_text())),
+    }
+
+
+def save(path, tensors, metadata=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path, metadata)
+    return str(path)
+
+
+def save_hollow(path, shapes):
+    """A file of full size and no content, which takes no room on a file system with sparse files."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        offsets = [end, end := end + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return str(path)
+
+
+def model_table(paths):
+    encoders = [paths["text_encoder_2"], paths["text_encoder"]]  # their order does not matter
+    return {"source": paths["transformer"], "text_encoders": encoders, "vae": paths["vae"]}
+
+
+def as_single_file(project, **marks):
+    """The project's model as one file, which the project then uses."""
+    run = project.open()
+    family = family_of(run.model, run.recipe, torch.device("cpu"))
+    tensors = family.single_file_tensors(family.load(run.model.components, torch.float16)) | marks
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()}, project.root / "model.safetensors"
+    )
+    configs = shutil.copytree(
+        run.model.folder, project.root / "configs", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    project.set(model={"source": "model.safetensors", "configs": str(configs)})

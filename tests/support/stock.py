@@ -1,0 +1,97 @@
+"""Exported files used as their users would, with none of Safelight's own loading code."""
+
+import re
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch.nn import functional
+
+from safelight.demo import subject, world
+from safelight.models.sources import MINIATURES
+
+FLUX_GUIDANCE = {"max_sequence_length": 32, "true_cfg_scale": 2, "negative_prompt": ""}
+
+
+def pipeline(name):
+    return diffusers.DiffusionPipeline.from_pretrained(MINIATURES / name, torch_dtype=torch.float32)
+
+
+def load_embedding(pipe, path, token):
+    if not hasattr(pipe, "text_encoder_2"):
+        pipe.load_textual_inversion(path, token=token)
+        return
+    tensors = load_file(path)
+    pipe.load_textual_inversion(
+        tensors["clip_l"], token=token, text_encoder=pipe.text_encoder, tokenizer=pipe.tokenizer
+    )
+    pipe.load_textual_inversion(
+        tensors["clip_g"], token=token, text_encoder=pipe.text_encoder_2, tokenizer=pipe.tokenizer_2
+    )
+
+
+def load_lora(pipe, path):
+    pipe.load_lora_weights(str(Path(path).parent), weight_name=Path(path).name)
+    return pipe
+
+
+def draw(pipe, prompts, steps=12, **options):
+    """Each at a seed of its own."""
+    pipe.set_progress_bar_config(disable=True)
+    generators = [torch.Generator().manual_seed(seed) for seed in range(len(prompts))]
+    return pipe(prompts, num_inference_steps=steps, guidance_scale=2, generator=generators, **options).images
+
+
+def grade(pipe, prompt=subject.PROMPT, **options):
+    """Of twenty pictures, how many show the subject and the asked-for background."""
+    prompts = [prompt.format(background) for background in world.BACKGROUNDS for _ in range(4)]
+    return subject.score(zip(prompts, draw(pipe, prompts, **options), strict=True))
+
+
+def attach_lllite(unet, path, control):
+    """A second LLLite, from the file's layout alone. `control` is [B, 3, H, W] in [0, 1]."""
+    tensors, layers = load_file(path), {}
+    for name, layer in unet.named_modules():
+        if found := re.fullmatch(r"down_blocks\.(\d)\.attentions\.(\d)\.(.*)", name):
+            block = 3 * int(found[1]) + int(found[2]) + 1
+            layers[f"input_blocks_{block}_1_{found[3].replace('.', '_')}"] = layer
+        elif name.startswith("mid_block.attentions.0."):
+            layers["middle_block_1_" + name.split(".", 3)[3].replace(".", "_")] = layer
+
+    def patch(stem):
+        def both(part):
+            return tensors[f"{stem}.{part}.weight"].float(), tensors[f"{stem}.{part}.bias"].float()
+
+        c = control * 2 - 1
+        for index in (0, 2, 4):
+            if f"{stem}.conditioning1.{index}.weight" in tensors:
+                weight, bias = both(f"conditioning1.{index}")
+                c = functional.conv2d(c.relu() if index else c, weight, bias, stride=weight.shape[-1])
+        c = c.flatten(2).transpose(1, 2)
+
+        def hook(_, inputs):
+            x = inputs[0]
+            fused = torch.cat(
+                [c.repeat(len(x) // len(c), 1, 1), functional.linear(x, *both("down.0")).relu()], 2
+            )
+            return x + functional.linear(functional.linear(fused, *both("mid.0")).relu(), *both("up.0"))
+
+        return hook
+
+    for stem in {name.partition(".")[0] for name in tensors}:
+        layers[stem.removeprefix("lllite_unet_")].register_forward_pre_hook(patch(stem))
+
+
+def samples(project):
+    folder = Path(project.outcome.files["grid"]).parent
+    return [
+        np.array(Image.open(folder / model / "0-0.png"), int)
+        for model in ("base", f"step-{project.outcome.evaluation.checkpoint}")
+    ]
+
+
+def drawn(pipe, prompt="a star"):
+    return np.array(draw(pipe, [prompt], steps=2, width=64, height=64)[0], int)

@@ -1,0 +1,162 @@
+"""Each method teaches a miniature something, judged from the exported file. `-rP` prints the scores."""
+
+import random
+
+import diffusers
+import numpy as np
+import pytest
+import stock
+import torch
+
+from safelight.demo import subject, world
+
+pytestmark = pytest.mark.slow
+
+TRAIN = {
+    "steps": 300,
+    "batch_size": 4,
+    "learning_rate": 2e-3,
+    "warmup": 10,
+    "schedule": "linear",
+    "hold": 0.5,
+    "weight_decay": 0,
+    "timestep_bias": 2,
+}
+TOKEN = {"token": "<sks>", "init": "shape", "vectors": 4}
+TOKEN_PROMPT = "a photo of a <sks> on a {} background"
+
+
+@pytest.fixture
+def stars(project):
+    project.set(
+        buckets={"resolution": 128},
+        train=TRAIN,
+        check={"items": None, "gate": True},
+        validation={"repeats": 2},
+    )
+    return project
+
+
+def assert_learnt(score):
+    print(score)
+    assert score["subject"] >= 14
+    assert score["background"] >= 18
+
+
+def orange_stars(pipe):
+    images = stock.draw(pipe, ["a photo of a star"] * 20)
+    return sum(subject.read_image(image).color == "orange" for image in images)
+
+
+@pytest.mark.thorough
+def test_lora_on_sd15(stars):
+    subject.write_pictures(stars.data)
+    exports = stars.run(model={"source": "miniature:sd15"}, method={"rank": 8}).exports
+    kohya, own = (stock.load_lora(stock.pipeline("sd15"), exports[name]) for name in ("kohya", "diffusers"))
+    assert_learnt(stock.grade(kohya))
+    first, second = (np.array(stock.draw(pipe, ["a sks star"] * 2), int) for pipe in (kohya, own))
+    assert abs(first - second).max() <= 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("float8", [False, True])
+def test_lora_on_flux(stars, float8):
+    subject.write_pictures(stars.data)
+    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, "float8": float8})
+    pipe = stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"])
+    assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("train", "optimizations"),
+    [
+        ({"executor": "eager"}, []),
+        ({"compile": True}, ["fused layers", "compiled blocks"]),
+        ({"float8": True}, ["fused layers"]),
+    ],
+    ids=["plain", "compiled", "float8"],
+)
+def test_lora_learns_with_each_optimization(stars, train, optimizations):
+    subject.write_pictures(stars.data)
+    stages = stars.run(method={"rank": 8}, train=train)
+    assert stages["train"].details["ways"] == optimizations
+    assert_learnt(stock.grade(stock.load_lora(stock.pipeline("sdxl"), stages.exports["kohya"])))
+
+
+def test_demo(project, served):
+    answer = project.json("demo", "here")
+    assert answer["scores"]["after"]["subject"] >= 14
+    assert (project.root / "here/before-and-after.png").exists()
+    kohya = stock.load_lora(stock.pipeline("sdxl"), answer["exports"]["kohya"])
+    own = stock.load_lora(stock.pipeline("sdxl"), answer["exports"]["diffusers"])
+    assert_learnt(stock.grade(kohya))
+    first, second = (np.array(stock.draw(pipe, ["a sks star"] * 2), int) for pipe in (kohya, own))
+    assert abs(first - second).max() <= 1
+    print("orange stars without a prior:", orange := orange_stars(kohya))
+    assert orange > 10
+
+
+@pytest.mark.parametrize("model", ["sd15", "sdxl"])
+def test_the_base_model_does_not_know_the_subject(model):
+    print(score := stock.grade(stock.pipeline(model)))
+    assert score["subject"] == 0
+
+
+@pytest.mark.thorough
+def test_prior_preservation_keeps_the_class(stars):
+    subject.write_pictures(stars.data)
+    prior = {"prompt": "a photo of a star", "images": 64}
+    exports = stars.run(method={"rank": 8}, prior=prior, export={"formats": ["kohya"]}).exports
+    pipe = stock.load_lora(stock.pipeline("sdxl"), exports["kohya"])
+    assert_learnt(stock.grade(pipe))
+    print("orange stars:", orange := orange_stars(pipe))
+    assert orange <= 6
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["sd15", "sdxl"])
+@pytest.mark.parametrize("kind", ["textual_inversion", "pivotal"])
+def test_new_tokens(stars, model, kind):
+    method, rate = ({"rank": 8, "embedding_learning_rate": 1e-2}, 2e-3) if kind == "pivotal" else ({}, 1e-2)
+    subject.write_pictures(stars.data, TOKEN_PROMPT)
+    stars.set(model={"source": f"miniature:{model}"}, method={**method, "kind": kind, "tokens": [TOKEN]})
+    exports, pipe = stars.run(train={"learning_rate": rate}).exports, stock.pipeline(model)
+    stock.load_embedding(pipe, exports["embedding"], "<sks>")
+    if "kohya" in exports:
+        stock.load_lora(pipe, exports["kohya"])
+    assert_learnt(stock.grade(pipe, TOKEN_PROMPT))
+
+
+@pytest.mark.thorough
+def test_full_fine_tuning(stars):
+    subject.write_pictures(stars.data)
+    exports = stars.run(method={"kind": "full"}, train={"learning_rate": 3e-4}).exports
+    assert_learnt(
+        stock.grade(
+            diffusers.StableDiffusionXLPipeline.from_single_file(
+                exports["checkpoint"], config=exports["pipeline"], torch_dtype=torch.float32
+            )
+        )
+    )
+
+
+@pytest.mark.thorough
+def test_lllite_follows_an_unseen_silhouette(stars):
+    subject.write_silhouette_pairs(stars.data, stars.root / "control", 256)
+    stars.set(dataset={"control": "control"}, method={"kind": "lllite"})
+    exports = stars.run(train={"steps": 400, "batch_size": 8}).exports
+    rng = random.Random(1)
+    scenes = [world.random_scene(rng) for _ in range(16)]
+    controls, pipe = world.silhouettes(scenes), stock.pipeline("sdxl")
+
+    def overlap():
+        images = stock.draw(pipe, [f"a {s.color} shape on a {s.background} background" for s in scenes])
+        masks = [subject.read_image(image).mask for image in images]
+        return float(torch.tensor(list(map(world.overlap, masks, controls[:, 0] > 0.5))).mean())
+
+    before = overlap()
+    stock.attach_lllite(pipe.unet, exports["lllite"], controls)
+    print("overlap:", before, after := overlap())
+    assert before < 0.35
+    assert after >= 0.7

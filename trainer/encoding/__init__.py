@@ -1,0 +1,1 @@
+"""The frozen VAE and text encoders, and filling their caches."""

@@ -1,0 +1,58 @@
+"""The base class of the frozen encoders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ...configs.errors import UserError
+from ...store.packs import Arrays, all_finite
+from ..device import Runtime, free_memory
+from ..families import family_of
+from ..families.base import Batch, Components
+from ..loading.batching import AdaptiveBatcher
+from ..worker.context import WorkerContext
+from .jitter import jittered
+
+
+class Encoder:
+    """Frozen components, which are reloaded in float32 if half precision overflows."""
+
+    def __init__(self, context: WorkerContext, names: list[str], title: str) -> None:
+        self._context, self._names, self._title = context, names, title
+        self._runtime = Runtime.of(context.recipe)
+        self._family = family_of(context.model, context.recipe, self._runtime.device)
+        self._dtype = self._runtime.cache_dtype
+        self._components: Components = self._family.load(names, self._dtype)
+        self._batcher = AdaptiveBatcher()
+
+    def rounded_otherwise(self) -> AbstractContextManager[None]:
+        """Round as another machine might have: "auto" is bfloat16 on most GPUs."""
+        precision = self._context.recipe.cache.precision
+        # A GPU convolves float32 in TF32, which has float16's digits.
+        dtype = torch.bfloat16 if precision in ("auto", "bfloat16") else torch.float16
+        return jittered(self._components.values(), torch.finfo(dtype).eps)
+
+    def _each(self, compute: Callable[[Sequence[Any]], Batch], items: Sequence[Any]) -> list[Arrays]:
+        return self._batcher.map(lambda batch_items: self._finite(lambda: compute(batch_items)), items)
+
+    @torch.no_grad()
+    def _finite(self, compute: Callable[[], Batch]) -> list[Arrays]:
+        """The computed arrays of each row."""
+        arrays = {name: tensor.float().cpu().numpy() for name, tensor in compute().items()}
+        if all_finite(arrays):
+            return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+        if self._dtype == torch.float32:
+            raise UserError(
+                f"model: the {self._title} gives values that are not finite. "
+                "Its weights are broken; replace them."
+            )
+        self._context.note(f"The {self._title} overflows in half precision, so it runs in float32.")
+        self._components.clear()
+        free_memory()
+        self._dtype = torch.float32
+        self._components = self._family.load(self._names, self._dtype)
+        return self._finite(compute)

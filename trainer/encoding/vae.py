@@ -1,0 +1,55 @@
+"""The frozen VAE, between pixels and latents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...store.packs import Arrays
+from ..device import GIB
+from ..families.base import Batch
+from ..worker.context import WorkerContext
+from .base import Encoder
+
+_BUSY_PIXELS = 4 * 1024**2
+
+
+def _signed(pixels: Tensor) -> Tensor:
+    return pixels.movedim(-1, -3).contiguous() / 127.5 - 1
+
+
+def image_tensor(pixels: np.ndarray) -> Tensor:
+    """Convert uint8 [H, W, 3] to [3, H, W] in [-1, 1]."""
+    return _signed(torch.from_numpy(pixels))
+
+
+class Vae(Encoder):
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context, ["vae"], "VAE")
+
+    def max_batch_size(self, pixels: np.ndarray) -> int:
+        return self._runtime.max_batch_size(pixels[..., 0].size / _BUSY_PIXELS)
+
+    def encode(self, images: Sequence[np.ndarray]) -> list[Arrays]:
+        """Encode images of one size to their posteriors, under the names that the cache has."""
+
+        def compute(batch: Sequence[np.ndarray]) -> Batch:
+            # As bytes, a quarter as much to upload; the arithmetic is the GPU's.
+            pixels = torch.stack([torch.from_numpy(image).to(self._runtime.device) for image in batch])
+            mean, std = self._family.vae.encode(self._components["vae"], _signed(pixels).to(self._dtype))
+            return {"mean": mean, "deviation": std}
+
+        return self._each(compute, images)
+
+    def decode(self, latents: Tensor) -> np.ndarray:
+        def compute() -> Batch:
+            vae, adapter, memory = self._components["vae"], self._family.vae, self._runtime.memory
+            if memory and memory < 16 * GIB * latents[0, 0].numel() / 128**2:
+                adapter.enable_tiling(vae)
+            return {"image": adapter.decode(vae, adapter.denormalize(latents).to(vae.device, self._dtype))}
+
+        image = self._finite(compute)[0]["image"].transpose(1, 2, 0)
+        return ((image / 2 + 0.5).clip(0, 1) * 255).round().astype(np.uint8)

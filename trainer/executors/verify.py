@@ -1,0 +1,137 @@
+"""The self-check: no optimization is used until it has given the eager pass's gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..device import is_out_of_memory
+from ..families.base import Batch
+from .eager import EagerExecutor
+from .rounding import limit_for
+
+_COMPARED_VALUES = 2**22
+_WEIGHT = 1024.0  # lifts float16 gradients clear of underflow, as loss scaling does
+
+
+class GradientMismatch(Exception):
+    pass
+
+
+class CudaContextCorrupted(RuntimeError):
+    """The device was left in a state that only a new process repairs."""
+
+
+class OptimizationCheck(NamedTuple):
+    """The final result of one fast path's self-check."""
+
+    name: str
+    ok: bool
+    detail: str
+    """The measured difference and the limit that it was held to, or why the path failed."""
+
+
+class PassResult(NamedTuple):
+    loss: Tensor
+    gradients: Tensor
+    """An even sample of all weights'; the whole buffer for forty shapes would fill the host's memory."""
+
+    @classmethod
+    def of(cls, backward: Callable[[Batch], Tensor], batch: Batch, gradients: Tensor) -> PassResult:
+        gradients.zero_()
+        loss = backward(weighted(batch))
+        return cls(loss.cpu(), gradients[:: len(gradients) // _COMPARED_VALUES | 1].to("cpu", copy=True))
+
+    def distance(self, expected: PassResult) -> float:
+        """The larger relative difference, of the loss or the gradients. Infinite if either is no number."""
+        pairs = zip(self, expected, strict=True)
+        errors = [float((found - wanted).norm() / wanted.norm()) for found, wanted in pairs]
+        return max(errors) if all(map(math.isfinite, errors)) else math.inf
+
+
+class Comparison(NamedTuple):
+    """A fast path's distance from its reference on one batch, and the distance that rounding alone gives."""
+
+    error: float
+    noise: float
+    limit: float
+    shape: str
+
+    @classmethod
+    def of(cls, error: float, noise: float, step: float, batch: Batch) -> Comparison:
+        return cls(error, noise, limit_for(noise, step), "×".join(map(str, batch["latents"].shape)))
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.limit
+
+    def confirmed(self) -> Comparison:
+        if not self.ok:
+            raise GradientMismatch(str(self))
+        return self
+
+    def __str__(self) -> str:
+        subject = f"the loss and gradients at shape {self.shape} came out"
+        if math.isinf(self.error):  # a check that proves nothing has failed
+            return f"{subject} zero or not finite, so they cannot be compared"
+        error, limit, noise = (f"{round(100 * x, 3):.3g}%" for x in (self.error, self.limit, self.noise))
+        return f"{subject} {error} different; the limit is {limit}, and rounding alone gives {noise}"
+
+
+def passed(name: str, comparisons: Iterable[Comparison]) -> OptimizationCheck:
+    """The check of a path that is in use, told by the comparison that came nearest to its limit."""
+    return OptimizationCheck(name, True, str(max(comparisons, key=lambda c: c.error / c.limit)))
+
+
+def weighted(batch: Batch) -> Batch:
+    return {**batch, "weight": torch.tensor(_WEIGHT)}
+
+
+class Failure(NamedTuple):
+    """Not the error itself, whose frames would hold on to the memory that the next attempt needs."""
+
+    reason: str
+    lacks_memory: bool
+
+    def note(self, optimization: str) -> str:
+        return f"Training continues without {optimization}, which is slower ({self.reason})."
+
+
+def attempt(work: Callable[[], object]) -> Failure | None:
+    try:
+        work()
+    except CudaContextCorrupted:
+        raise
+    except GradientMismatch as error:
+        return Failure(str(error), False)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return Failure("memory ran out", True)
+        first_line = str(error).strip().partition("\n")[0]
+        return Failure(f"{type(error).__name__}: {first_line}", False)
+    return None
+
+
+@contextlib.contextmanager
+def perturbed(executor: EagerExecutor) -> Iterator[None]:
+    """At an adapter's zero start most gradients vanish, and would agree whatever was done to find them."""
+    gradients = executor.gradients.to("cpu", copy=True) if executor.gradients.any() else None
+    small = [p.data for p in executor.parameters if p.detach().square().mean() < 1e-5]
+    originals = [weight.to("cpu", copy=True) for weight in small]
+    generator = torch.Generator().manual_seed(0)
+    for weight in small:
+        weight.add_(torch.randn(weight.shape, generator=generator).to(executor.device), alpha=0.01)
+    try:
+        yield
+    finally:
+        for weight, original in zip(small, originals, strict=True):
+            weight.copy_(original)
+        if gradients is None:
+            executor.gradients.zero_()
+        else:
+            executor.gradients.copy_(gradients)

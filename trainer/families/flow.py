@@ -1,0 +1,76 @@
+"""The loss and the sampler of every flow-matching model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import objectives
+from ..sampling.requests import SampleRequest
+from .base import Batch, Components, Family
+
+
+class FlowFamily(Family):
+    """A subclass gives `encode_text` and `predict`, and overrides the conventions in which it differs."""
+
+    velocity_sign = 1
+    """1 if the denoiser predicts noise − latents, and -1 for latents − noise."""
+
+    def model_time(self, timesteps: Tensor) -> Tensor:
+        """The time argument that `predict` gets, for the scheduler's timesteps of 1000σ."""
+        return timesteps / 1000
+
+    def shift(self, latents: Tensor) -> float:
+        """The shift of σ toward noise, as larger images need more of it to hide as much."""
+        config = self.model.scheduler
+        if not config.get("use_dynamic_shifting"):
+            return config.get("shift", 1.0)
+        tokens = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+        exponents = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+        return objectives.flow_shift(latents[0, 0].numel() // self.spec.patch**2, tokens, exponents)
+
+    def _velocity(
+        self, components: Components, noisy: Tensor, timesteps: Tensor, conditions: Batch
+    ) -> Tensor:
+        predicted = self.predict(components, noisy, self.model_time(timesteps), conditions)
+        return predicted if self.velocity_sign > 0 else -predicted
+
+    def prediction(self, components: Components, batch: Batch) -> Tensor:
+        latents, limits = batch["latents"], self.recipe.train.timestep_range
+        sigma = objectives.flow_sigma(batch["quantile"], self.shift(latents), limits)
+        noisy = torch.lerp(latents, batch["noise"], sigma[:, None, None, None])
+        return self._velocity(components, noisy, 1000 * sigma, batch)
+
+    def loss(self, components: Components, batch: Batch, *, weighted: bool = True) -> Tensor:
+        predicted = self.prediction(components, batch)
+        return objectives.squared_error(predicted, batch["noise"] - batch["latents"], batch.get("mask"))
+
+    def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
+        latents, scheduler = self.starting_noise(requests), self._scheduler()
+        count, steps, guidance = len(requests), requests[0].steps, requests[0].guidance
+        sigmas = np.linspace(1, 1 / steps, steps)
+        scheduler.set_timesteps(sigmas=sigmas, mu=math.log(self.shift(latents)), device=self.device)
+        # A guidance-distilled model takes the scale as an input; the others need a second pass.
+        passes = 1 if self.model.takes_guidance or guidance <= 1 else 2
+        conditions = {name: tensor[-passes * count :] for name, tensor in conditions.items()}
+        conditions["guidance"] = torch.full((passes * count,), guidance, device=self.device)
+        for timestep in scheduler.timesteps:
+            noisy = latents.repeat(passes, 1, 1, 1)
+            flow = self._velocity(components, noisy, timestep.expand(len(noisy)), conditions).float()
+            guided = flow[:count] + guidance * (flow[-count:] - flow[:count])
+            latents = scheduler.step(guided, timestep, latents).prev_sample
+        return latents
+
+    def _scheduler(self) -> Any:
+        return diffusers.FlowMatchEulerDiscreteScheduler.from_config(self.model.scheduler)
+
+    def pipeline(self, components: Components) -> Any:
+        parts = {name: components.get(name) for name in self.model.components}
+        tokenizers = dict.fromkeys(name.replace("text_encoder", "tokenizer") for name in self.encoders)
+        return getattr(diffusers, self.spec.pipeline)(**parts, **tokenizers, scheduler=self._scheduler())

@@ -1,0 +1,37 @@
+"""The VAE adapter: how a family's VAE encodes and decodes, and how its latents are normalised."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ...models.info import BaseModelInfo
+
+
+class VaeAdapter:
+    """The adapter of `AutoencoderKL`. The cache holds the posterior as `encode` gives it, unnormalised."""
+
+    def __init__(self, model: BaseModelInfo) -> None:
+        config = model.components["vae"].config
+        self._scale = model.family.vae_setting(config, "scaling_factor")
+        self._shift = config.get("shift_factor") or 0  # diffusers writes null for a VAE without one
+        self._scale_factor = model.vae_scale_factor
+
+    def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior's mean and std, each [B, C, h, w], of pixels in [-1, 1]."""
+        posterior = vae.encode(pixels).latent_dist
+        return posterior.mean, posterior.std
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        return vae.decode(latents).sample
+
+    def enable_tiling(self, vae: Any) -> None:
+        vae.enable_tiling()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = 512, 512 // self._scale_factor
+
+    def normalize(self, latents: Tensor) -> Tensor:
+        return (latents - self._shift) * self._scale
+
+    def denormalize(self, latents: Tensor) -> Tensor:
+        return latents / self._scale + self._shift

@@ -1,0 +1,1 @@
+"""The data loader: from cached entries to micro-batches."""

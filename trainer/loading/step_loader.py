@@ -1,0 +1,79 @@
+"""The step loader: each step's micro-batches. Steps count from 1."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...data.sampler import SampleIndex
+from ..device import Runtime
+from ..families.base import Batch
+from ..schedule import Phase
+from ..worker.context import WorkerContext
+from .collator import Collator, Sample
+
+_STEPS_SEARCHED_FOR_SHAPES = 2000
+
+
+class MicroBatch(NamedTuple):
+    """One batch of an update."""
+
+    batch: Batch
+    weight: float
+    """The loss weight of each of its samples."""
+    is_class: bool
+
+
+class StepLoader:
+    def __init__(self, context: WorkerContext, collator: Collator, runtime: Runtime, share: slice) -> None:
+        """`share` is this rank's part of each batch."""
+        self._collator, self._runtime, self._share = collator, runtime, share
+        self._dataset, self._accumulation = context.dataset, context.recipe.train.accumulation
+        self._streams = [(self._dataset.order, 1.0, False)]
+        if (prior := context.recipe.prior) and self._dataset.class_order:
+            self._streams.append((self._dataset.class_order, prior.weight, True))
+        self.passes = self._accumulation * len(self._streams)
+        """The number of micro-batches in one step."""
+
+    def _samples(self, step: int) -> Iterator[tuple[list[Sample], float, bool]]:
+        for index in range((step - 1) * self._accumulation, step * self._accumulation):
+            for order, weight, is_class in self._streams:
+                if (indices := order[index])[self._share]:  # a short batch leaves some ranks nothing
+                    # By the fullest batch, so that an image in a short one counts no more than the others.
+                    yield (
+                        self._collator.samples(indices),
+                        weight / (order.size * self._accumulation),
+                        is_class,
+                    )
+
+    def micro_batches(self, phase: Phase, step: int) -> list[MicroBatch]:
+        found = []
+        for samples, weight, is_class in self._samples(step):
+            batch = self._collator.batch(samples, regularised=phase.regularised, share=self._share)
+            found.append(MicroBatch({n: self._runtime.pinned(t) for n, t in batch.items()}, weight, is_class))
+        return found
+
+    def shapes(self, steps: range) -> Iterator[Batch]:
+        """One batch of each shape in the coming steps, the most frequent first.
+
+        If there are more steps than are searched, the largest bucket is among them all the same.
+        """
+        searched = steps[:_STEPS_SEARCHED_FOR_SHAPES]
+        every: Iterator[list[Sample]] = (samples for step in searched for samples, *_ in self._samples(step))
+        if len(steps) > _STEPS_SEARCHED_FOR_SHAPES and (largest := self._largest())[self._share]:
+            every = itertools.chain(every, [largest])
+        counts: Counter[tuple[int, ...]] = Counter()
+        examples = {}
+        for samples in every:
+            examples[shape := self._collator.shape_of(samples)] = samples
+            counts[shape] += 1
+        return (self._collator.batch(examples[shape], share=self._share) for shape, _ in counts.most_common())
+
+    def _largest(self) -> list[Sample]:
+        dataset = self._dataset
+        row = int(np.argmax(dataset.column("width") * dataset.column("height") * dataset.trained))
+        return self._collator.samples([SampleIndex(row, 0)] * dataset.order.size)

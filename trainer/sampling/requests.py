@@ -1,0 +1,56 @@
+"""A sample to be generated, and the key that it is cached under."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from ...configs.recipe import Recipe
+from ...models.info import BaseModelInfo
+from ...models.text import tokenizer_digest
+from ...store.keys import key_of
+
+VERSION = 1
+
+
+class SampleRequest(BaseModel, frozen=True):
+    prompt: str
+    negative: str | None
+    width: int
+    height: int
+    guidance: float
+    steps: int
+    seed: int
+    control: str | None = None
+    """The key of the control's pixels, in the same cache as the sample."""
+
+    def key(self, namespace: str, weights: Any) -> str:
+        return key_of([namespace, weights, self.model_dump()])
+
+
+def model_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> dict[str, Any]:
+    """All about the base model that shapes what it predicts."""
+    folders = [model.tokenizer_folder(name) for name in model.family.encoders]
+    rules = model.family.text(model, recipe).rules
+    return {
+        **digests,
+        "tokenizers": key_of(list(map(tokenizer_digest, folders))),
+        "prediction": model.scheduler["prediction_type"],
+        "noise schedule": key_of(model.scheduler),
+        "clip_skip": recipe.captions.clip_skip or 1,
+        "precision": recipe.train.precision,
+        **({"float8": True} if recipe.train.float8 else {}),
+        **({"template": rules["template"]} if "template" in rules else {}),
+    }
+
+
+def sampling_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "model": model_inputs(recipe, model, digests),
+        "zeroes negative": model.zeroes_negative,
+        "max_tokens": recipe.captions.max_tokens,
+        "cache precision": recipe.cache.precision,
+    }

@@ -1,0 +1,269 @@
+"""The train step: the model's components, its trainable weights, and one update of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..configs.errors import SafelightError, UserError
+from ..configs.recipe import Train
+from ..store.keys import seed_of
+from .device import Runtime, free_memory
+from .distributed import ProcessGroup
+from .executors.autotune import Autotuner, Options
+from .executors.compile import CompiledBlocks
+from .executors.eager import EagerExecutor, attach
+from .executors.fusion import fusion_of
+from .executors.graph import CudaGraphCapturer, GraphCapturer, max_graphs
+from .executors.rounding import rounding_step
+from .families.base import Batch, Family
+from .loading.batching import AdaptiveBatcher
+from .loading.step_loader import MicroBatch
+from .methods import Trainable
+from .optimizers import STATE_BYTES, learning_rates, make_optimizer
+from .schedule import Phase
+from .worker.context import WorkerContext
+from .worker.requests import UsingGraphs
+
+
+class Update(NamedTuple):
+    metrics: dict[str, float]
+    is_asked_to_stop: bool
+    """Whether any rank was asked to stop."""
+
+
+def _capturer(train: Train, runtime: Runtime) -> Callable[[], GraphCapturer] | None:
+    return CudaGraphCapturer if train.executor != "eager" and runtime.device.type == "cuda" else None
+
+
+class TrainStep:
+    def __init__(self, context: WorkerContext, family: Family, runtime: Runtime) -> None:
+        self._context, self._family, self._runtime = context, family, runtime
+        self._recipe = recipe = context.recipe
+        self._ranks = ProcessGroup(runtime.device)
+        if self._ranks.broadcast(str(runtime.dtype)) != str(runtime.dtype):
+            raise UserError('train.precision: "auto" differs between the nodes\' GPUs. Set it.')
+        names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
+        self._capturer = _capturer(recipe.train, runtime)
+        wanted = recipe.train.executor != "eager" if recipe.train.fuse is None else recipe.train.fuse
+        self._fuses = wanted and not recipe.method.trains_base
+        # Weights that will themselves be trained must not pass through half precision.
+        dtype = torch.float32 if recipe.method.trains_base else runtime.dtype
+        self._components = family.load(names, dtype, fused=self._fuses)
+        self.method = Trainable(family, self._components)
+        self._optimizers = {
+            param_group: make_optimizer(recipe, param_group, list(group.values()))
+            for param_group, group in self.method.groups.items()
+        }
+        self._scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
+        self._average: dict[str, Tensor] = {}
+        self._measured = AdaptiveBatcher()
+        self._param_groups: list[str] = []
+        self._phase: tuple[frozenset[str], bool] | None = None
+        self._draws = False
+        self.executor: Autotuner
+
+    def start(self, weights: Mapping[str, Tensor] | None) -> None:
+        if weights is None:
+            self.method.start_from_files()
+        elif self.method.fits(weights):
+            self.method.load(weights)
+        else:
+            raise UserError(
+                "train.start_from: the promoted model has other weights than [method] asks for. "
+                'Use "base" once.'
+            )
+        if self._recipe.method.ema:
+            self._average = {name: weight.detach().clone() for name, weight in self.method.weights.items()}
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """The weights that are evaluated and exported."""
+        return self._average or self.method.weights
+
+    def state(self) -> dict[str, Any]:
+        """The state that resuming needs beside `weights`."""
+        return {
+            "optimizers": {
+                param_group: optimizer.state_dict() for param_group, optimizer in self._optimizers.items()
+            },
+            "scaler": self._scaler.state_dict(),
+            "unaveraged": self.method.weights if self._average else {},
+        }
+
+    def restore(self, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+        self.method.load(state["unaveraged"] or weights)
+        if state["unaveraged"]:
+            device = self._runtime.device
+            self._average = {name: weights[name].to(device, copy=True) for name in self.method.weights}
+        for param_group, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][param_group])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def _loss(self, batch: Batch, *, weighted: bool = True) -> Tensor:
+        self.method.receive(batch)
+        with self._runtime.autocast():
+            return self._family.loss(self._components, batch, weighted=weighted)
+
+    @torch.no_grad()
+    def measure(self, batch: Batch) -> Tensor:
+        """Each sample's unweighted loss, without dropout."""
+
+        def losses(rows: Sequence[int]) -> Tensor:
+            part = {name: t[rows[0] : rows[-1] + 1].to(self._runtime.device) for name, t in batch.items()}
+            return self._loss(part, weighted=False).cpu()
+
+        self.method.regularise(False)
+        try:
+            return torch.stack(self._measured.map(losses, range(len(batch["latents"]))))
+        finally:
+            self.method.regularise(self._draws)
+
+    def set_phase(self, phase: Phase, shapes: Callable[[], Iterable[Batch]], passes: int) -> None:
+        """Train the phase's weights from now on, and no others.
+
+        `shapes` gives a batch of each shape, the most frequent first.
+        """
+        if self._phase == (phase.param_groups, phase.regularised):
+            return
+        self._phase, self._param_groups = (phase.param_groups, phase.regularised), sorted(phase.param_groups)
+        for param_group, group in self.method.groups.items():
+            for name, weight in group.items():
+                weight.requires_grad_(param_group in phase.param_groups).grad = None
+                if (
+                    self._average and param_group not in phase.param_groups
+                ):  # the rest must learn beside what is exported
+                    weight.data.copy_(self._average[name])
+        self._draws = self.method.regularise(phase.regularised)
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad()
+        vars(self).pop("executor", None)  # its graphs must go before the next ones are captured
+        free_memory()
+        groups = [list(self.method.groups[param_group].values()) for param_group in self._param_groups]
+        eager = EagerExecutor(self._loss, [weight for group in groups for weight in group])
+        sizes = [sum(weight.numel() for weight in group) for group in groups]
+        for param_group, gradients in zip(self._param_groups, eager.gradients.split(sizes), strict=True):
+            attach(
+                gradients, self._optimizers[param_group].param_groups[0]["params"]
+            )  # it may have joined them
+        options = self._options()
+        if options.capturer:
+            self._context.send(UsingGraphs())
+        has_choice = options.has_budget or options.capturer or options.fusion or options.compiler
+        batches = list(shapes()) if has_choice else []
+        self.executor = Autotuner(eager, options, batches, passes, self._context.note)
+        if options.has_budget:
+            self._context.note(f"Steps run with {', '.join(self.executor.optimizations) or 'eager passes'}.")
+
+    def _options(self) -> Options:
+        train, family, dtype = self._recipe.train, self._family, self._runtime.dtype
+        capturer, fuses = self._capturer, self._fuses
+        compiles = bool(capturer if train.compile is None else train.compile)
+        if self._draws and (capturer or fuses or compiles):
+            self._context.note(
+                "method.dropout draws inside the model, so these steps run eagerly, and slower."
+            )
+            capturer, fuses, compiles = None, False, False
+        stateless = (
+            self.method.groups[param_group]
+            for param_group in self._param_groups
+            if not self._optimizers[param_group].state
+        )
+        count = sum(weight.numel() for group in stateless for weight in group.values())
+        return Options(
+            capturer=capturer,
+            fusion=functools.partial(fusion_of, family, self._components, dtype) if fuses else None,
+            compiler=functools.partial(CompiledBlocks, self._components[family.denoiser])
+            if compiles
+            else None,
+            always_compile=bool(train.compile),
+            checkpointing=train.gradient_checkpointing,
+            set_checkpointing=self._set_checkpointing,
+            rounding_step=rounding_step(dtype, self._runtime.device),
+            max_graphs=max_graphs(self._runtime.memory),
+            has_budget=self._runtime.memory is not None,
+            reserved=STATE_BYTES[train.optimizer] * count,
+            measure=self.measure,
+        )
+
+    def _set_checkpointing(self, on: bool) -> None:
+        denoiser = self._components[self._family.denoiser]
+        if on:  # without the saved generator, a recomputed block would draw another dropout mask
+            recompute = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=self._draws)
+            denoiser.enable_gradient_checkpointing(recompute)
+        else:
+            denoiser.disable_gradient_checkpointing()
+
+    def update(
+        self, step: int, micro_batches: Sequence[MicroBatch], rate_factor: float
+    ) -> Callable[[], Update]:
+        """Start the `step`-th update, counted from 1. Nothing waits for it until the answer is called."""
+        self.executor.gradients.zero_()
+        scale = self._scaler.scale(torch.ones((), device=self._runtime.device))
+        # The sums of the subject's and the class's losses, their counts, a stop, and the gradient's norm.
+        tally = torch.zeros(6, device=self._runtime.device)
+        tally[4].fill_(self._context.stop.is_set())
+        for index, micro_batch in enumerate(micro_batches):
+            if self._draws:
+                torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index, self._ranks.index))
+            tally[int(micro_batch.is_class)].add_(
+                self.executor.backward(micro_batch.batch, scale * micro_batch.weight)
+            )
+            tally[2 + micro_batch.is_class].add_(len(micro_batch.batch["latents"]))
+        gradients = self._ranks.all_reduce(self.executor.gradients)
+        optimizers = {param_group: self._optimizers[param_group] for param_group in self._param_groups}
+        if self._scaler.is_enabled() and len(optimizers) > 1:
+            # The scaler judges each optimizer alone, but clipping would hand one's overflow to the others.
+            gradients.masked_fill_(~gradients.sum().isfinite(), math.nan)
+        for optimizer in optimizers.values():
+            self._scaler.unscale_(optimizer)
+        if self._ranks.is_main:  # one norm for all: unlike GPUs sum in other orders
+            tally[5].copy_(gradients.norm())
+        totals = self._runtime.read_later(self._ranks.all_reduce(tally))
+        if limit := self._recipe.train.max_grad_norm:
+            gradients.mul_((limit / tally[5]).clamp(max=1))
+        rates = {
+            param_group: learning_rates(self._recipe)[param_group] * rate_factor for param_group in optimizers
+        }
+        for param_group, optimizer in optimizers.items():
+            optimizer.param_groups[0]["lr"] = rates[param_group]
+            self._scaler.step(optimizer)
+        self._scaler.update()
+        self.method.after_update(rates)
+        self._move_average(step)
+        return functools.partial(self._finished, step, totals, rates[self._param_groups[0]])
+
+    def _finished(self, step: int, totals: Callable[[], list[float]], rate: float) -> Update:
+        *losses, subjects, classes, stops, norm = totals()
+        # Under loss scaling an overflow in the gradients is routine: the scaler skips the step and backs off.
+        if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or self._scaler.is_enabled()):
+            raise diverged(step)
+        means = {"loss": losses[0] / subjects, **({"class_loss": losses[1] / classes} if classes else {})}
+        return Update({"step": step, **means, "learning_rate": rate, "gradient_norm": norm}, stops > 0)
+
+    @torch.no_grad()
+    def _move_average(self, step: int) -> None:
+        if self._average:
+            # The warm-up keeps a short run's average from being mostly its starting point.
+            decay = min(self._recipe.method.ema or 0, step / (step + 9))
+            trained = {
+                name: w
+                for param_group in self._param_groups
+                for name, w in self.method.groups[param_group].items()
+            }
+            torch._foreach_lerp_([self._average[name] for name in trained], list(trained.values()), 1 - decay)
+
+
+def diverged(step: int) -> SafelightError:
+    return SafelightError(
+        f"The loss became NaN or infinite at step {step}. "
+        "Nothing was exported, and earlier checkpoints are kept. "
+        'Lower train.learning_rate, or set train.precision to "bfloat16" or "float32".'
+    )

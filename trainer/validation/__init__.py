@@ -1,0 +1,1 @@
+"""The validation loss, early stopping, and the measurements behind scores."""

@@ -1,0 +1,79 @@
+"""The loss on fixed images, at noise and timesteps that never change."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ...store.keys import seed_of
+from ..families.base import Batch
+from ..loading.collator import Collator, Sample
+from ..objectives import timestep_quantile
+from ..step import TrainStep
+from ..worker.context import WorkerContext
+from .statistics import measured_examples
+
+_CONTROL_QUANTILES = (0.35, 0.65)  # where the image is neither given away by the latents nor lost in noise
+
+
+class ValidationLoss:
+    def __init__(self, context: WorkerContext, collator: Collator, train_step: TrainStep) -> None:
+        self._collator, self._train_step, self._recipe = collator, train_step, context.recipe
+        self._examples, self.held_out = measured_examples(context.dataset, context.recipe)
+        is_small = math.prod(self._recipe.buckets.size) <= 512**2
+        self._size = max(self._recipe.train.batch_size, 8 if is_small else 2)
+        self.identity = f"{len(self._examples)}×{self._recipe.validation.repeats}"
+        alike = defaultdict(list)
+        for index, example in enumerate(self._examples):
+            alike[example.geometry.width, example.geometry.height].append(index)
+        self._neighbour = {
+            a: b for group in alike.values() for a, b in zip(group, group[1:] + group[:1], strict=True)
+        }
+
+    def _sample(self, index: int, quantile: float) -> Sample:
+        example = self._examples[index]
+        return self._collator.plain_sample(example, quantile, seed_of("probe", example.item.image, quantile))
+
+    def _batches(self, quantiles: Sequence[float]) -> Iterator[tuple[list[int], Batch]]:
+        """Batches at those quantiles, each with the index of the example in each row."""
+        groups = defaultdict(list)
+        for index in range(len(self._examples)):
+            for sample in (self._sample(index, quantile) for quantile in quantiles):
+                groups[self._collator.shape_of([sample])].append((index, sample))
+        for group in groups.values():
+            for start in range(0, len(group), self._size):
+                indices, samples = zip(*group[start : start + self._size], strict=True)
+                yield list(indices), self._collator.batch(samples)
+
+    def _wrong_controls(self, indices: list[int]) -> torch.Tensor:
+        others = [self._neighbour[index] for index in indices]
+        controls = self._collator.batch([self._sample(other, 0) for other in others])["control"]
+        # For an example that is alone in its bucket, its own control, upside down, has to do.
+        alone = torch.tensor(others) == torch.tensor(indices)
+        return torch.where(alone[:, None, None, None], controls.flip(2, 3), controls)
+
+    def loss_at(self, quantile: float) -> float:
+        """The first example's loss at one timestep quantile."""
+        return float(self._train_step.measure(self._collator.batch([self._sample(0, quantile)])))
+
+    def measure(self) -> dict[str, list[float]]:
+        train, repeats = self._recipe.train, self._recipe.validation.repeats
+        middles = ((n + 0.5) / repeats for n in range(repeats))
+        quantiles = [
+            timestep_quantile(middle, train.timestep_range, train.timestep_bias) for middle in middles
+        ]
+        count = len(self._examples)
+        sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.float64))
+
+        def add(name: str, indices: list[int], batch: Batch, draws: int) -> None:
+            sums[name].index_add_(0, torch.tensor(indices), self._train_step.measure(batch).double() / draws)
+
+        for indices, batch in self._batches(quantiles):
+            add("loss", indices, batch, repeats)
+        for indices, batch in self._batches(_CONTROL_QUANTILES) if self._recipe.method.needs_control else ():
+            add("right", indices, batch, len(_CONTROL_QUANTILES))
+            add("wrong", indices, batch | {"control": self._wrong_controls(indices)}, len(_CONTROL_QUANTILES))
+        return {name: values.tolist() for name, values in sums.items()}

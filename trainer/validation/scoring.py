@@ -1,0 +1,105 @@
+"""The measurements that scores are made from: losses of checkpoints, and features of images and prompts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from ...configs.errors import UserError
+from ...store.packs import ItemCache, ItemReader, all_finite
+from ..checkpoints import read_tensors
+from ..device import Runtime
+from ..export.formats import as_exported
+from ..families import family_of
+from ..loading.collator import Collator
+from ..step import TrainStep, diverged
+from ..worker.context import WorkerContext
+from ..worker.requests import Embed, MeasureLosses
+from .loss import ValidationLoss
+
+
+def measure_losses(context: WorkerContext, request: MeasureLosses) -> None:
+    namespace, checkpoints = request.namespace, request.checkpoints
+    recipe, store, runtime = context.recipe, context.store, Runtime.of(context.recipe)
+    family = family_of(context.model, recipe, runtime.device)
+    train_step = TrainStep(context, family, runtime)
+    validation_loss = ValidationLoss(context, Collator(context, family), train_step)
+    base_first = sorted(checkpoints.items(), key=lambda item: bool(item[1]))
+    with ItemCache(store, "losses", namespace).writer() as writer:
+        for done, (key, manifest) in enumerate(base_first, 1):
+            if checkpoint := manifest and store.required(manifest):
+                train_step.method.load(as_exported(read_tensors(store, checkpoint), recipe))
+            losses = {name: np.array(values) for name, values in validation_loss.measure().items()}
+            if not all_finite(losses):
+                raise diverged(checkpoint.info["step"] if checkpoint else 0)
+            writer.add(key, losses)
+            context.progress(done, len(checkpoints), "losses")
+            context.end_if_stopped()
+
+
+class Embedder:
+    """Unit vectors from DINOv2 or its like, or from CLIP, with the model's own preprocessing."""
+
+    def __init__(self, folder: str, device: torch.device) -> None:
+        options = {"local_files_only": True, "trust_remote_code": False}
+        model = transformers.AutoModel.from_pretrained(
+            folder, use_safetensors=True, dtype=torch.float32, **options
+        )
+        self._model, self._device = model.eval().to(device), device
+        self._images = transformers.AutoImageProcessor.from_pretrained(folder, **options)
+        self._is_clip = hasattr(model, "get_text_features")
+        self._tokenizer = None
+        if self._is_clip:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+
+    @torch.no_grad()
+    def image(self, image: Image.Image) -> np.ndarray:
+        inputs = self._images(images=image, return_tensors="pt").to(self._device)
+        return _unit((self._model.get_image_features if self._is_clip else self._model)(**inputs))
+
+    @torch.no_grad()
+    def text(self, text: str) -> np.ndarray:
+        if self._tokenizer is None:
+            raise ValueError("it has no text encoder")
+        length = self._model.config.text_config.max_position_embeddings
+        inputs = self._tokenizer(text, truncation=True, max_length=length, return_tensors="pt")
+        return _unit(self._model.get_text_features(**inputs.to(self._device)))
+
+
+def _unit(output: Any) -> np.ndarray:
+    return torch.nn.functional.normalize(output.pooler_output.flatten(), dim=0).cpu().numpy()
+
+
+def embed(context: WorkerContext, request: Embed) -> None:
+    store, index = context.store, ItemCache(context.store, "samples", request.samples_namespace).index()
+    samples = ItemReader(store, index.select(request.inputs))
+    try:
+        embedder = Embedder(request.folder, Runtime.of(context.recipe).device)
+        embedder.image(Image.new("RGB", (64, 64)))
+        if any(isinstance(given, str) for given in request.inputs.values()):
+            embedder.text("")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UserError(
+            f'{request.setting}: this model cannot be used ({cause}). Choose another, or "".'
+        ) from None
+
+    def vector(key: str, given: int | str | None) -> np.ndarray:
+        if isinstance(given, str):
+            return embedder.text(given)
+        pixels = (
+            samples.read(key)["image"]
+            if given is None
+            else context.pixels.of(context.dataset.take([given])[0])
+        )
+        return embedder.image(Image.fromarray(pixels))
+
+    with ItemCache(store, "features", request.namespace).writer() as writer:
+        for done, (key, given) in enumerate(request.inputs.items(), 1):
+            writer.add(key, {"vector": vector(key, given)})
+            context.progress(done, len(request.inputs), "scores")
+            context.end_if_stopped()

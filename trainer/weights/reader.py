@@ -1,0 +1,187 @@
+"""Loading one component, tensor by tensor, from exactly the files that were hashed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import accelerate
+import torch
+import transformers
+from diffusers.loaders import single_file_utils
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from ...configs.errors import UserError, some
+from ...models.files.headers import StoredTensor, read_header
+from ...models.files.quantization import is_bookkeeping, scale_of
+from ...models.info import BaseModelInfo
+from .original_names import OPEN_CLIP
+
+Shapes = Mapping[str, list[int]]
+_T5_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight")
+
+
+def empty_network(model: BaseModelInfo, name: str) -> nn.Module:
+    """The component's model, with its parameters on the meta device."""
+    component, (library, kind_name) = model.components[name], model.family.components[name].split(".")
+    kind = getattr(importlib.import_module(library), kind_name)
+    try:
+        with accelerate.init_empty_weights():
+            if issubclass(kind, transformers.PreTrainedModel):
+                return kind(kind.config_class.from_dict(component.config))
+            return kind.from_config(component.config)
+    except (ValueError, KeyError, TypeError, NotImplementedError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(
+            f"model: {component.folder}/config.json describes no {name} ({cause}). Download it again."
+        ) from error
+
+
+def _renamed_by(
+    convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]], shapes: Shapes
+) -> dict[str, StoredTensor]:
+    """Follow the names through a converter of diffusers', with a one-element tensor standing for each."""
+    names = list(shapes)
+    marks = {name: torch.full([1] * len(shapes[name]), index) for index, name in enumerate(names)}
+    return {name: StoredTensor(names[int(mark)]) for name, mark in convert(marks).items() if mark is not None}
+
+
+def _clip_tensors(network: Any, shapes: Shapes) -> dict[str, StoredTensor]:
+    width, found = network.config.hidden_size, {}
+    for parameter, _ in network.named_parameters():
+        name = original = parameter.removeprefix("text_model.")
+        for ours, theirs in OPEN_CLIP.items():
+            original = original.replace(ours, theirs)
+        candidates = [StoredTensor(f"text_model.{name}"), StoredTensor(name), StoredTensor(original)]
+        if match := re.fullmatch(r"(.*)([qkv])_proj\.(\w+)", original):
+            start = "qkv".index(match[2]) * width
+            candidates.append(StoredTensor(f"{match[1]}in_proj_{match[3]}", (slice(start, start + width),)))
+        elif name == "text_projection.weight":
+            candidates.append(StoredTensor("text_projection", transposed=True))
+        if stored := next((stored for stored in candidates if stored.name in shapes), None):
+            found[parameter] = stored
+    return found
+
+
+def _locate(network: Any, shapes: Shapes) -> dict[str, StoredTensor]:
+    """Where each parameter lies, whether the file has diffusers' names or those of the original code."""
+    if isinstance(network, transformers.T5EncoderModel):  # its embeddings have two names, and are saved once
+        saved = next((name for name in _T5_EMBEDDINGS if name in shapes), None)
+        found = {name: StoredTensor(name) for name in shapes if name not in _T5_EMBEDDINGS}
+        return found | ({"shared.weight": StoredTensor(saved)} if saved else {})
+    if isinstance(network, transformers.CLIPPreTrainedModel):
+        return _clip_tensors(network, shapes)
+    if isinstance(network, transformers.PreTrainedModel):  # it may have been saved with a head
+        return {name.removeprefix(f"{network.base_model_prefix}."): StoredTensor(name) for name in shapes}
+    config = network.config
+
+    def convert(marks: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        if "input_blocks.0.0.weight" in marks:
+            whole = {f"model.diffusion_model.{name}": mark for name, mark in marks.items()}
+            return single_file_utils.convert_ldm_unet_checkpoint(whole, config)
+        if "encoder.norm_out.weight" in marks:
+            return single_file_utils.convert_ldm_vae_checkpoint(marks, config)
+        network._fix_state_dict_keys_on_load(marks)  # old VAEs name their attention layers otherwise
+        return marks
+
+    return _renamed_by(convert, shapes)
+
+
+def _cut(tensor: Tensor, stored: StoredTensor) -> Tensor:
+    tensor = torch.cat([tensor[rows] for rows in stored.rows]) if stored.rows else tensor
+    return tensor.T if stored.transposed else tensor
+
+
+def _without_trailing_ones(shape: torch.Size) -> list[int]:
+    """A 1×1 convolution in one code base is a linear layer in the other."""
+    return list(shape[:2] if shape[2:] == (1, 1) else shape)
+
+
+class ComponentReader:
+    """Fills an empty network. The constructor checks the files' names and shapes, and reads no weights."""
+
+    def __init__(self, network: Any, model: BaseModelInfo, name: str) -> None:
+        self._spec, component = model.family, model.components[name]
+        self._network, self._name, self._component = network, name, component
+        self._prefix = prefix = component.prefix or ""
+        self._paths: dict[str, str] = {}
+        shapes = {}
+        for path in component.files:
+            for key, entry in read_header(path).tensors.items():
+                if key.startswith(prefix):
+                    self._paths[key.removeprefix(prefix)] = path
+                    if not is_bookkeeping(key):
+                        shapes[key.removeprefix(prefix)] = entry["shape"]
+        try:
+            own = self._spec.denoiser_tensors(shapes, network.config) if name == self._spec.denoiser else None
+            self._stored = own or _locate(network, shapes)
+        except KeyError as error:
+            raise self._misfit(f"lacks {error.args[0]}") from None
+        self._check(shapes)
+        self._files: dict[str, Any] = {}
+        self._closing = contextlib.ExitStack()
+        self._last: tuple[str, Tensor] | None = None
+
+    def _misfit(self, fault: str) -> UserError:
+        component = self._component
+        config = (
+            f"{component.folder}/config.json" if component.folder else f"{self._spec.title}'s architecture"
+        )
+        return UserError(
+            f"model: the {self._name} in {component.files[0]} {fault}, so it does not fit {config}. "
+            "Check that the files belong together."
+        )
+
+    def _check(self, shapes: Shapes) -> None:
+        wanted = {name: p for name, p in self._network.named_parameters() if name != _T5_EMBEDDINGS[1]}
+        if missing := [name for name in wanted if name not in self._stored]:
+            raise self._misfit(f"lacks {some(missing, 3)}")
+        for name, parameter in wanted.items():
+            stored = self._stored[name]
+            shape = _cut(torch.empty(shapes[stored.name], device="meta"), stored).shape
+            if _without_trailing_ones(shape) != _without_trailing_ones(parameter.shape):
+                raise self._misfit(f"has {name} of shape {list(shape)} for {list(parameter.shape)}")
+        # Many transformers are FLUX.1's with layers added, which must not be dropped in silence.
+        is_strict = self._name == "transformer" and self._component.prefix is not None
+        if is_strict and (extra := [s.name for name, s in self._stored.items() if name not in wanted]):
+            raise self._misfit(f"also has {some(extra, 3)}")
+
+    def __enter__(self) -> Self:
+        for path in self._component.files:
+            # Read, not mapped: mapped pages count against Windows' commit limit, and a file can change.
+            self._files[path] = self._closing.enter_context(safe_open(path, "pt", backend="pread"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._last = None
+        self._closing.close()
+
+    def _read(self, name: str) -> Tensor:
+        return self._files[self._paths[name]].get_tensor(self._prefix + name)
+
+    def _dequantized(self, name: str) -> Tensor:
+        if not (self._last and self._last[0] == name):  # the parts of a fused tensor follow one another
+            self._last, tensor = None, self._read(name)
+            if scale := scale_of(name, self._paths):
+                tensor = tensor.float().mul_(self._read(scale).float().reshape(-1, *[1] * (tensor.ndim - 1)))
+            self._last = name, tensor
+        return self._last[1]
+
+    def load(self, path: str, dtype: torch.dtype, device: torch.device) -> None:
+        """Read those parameters of the module at `path` that are still empty."""
+        network = self._network
+        for name, empty in list(network.get_submodule(path).named_parameters(path)):
+            if empty.is_meta and name in self._stored:
+                # T5 clamps what overflows in float16, and so would be wrong in silence.
+                is_wide = dtype == torch.float16 and name.endswith(".wo.weight")
+                tensor = torch.empty(empty.shape, dtype=torch.float32 if is_wide else dtype, device=device)
+                stored = self._stored[name]
+                tensor.copy_(_cut(self._dequantized(stored.name), stored).reshape(empty.shape))
+                owner, _, leaf = name.rpartition(".")
+                network.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, False))
+        if not path and isinstance(network, transformers.T5EncoderModel):
+            network.encoder.embed_tokens.weight = network.shared.weight

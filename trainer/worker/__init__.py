@@ -1,0 +1,1 @@
+"""The worker process, and the requests that it serves."""

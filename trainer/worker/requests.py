@@ -1,0 +1,261 @@
+"""The worker's protocol: typed requests, their replies, and the events between. Needs no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
+
+from pydantic import BaseModel, TypeAdapter
+
+from ...configs.recipe import Recipe
+from ...data.images import Geometry
+from ...data.items import Item
+from ...models.info import BaseModelInfo
+from ...store.results import Result
+from ..sampling.requests import SampleRequest
+
+Reply = TypeVar("Reply")
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+class Job(BaseModel, frozen=True):
+    """What a request is about: the recipe with its defaults applied, its model, and upstream results."""
+
+    recipe: Recipe
+    model: BaseModelInfo
+    digests: dict[str, str] = {}
+    """The digest of each of the model's components."""
+    class_images: str | None = None
+    results: dict[str, Result] = {}
+    min_generation: str = ""
+    """For a forced stage: work from before this generation does not count."""
+
+
+class Request(Generic[Reply]):
+    """A subclass is a dataclass, and has a handler in `handlers.py`."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, "fields": _adapter(type(self)).dump_python(self, mode="json")}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Request[Any]:
+        kind = next(kind for kind in Request.__subclasses__() if kind.__name__ == data["type"])
+        return _adapter(kind).validate_python(data["fields"])
+
+    @property
+    def reply_adapter(self) -> TypeAdapter[Reply]:
+        return _adapter(get_args(type(self).__orig_bases__[0])[0])  # type: ignore[attr-defined]
+
+
+class MachineInfo(NamedTuple):
+    device: str
+    details: dict[str, str]
+    """A sentence each for `torch`, `driver` and `gpu`."""
+    fault: str | None
+    """Which of those says what to fix."""
+
+
+@dataclass
+class DescribeMachine(Request[MachineInfo]):
+    """The only request that needs no job."""
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    gib: float | None
+    problem: str | None
+
+
+@dataclass
+class DescribeDevice(Request[DeviceInfo]):
+    pass
+
+
+@dataclass
+class CheckDevice(Request[None]):
+    will_train: bool
+
+
+class LatentEntry(NamedTuple):
+    role: str
+    item: Item
+    geometry: Geometry
+    flip: bool
+
+
+@dataclass
+class CacheLatents(Request[None]):
+    namespace: str
+    entries: dict[str, LatentEntry]
+
+
+@dataclass
+class CacheText(Request[None]):
+    namespace: str
+    entries: dict[str, str]
+
+
+class SampleGroup(NamedTuple):
+    """Samples of one model, by their keys: the base, or if `tuned` the method at its checkpoint, if any."""
+
+    samples: dict[str, SampleRequest]
+    tuned: bool
+    checkpoint: str | None
+
+
+@dataclass
+class GenerateSamples(Request[None]):
+    kind: str
+    namespace: str
+    groups: list[SampleGroup]
+
+
+@dataclass
+class GenerateFromExports(Request[None]):
+    paths: dict[str, str]
+    sample: SampleRequest
+    control: str | None
+    out: str
+
+
+class TrainResult(NamedTuple):
+    """Its fields are the train stage's `details`, whose names are stored and public."""
+
+    steps: int
+    resumed_at: int
+    ended_because: str | None
+    pace: dict[str, int | float]
+    peak_memory: dict[str, int]
+    ways: list[str]
+    """The optimizations in use."""
+    device: str
+    reads: dict[str, int]
+    compared: dict[str, dict[str, int | float]]
+
+
+@dataclass
+class Train(Request[TrainResult]):
+    """Train to the last step or to `pause`, from the manifest `start`."""
+
+    checkpoints: str
+    """The kind of result that its checkpoints are."""
+    pause: int | None
+    start: str | None
+
+
+@dataclass
+class MeasureLosses(Request[None]):
+    namespace: str
+    checkpoints: dict[str, str | None]
+    """The manifest of each entry's checkpoint; None for the base model."""
+
+
+@dataclass
+class Embed(Request[None]):
+    """Cache a scoring model's features."""
+
+    setting: str
+    folder: str
+    namespace: str
+    samples_namespace: str
+    inputs: dict[str, int | str | None]
+    """By key: a row of the dataset, a text, or None for the generated sample of that key."""
+
+
+class ExportResult(NamedTuple):
+    paths: dict[str, str]
+    differences: dict[str, float]
+
+
+@dataclass
+class Export(Request[ExportResult]):
+    checkpoint: str
+    folder: str
+    metadata: dict[str, str]
+
+
+class StepTimes(NamedTuple):
+    device: str
+    batch: tuple[int, int, int]
+    """The timed batch's size, width and height."""
+    seconds: dict[str, float]
+    peak_memory: dict[str, int]
+    optimizations: list[str]
+    checks: list[tuple[str, bool, str]]
+    compared: dict[str, dict[str, float]]
+
+
+@dataclass
+class TimeSteps(Request[StepTimes]):
+    """Set up as a phase of `steps` updates of `passes` batches would, and time the largest bucket."""
+
+    param_groups: list[str]
+    regularised: bool
+    steps: int
+    passes: int
+
+
+class Event:
+    """A message from the worker. `Done`, `Refusal` and `Failure` end a request."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, "fields": dataclasses.asdict(self)}  # type: ignore[call-overload]
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Event:
+        return next(kind for kind in Event.__subclasses__() if kind.__name__ == data["type"])(
+            **data["fields"]
+        )
+
+
+Listener = Callable[[Event], None]
+
+
+@dataclass
+class Progress(Event):
+    done: int
+    total: int
+    detail: str = ""
+
+
+@dataclass
+class Note(Event):
+    message: str
+    loud: bool = False
+
+
+@dataclass
+class LibraryWarning(Event):
+    message: str
+
+
+@dataclass
+class UsingGraphs(Event):
+    """If the worker fails after this, the next one does without CUDA graphs."""
+
+
+@dataclass
+class Done(Event):
+    reply: Any
+
+
+@dataclass
+class Refusal(Event):
+    """A `SafelightError`, as the name of its class and its arguments."""
+
+    kind: str
+    arguments: list[Any]
+
+
+@dataclass
+class Failure(Event):
+    """Any other error, classified in the worker, where its type is known."""
+
+    message: str
+    traceback: str
+    out_of_memory: bool
+    maybe_gpu: bool
+    in_allocator: bool

@@ -1,0 +1,122 @@
+"""The worker process. It takes requests as lines of JSON, and ends when its parent's pipe closes."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import json
+import os
+import queue
+import signal
+import threading
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ...configs.errors import SafelightError
+from ...store.disk import full_disk_message
+from . import requests
+from .context import WorkerContext
+from .pipes import take_pipes
+from .requests import Event, Job, Listener, Note, Request
+
+# Where torch warns that the driver is too old, or that this build has no kernels for the GPU.
+_TORCH_START_UP = ("/torch/__init__.py", "/torch/cuda/__init__.py")
+
+
+def _import_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except (ImportError, OSError) as error:
+        raise SafelightError(
+            f"torch cannot be imported ({error}). Install it again: "
+            "uv pip install --reinstall-package torch torch --torch-backend auto"
+        ) from None
+
+
+def _failure(error: Exception) -> Event:
+    from ..device import is_allocator_failure, is_out_of_memory, may_come_from_gpu
+
+    if message := full_disk_message(error):
+        return requests.Refusal(SafelightError.__name__, [message])
+    kinds = is_out_of_memory(error), may_come_from_gpu(error), is_allocator_failure(error)
+    return requests.Failure(
+        f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), *kinds
+    )
+
+
+class _Server:
+    def __init__(self, send: Listener, stop: threading.Event) -> None:
+        self._send, self._stop = send, stop
+        self._last: tuple[type, WorkerContext] | None = None
+
+    def _context(self, request: Request[Any], job: Job) -> WorkerContext:
+        """Shards follow one another with one job, and keep its models loaded. Anything else frees them."""
+        from ..device import free_memory
+
+        is_same = self._last and (self._last[0], self._last[1].job) == (type(request), job)
+        if not (self._last and is_same and isinstance(request, requests.CacheLatents | requests.CacheText)):
+            self._last = None
+            free_memory()
+            self._last = type(request), WorkerContext(job, self._send, self._stop)
+        self._last[1].end_if_stopped()
+        return self._last[1]
+
+    def serve(self, message: dict[str, Any]) -> None:
+        try:
+            _import_torch()
+            from .handlers import HANDLERS
+
+            if not gc.get_freeze_count():
+                gc.freeze()  # the libraries' million objects would make each later collection slow
+            request = Request.from_json(message["request"])
+            context = self._context(request, Job.model_validate(message["job"])) if message["job"] else None
+            reply = HANDLERS[type(request)](context, request)
+            if context:
+                context.store.digests.save()
+            self._send(requests.Done(request.reply_adapter.dump_python(reply, mode="json")))
+        except SafelightError as error:
+            self._send(requests.Refusal(type(error).__name__, list(error.args)))
+        except Exception as error:
+            self._send(_failure(error))
+
+
+def main() -> None:
+    incoming, messages = take_pipes()
+    faulthandler.enable()  # a crash in a kernel or a driver then leaves a traceback in the log
+    queued: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    stop, sending = threading.Event(), threading.RLock()
+
+    def send(event: Event) -> None:
+        with sending:
+            print(json.dumps(event.to_json()), file=messages, flush=True)
+
+    def forward(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        if category is UserWarning and Path(filename).as_posix().endswith(_TORCH_START_UP):
+            send(Note(f"torch warns: {' '.join(str(message).split())}"))
+        else:
+            send(requests.LibraryWarning(f"{filename}:{lineno}: {category.__name__}: {message}"))
+
+    def listen() -> None:
+        for line in incoming:
+            if not line.endswith("\n"):
+                break
+            if (request := json.loads(line)) == "stop":
+                stop.set()
+            else:
+                queued.put(request)
+        os._exit(0)  # every write to the store is intact or absent, so there is nothing to tidy
+
+    warnings.showwarning = forward  # type: ignore[assignment]
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    threading.Thread(target=listen, daemon=True).start()
+    server = _Server(send, stop)
+    while True:
+        server.serve(queued.get())
+
+
+if __name__ == "__main__":
+    main()
