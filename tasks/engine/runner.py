@@ -25,10 +25,11 @@ def run_stage(
     began = time.perf_counter()
     context = StageContext.of(session, name, references, force)
     stage = STAGES[name](context, **options)
+    unchecked = [each for each, manifest in context.upstream.lineage.items() if manifest not in session.memo]
     if reason := stage.skip_reason():
         return stage.skipped(reason)
     session.observer.working(name)
-    _check_upstream(context)
+    _check_upstream(context, unchecked)
     stage.prepare()
     decision = stage.decide()
     session.journal.begin(name, decision.key, decision.inputs, stage.gc_roots())
@@ -52,13 +53,13 @@ def run_stage(
     return reference
 
 
-def _check_upstream(context: StageContext) -> None:
+def _check_upstream(context: StageContext, unchecked: list[str]) -> None:
     """Results from another session may be of another recipe, and would poison what is keyed on this one."""
     session, lineage = context.session, context.upstream.lineage
     for name in STAGES[context.stage].reads:
         if name not in lineage and not STAGES[name](context).skip_reason():
             context.result(name)  # which names what is missing
-    for name in [name for name, manifest in lineage.items() if manifest not in session.memo]:
+    for name in unchecked:
         result = context.result(name)
         session.journal.keep(result)
         earlier = STAGES[name](dataclasses.replace(context, min_generation=""))

@@ -7,12 +7,12 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
-from prefect.context import TaskRunContext
-from prefect.states import Cancelled, Completed
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.states import Cancelled, Completed, State
 
 from ...configs import Recipe, load_recipe
 from ...configs.errors import Stale
@@ -50,6 +50,13 @@ class StageTask(Task[Parameters, Reference]):
         return copy
 
 
+def _unlink_fields(task: object, task_run: object, state: State[Any]) -> None:
+    """Prefect draws arrows by the `id` of a result's fields too, and references share such values as ""."""
+    if context := FlowRunContext.get():
+        for _, value in cast(Reference, state.result()):
+            context.run_results.pop(id(value), None)
+
+
 def stage_task(
     stage: str, tag: str
 ) -> Callable[[Callable[Parameters, Reference]], Task[Parameters, Reference]]:
@@ -66,7 +73,12 @@ def stage_task(
 
         # The store is the only cache. Prefect's own would go on calling a deleted result cached.
         return StageTask(
-            with_state, task_run_name=stage, tags=[tag], cache_policy=NO_CACHE, **retry_options(3)
+            with_state,
+            task_run_name=stage,
+            tags=[tag],
+            cache_policy=NO_CACHE,
+            on_completion=[_unlink_fields],
+            **retry_options(3),
         )
 
     return decorate

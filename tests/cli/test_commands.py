@@ -80,6 +80,7 @@ def test_a_server_sees_the_graph_and_cached_states(filled, served):
         **dict.fromkeys(STAGES[:4], "Cached"),
         "train": "Completed",
     }
+    assert not any(run["task_inputs"]["recipe"] for run in runs.values())
     for stage, parameter, source in (
         ("latents", "buckets", "bucket"),
         ("train", "latents", "latents"),

@@ -209,7 +209,7 @@ def test_a_file_that_no_listing_shows_is_still_watched(project):
         ("metadata.jsonl", '{"file_name": "a.png"}\n{"file_name":\n', "line 2: is not a JSON object"),
         ("metadata.jsonl", "[" * 2**21, "line 1: is over 1 MiB"),
         ("a.parquet", "PAR1 nonsense", "cannot be read as Parquet"),
-        ("a.tar", as_tar(MEMBERS)[:1024], "not a whole, uncompressed tar"),
+        ("a.tar", as_tar(MEMBERS)[:1024], "not an intact, uncompressed tar"),
     ],
     ids=range(8),
 )

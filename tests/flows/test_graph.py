@@ -88,7 +88,7 @@ def test_a_reference_that_leads_nowhere_is_named(filled, call):
 def test_results_of_other_settings_are_never_keyed_on_these(filled, call):
     items = call("scan")
     latents, text = caches(call, items)
-    with pytest.raises(Stale, match=r"bucket .* resolution \[64, 64\] → \[96, 96\]"):
+    with pytest.raises(Stale, match=r"bucket .*resolution \[64, 64\] → \[96, 96\]"):
         call("latents", call("bucket", items), buckets={"resolution": 96})
     with pytest.raises(Stale, match="flip"):
         call("train", latents, text, buckets={"flip": True})
@@ -118,7 +118,6 @@ def test_two_trainings_share_caches_and_each_exports_with_its_own_evaluation_alo
 
 
 def test_a_forced_scan_decodes_every_file_again(filled, monkeypatch):
-
     decoded, probe = [], images.probe
     monkeypatch.setattr(images, "probe", lambda *arguments: decoded.append(None) or probe(*arguments))
     monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() + 10**10)  # times are settled

@@ -70,7 +70,7 @@ def test_s3_gives_the_keys_and_weights_of_the_disk(remote, s3):
     assert not verify(store).problems
     assert not remote.run().having("ran")
     remote.settings = remote.on_disk
-    local = remote.run(train={"steps": 8}, evaluate={"prompts": ["a"]})
+    local = remote.run(model={"source": "miniature:sdxl"}, train={"steps": 8}, evaluate={"prompts": ["a"]})
     assert [report.key for report in local.values()] == [report.key for report in stages.values()]
     assert same(weights, remote.weights())
 

@@ -208,9 +208,9 @@ def full_size(filled, monkeypatch):
 def test_the_built_in_configs_fit_the_full_size_files(filled, full_size):
     filled.set(model=model_table(full_size[0]))
     family, counts = family_in(filled), {}
-    for part, component in family.model.components.items():
-        network = empty_network(family.classes[part], part, component)
-        ComponentReader(network, part, component)
+    for part in family.model.components:
+        network = empty_network(family.model, part)
+        ComponentReader(network, family.model, part)
         counts[part] = sum(p.numel() for name, p in network.named_parameters() if "embed_tokens" not in name)
     assert counts == {
         "transformer": 11_901_408_320,

@@ -262,7 +262,7 @@ def test_going_back_survives_gc_and_the_next_run(filled):
 
 
 def test_an_export_tells_its_lineage_and_its_cards_code_runs(filled, monkeypatch):
-    filled.own_model()
+    filled.own_model("sdxl")
     filled.set(
         method={"kind": "pivotal", "tokens": [{"token": "<a>", "init": "star"}]}, captions={"trigger": "<a>"}
     )
@@ -314,6 +314,8 @@ def test_the_report_in_a_browser(report):
         page.goto(report.as_uri())
         assert MARKUP in page.inner_text("body")
         assert page.title() == "test: Safelight report"
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [64, 64]
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert widths[2:] == [64, 64]
+        assert all(widths[:2])  # the charts
     assert errors == []
     assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]

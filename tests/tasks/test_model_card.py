@@ -58,7 +58,7 @@ def test_each_token_is_in_the_trigger_once(filled):
 
 def test_the_card_of_an_lllite_gives_the_controls_size(filled):
     filled.add_controls()
-    assert "exactly the size of the picture" in card_of(filled.run(method={"kind": "lllite"}))
+    assert "exactly the size of the generated image" in card_of(filled.run(method={"kind": "lllite"}))
 
 
 def test_the_diffusers_file_has_its_strength_without_its_metadata(filled):
