@@ -49,6 +49,7 @@ def unusable_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_a_run_is_loud_about_an_unusable_gpu_and_goes_on(filled, unusable_gpu, device):
     alerts, observer = [], Observer()

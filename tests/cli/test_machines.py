@@ -279,6 +279,7 @@ def test_printed_commands_suit_the_shell(monkeypatch):
     assert shell.assignment("A", "b") == '$env:A = "b"'
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("make"), reason="needs make")
 def test_make_recovers_from_a_failed_venv(tmp_path):
     for name in ("Makefile", "pyproject.toml", "constraints.txt"):

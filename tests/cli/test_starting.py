@@ -39,6 +39,7 @@ def imported(project, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_ready_recipe_runs_on_a_miniature(project, path):
     settings = tomllib.loads(path.read_text())

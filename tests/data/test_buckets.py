@@ -86,6 +86,7 @@ def test_repeats_and_epochs_get_noise_of_their_own():
     assert len({visit.seed for visit in visits}) == 14
 
 
+@pytest.mark.slow
 def test_the_validation_split_stays_put_as_the_dataset_grows(project):
     def held_out():
         items = project.inspect(validation={"share": 0.3})["items"]

@@ -130,6 +130,7 @@ def test_variants_and_dropout_work_from_the_cache(project):
     assert len({batch["prompt_embeds"].numpy().tobytes() for batch in project.batches(60)}) == 5
 
 
+@pytest.mark.slow
 def test_full_dropout_drops_every_caption_and_encodes_none(filled):
     filled.run("text")
     assert not same(*[{"states": batch["prompt_embeds"]} for batch in filled.batches(2)])

@@ -44,6 +44,7 @@ def test_shards_fill_the_cache_as_one_job_does(filled):
     assert same(cached_entries(filled, "whole"), cached_entries(filled, ".safelight"))
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_the_promoted_model_only_when_something_has_changed(filled):
     filled.set(train={"start_from": "promoted"}, export={"formats": ["kohya"]})
     filled.run()
@@ -58,6 +59,7 @@ def test_a_run_starts_from_the_promoted_model_only_when_something_has_changed(fi
         filled.run(method={"rank": 2})
 
 
+@pytest.mark.slow
 def test_a_full_disk_publishes_no_part_and_the_same_command_goes_on(filled, monkeypatch):
     filled.set(train={"steps": 4, "save_every": 1}, export={"formats": ["kohya"]})
     filled.run("train", store="undisturbed")

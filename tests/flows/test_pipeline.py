@@ -10,6 +10,7 @@ from safelight.store.keys import key_of
 pytestmark = pytest.mark.usefixtures("on_flux")
 
 
+@pytest.mark.slow
 def test_each_change_reruns_what_follows_it_and_says_why(filled):
     filled.set(evaluate={"prompts": ["a star"]}, train={"learning_rate": 1e-4})
     assert filled.run().having("ran") == ["scan", "bucket", "latents", "text", "train", "evaluate", "export"]

@@ -56,6 +56,7 @@ def remote(filled, s3):
     return filled
 
 
+@pytest.mark.slow
 def test_s3_gives_the_keys_and_weights_of_the_disk(remote, s3):
     s3.put(str(MINIATURES / "sdxl"), f"{remote.url}/sdxl", recursive=True)
     remote.set(model={"source": f"{remote.url}/sdxl"}, train={"steps": 8}, evaluate={"prompts": ["a"]})

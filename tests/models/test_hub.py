@@ -86,6 +86,7 @@ def test_a_busy_hub_is_asked_again_and_progress_reaches_each_files_size(hub, fil
     assert found["notes"] == [f"Downloading {sum(sizes.values()) / 1e6:.1f} MB of owner/model."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mirror", ["resumes", "no range"])
 def test_the_next_command_resumes_a_download(hub, files, mirror):
     hub.faults = {UNET: ["cut", 503, 503]}
@@ -107,6 +108,7 @@ def test_a_damaged_download_is_never_kept(hub, files):
     assert unet_of(find(hub)) == files[UNET].read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["", NO_SYMLINKS], ids=["symlinks", "no symlinks"])
 def test_a_commit_that_leaves_the_weights_alone_downloads_none(hub, files, before):
     find(hub, before=before)
@@ -115,6 +117,7 @@ def test_a_commit_that_leaves_the_weights_alone_downloads_none(hub, files, befor
     assert hub.weights_sent() == WEIGHTS
 
 
+@pytest.mark.slow
 def test_a_plan_after_a_commit_with_new_weights_leaves_the_old_ones_usable_offline(hub, files):
     find(hub)
     old = files[UNET].read_bytes()

@@ -52,6 +52,7 @@ def test_the_original_flux_names_are_those_that_diffusers_converts():
     assert same(tensors, back)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["four files", "one file"])
 def test_flux_trains_from_files_as_from_its_folder(filled, form):
     filled.run("train", model={"source": "miniature:flux"})
@@ -238,6 +239,7 @@ def test_init_finds_the_companions_and_passes_over_what_does_not_fit(filled, ful
         init("data", paths["transformer"], filled.root / "b.toml", None, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "warns"), [("sdxl_Lightning_4step", True), ("hyperrealism", False)])
 def test_a_distilled_model_gets_a_warning(filled, name, warns):
     filled.own_model().rename(filled.root / name)

@@ -27,6 +27,7 @@ def make_sd2(project):
     return "sd2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15", "sd2", "sdxl"])
 def test_a_single_file_trains_offline_as_its_folder_does(filled, model):
     filled.set(model={"source": make_sd2(filled) if model == "sd2" else f"miniature:{model}"})
@@ -39,6 +40,7 @@ def test_a_single_file_trains_offline_as_its_folder_does(filled, model):
     assert any("proj_in" in name for name in load_file(exports["kohya"])) == (model != "sd2")
 
 
+@pytest.mark.slow
 def test_v_prediction_is_read_from_a_files_marks_and_cannot_be_contradicted(filled):
     as_single_file(filled, v_pred=torch.zeros(0), ztsnr=torch.zeros(0))
     stages = filled.run(method={"kind": "full"}, train={"min_snr_gamma": 5}, evaluate={"prompts": ["a"]})
@@ -53,6 +55,7 @@ def test_v_prediction_is_read_from_a_files_marks_and_cannot_be_contradicted(fill
             filled.open(model={setting: value})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
 def test_the_loss_is_that_of_diffusers_scheduler(filled, prediction):
     filled.run(

@@ -82,6 +82,7 @@ def test_a_newer_format_is_refused(tmp_path):
         Store(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_any_one_damaged_file_heals_by_itself(filled):
     filled.set(evaluate={"prompts": ["a star"]}, export={"formats": ["kohya"]})
     filled.run()
@@ -101,6 +102,7 @@ def test_any_one_damaged_file_heals_by_itself(filled):
     assert not filled.run().having("ran")
 
 
+@pytest.mark.slow
 def test_verify_names_damage_and_repairs_it(filled):
     filled.run("text")
     assert filled.json("verify", "recipe.toml")["entries"] == 9
@@ -125,6 +127,7 @@ def test_verify_gives_a_whole_path_that_has_spaces(tmp_path):
     assert answer["problems"] == [{"path": path, "message": "is damaged"}]
 
 
+@pytest.mark.slow
 def test_gc_deletes_old_runs_and_spares_the_kept_one(filled):
     filled.run("train", buckets={"resolution": 96})
     filled.run("train")
@@ -148,6 +151,7 @@ def test_gc_spares_other_recipes_and_a_stopped_run(filled):
     assert not filled.run("text", name="other", buckets={"resolution": 96}).having("ran")
 
 
+@pytest.mark.slow
 def test_gc_spares_a_live_run(filled):
     deleted = []
 
@@ -163,6 +167,7 @@ def test_gc_spares_a_live_run(filled):
     assert published == ["checkp", "export"]
 
 
+@pytest.mark.slow
 def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monkeypatch):
     def finetune(recipe):
         session = Session(recipe, observer.get())

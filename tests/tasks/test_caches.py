@@ -47,6 +47,7 @@ def test_an_overwritten_image_costs_one_encode_even_with_its_size_and_time_kept(
     assert (stages.counts("latents"), stages["text"].state) == ((1, 4), "cached")
 
 
+@pytest.mark.slow
 def test_a_touch_a_rename_and_a_move_cost_nothing(filled):
     filled.run("train")
     (filled.data / "00.png").touch()
@@ -66,6 +67,7 @@ def test_an_edited_caption_costs_one_text_encode(filled):
     assert stages.counts("text") == (1, 4)
 
 
+@pytest.mark.slow
 def test_going_back_to_a_resolution_is_all_hits(filled):
     filled.run("train")
     assert filled.run("train", buckets={"resolution": 128}).counts("latents") == (4, 0)
@@ -159,6 +161,7 @@ def test_a_flip_mirrors_the_crop_in_sdxls_conditioning(project):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["latents", "text"])
 @pytest.mark.parametrize("harm", ["truncated", "missing", "flipped", "index"])
 def test_a_damaged_pack_is_named_and_rebuilt_in_the_same_run(filled, kind, harm):
@@ -182,6 +185,7 @@ def test_a_damaged_pack_is_named_and_rebuilt_in_the_same_run(filled, kind, harm)
     assert same(whole, filled.batches())
 
 
+@pytest.mark.slow
 def test_rot_that_leaves_the_stamp_alone_is_never_trained_on(filled, monkeypatch):
     filled.set(train={"steps": 4})
     filled.run("train", store="clean")
@@ -257,6 +261,7 @@ def test_a_plan_of_an_unchanged_dataset_opens_no_file_of_it(filled, monkeypatch)
     assert (stages["train"].details["steps"], stages["train"].details["views_per_image"]) == (6, 3)
 
 
+@pytest.mark.slow
 def test_a_plan_writes_nothing_and_foretells_the_run(filled):
     planned = filled.plan()
     assert not filled.store.exists()
@@ -268,6 +273,7 @@ def test_a_plan_writes_nothing_and_foretells_the_run(filled):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_any_sequence_of_changes_feeds_the_trainer_as_an_empty_store_would(filled, seed, monkeypatch):
     monkeypatch.setattr(packs, "PACK_ITEMS", 3)

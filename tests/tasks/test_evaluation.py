@@ -110,6 +110,7 @@ def test_a_model_of_the_wrong_kind_is_named(filled, scorers):
         filled.run(evaluate={"prompts": ["a"], "prompt_model": scorers["subject_model"]})
 
 
+@pytest.mark.slow
 def test_weights_that_do_not_move_are_told_of_and_fail_the_gate_every_time(gated):
     gated.run()
     before = published(gated)
@@ -144,6 +145,7 @@ def test_an_inconclusive_run_exports_with_a_warning(gated):
     assert stages.exports
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "step", "why"),
     [({"on_no_gain": "stop"}, 4, "no gain"), ({"patience": 2}, 6, "not fallen in 2")],
@@ -200,6 +202,7 @@ def test_the_recipe_can_pick_another_checkpoint(gated):
         gated.run(export={"checkpoint": 7})
 
 
+@pytest.mark.slow
 def test_previews_and_tensorboard_leave_training_as_it_is(filled):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -227,6 +230,7 @@ def test_tensorboard_has_the_step_at_which_a_run_was_stopped(filled):
     assert [event.step for event in events.Scalars("loss")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_gates_absolute_and_against_the_promoted_model(filled):
     filled.set(
         export={"formats": ["kohya"]},
@@ -243,6 +247,7 @@ def test_gates_absolute_and_against_the_promoted_model(filled):
     assert published(filled) == before
 
 
+@pytest.mark.slow
 def test_going_back_survives_gc_and_the_next_run(filled):
     filled.set(export={"formats": ["kohya"]})
     filled.run()
@@ -293,6 +298,7 @@ def report(project):
     return Path(project.run("evaluate", evaluate={"prompts": None}).outcome.files["report"])
 
 
+@pytest.mark.slow
 def test_the_report_escapes_users_text(report):
     page = report.read_text()
     assert "<script" not in page

@@ -21,6 +21,7 @@ def card_of(stages):
     return Path(stages.outcome.files["model card"]).read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["miniature", "folder", "fp16 variant", "file"])
 def test_the_cards_code_gives_the_evaluated_picture_with_every_setting_it_names(filled, base, monkeypatch):
     filled.set(model={"source": "miniature:sd15"})
@@ -56,11 +57,13 @@ def test_each_token_is_in_the_trigger_once(filled):
     assert "Trigger: `<a> <b>`\n" in card_of(filled.run(method=method, captions={"trigger": "<a> <b>"}))
 
 
+@pytest.mark.slow
 def test_the_card_of_an_lllite_gives_the_controls_size(filled):
     filled.add_controls()
     assert "exactly the size of the generated image" in card_of(filled.run(method={"kind": "lllite"}))
 
 
+@pytest.mark.slow
 def test_the_diffusers_file_has_its_strength_without_its_metadata(filled):
     exports = filled.run(method={"rank": 4, "alpha": 1}, export={"precision": "float32"}).exports
     saved, trained = load_file(exports["diffusers"]), filled.weights()
@@ -69,6 +72,7 @@ def test_the_diffusers_file_has_its_strength_without_its_metadata(filled):
         assert (saved[up] @ saved[down]).allclose(trained[up] @ trained[down] / 4, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "module"), [("sdxl", "networks.lora"), ("flux", "networks.lora_flux")])
 def test_the_metadata_names_sd_scripts_module(filled, model, module):
     with safe_open(filled.run(model={"source": f"miniature:{model}"}).exports["kohya"], "pt") as file:

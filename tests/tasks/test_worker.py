@@ -147,6 +147,7 @@ def test_a_torch_that_cannot_be_imported_is_named_and_not_retried(job, monkeypat
     assert "torch cannot be imported" in reply_to(None, job, monkeypatch).arguments[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux asks for expandable segments")
 def test_a_driver_without_expandable_segments_gets_a_worker_without_them(planted, job, monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
@@ -193,6 +194,7 @@ def test_a_full_disk_in_the_flows_own_process_is_not_retried():
     assert not is_transient(OSError(28, "No space left on device"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "falls_back"),
     [

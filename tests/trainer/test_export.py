@@ -29,6 +29,7 @@ def drawing(filled):
     return filled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
 def test_each_lora_format_gives_the_trained_picture_with_no_key_unused(drawing, model):
     method = {"rank": 4, "alpha": 1, "conv": True, "text_encoders": True}
@@ -45,6 +46,7 @@ def test_each_lora_format_gives_the_trained_picture_with_no_key_unused(drawing, 
         assert len(loaded) == len(drawing.weights()) == len(saved)
 
 
+@pytest.mark.slow
 def test_a_wrong_export_is_not_published(filled, monkeypatch):
     tensors = lora.Kohya.tensors
     monkeypatch.setattr(
@@ -57,6 +59,7 @@ def test_a_wrong_export_is_not_published(filled, monkeypatch):
     assert not (filled.root / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_deleted_or_damaged_export_is_written_again(filled):
     kohya, own = map(Path, filled.run().exports.values())
     whole = kohya.read_bytes(), own.read_bytes()
@@ -67,6 +70,7 @@ def test_a_deleted_or_damaged_export_is_written_again(filled):
     assert (kohya.read_bytes(), own.read_bytes()) == whole
 
 
+@pytest.mark.slow
 def test_targets(filled):
     names = load_file(filled.run(method={"targets": ["to_q", "attn2.to_v"]}).exports["kohya"])
     assert {name.partition(".")[0][-10:] for name in names} == {"attn1_to_q", "attn2_to_q", "attn2_to_v"}
@@ -74,6 +78,7 @@ def test_targets(filled):
         filled.run(method={"targets": ["to_z"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["kohya", "diffusers"])
 def test_a_lora_goes_on_from_a_file_of_another_rank_and_alpha(drawing, form):
     exports = drawing.run(method={"rank": 2, "alpha": 1, "text_encoders": True}).exports
@@ -90,6 +95,7 @@ def test_a_lora_goes_on_from_a_file_of_another_rank_and_alpha(drawing, form):
         drawing.run(method={"text_encoders": False})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shapes"), [("sd15", {"emb_params": (2, 64)}), ("sdxl", {"clip_l": (2, 32), "clip_g": (2, 48)})]
 )
@@ -108,6 +114,7 @@ def test_embedding_files_bundles_and_starting_from_one(filled, model, shapes):
     assert all(any(rows.equal(old) for old in vectors.values()) for rows in filled.weights().values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
 def test_a_full_fine_tune_loads_from_its_folder_and_its_single_file(drawing, model):
     drawing.set(model={"source": f"miniature:{model}"}, method={"kind": "full", "text_encoders": True})
@@ -121,6 +128,7 @@ def test_a_full_fine_tune_loads_from_its_folder_and_its_single_file(drawing, mod
     assert same(folder.vae.state_dict(), single.vae.state_dict())
 
 
+@pytest.mark.slow
 def test_a_second_lllite_gives_the_same_picture_from_the_file(drawing):
     drawing.add_controls()
     picture(7).save(drawing.root / "pose.png")
@@ -155,6 +163,7 @@ def test_the_sample_command_draws_what_evaluate_drew(drawing, kind):
     assert abs(np.array(Image.open(drawing.root / "new/a.png"), int) - samples(drawing)[1]).max() <= 1
 
 
+@pytest.mark.slow
 def test_metadata_tells_uis_the_base_model(filled):
     exports = filled.run(captions={"trigger": "sks"}).exports
     with safe_open(exports["kohya"], "pt") as file:
@@ -207,6 +216,7 @@ def test_full_size_sd15_names_and_shapes(project):
     assert shapes.items() >= expected.items()
 
 
+@pytest.mark.slow
 def test_full_size_sdxl_names_and_shapes(project):
     shapes = kohya_shapes(project, "sdxl")
     prefixes = "lora_unet_", "lora_te1_text_model_", "lora_te2_text_model_"
@@ -270,6 +280,7 @@ def test_full_size_single_files_convert_back_through_diffusers(project, model):
         }
 
 
+@pytest.mark.slow
 def test_a_file_that_was_in_the_way_is_kept(filled):
     (filled.root / "out").mkdir()
     (filled.root / "out/test.safetensors").write_text("from another trainer")

@@ -58,6 +58,7 @@ def test_conditioning_is_stock_diffusers(project, length):
     assert batch["pooled"].equal(pooled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["schnell", "dev"])
 def test_stock_diffusers_draws_what_evaluate_drew_and_t5_never_meets_the_transformer(
     flux, version, monkeypatch

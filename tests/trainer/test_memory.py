@@ -43,6 +43,7 @@ def card(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("room", "chosen"),
     [
@@ -79,18 +80,21 @@ def plain_pass_needs_more(card, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [(0, 4), (0, 1)])
 def test_the_memory_plan_is_that_of_the_fused_pass(filled, plain_pass_needs_more, room):
     plain_pass_needs_more(*room)
     assert filled.run("train", train={"batch_size": 4})["train"].details["ways"] == ["fused layers"]
 
 
+@pytest.mark.slow
 def test_a_fusion_that_fails_leaves_the_plan_to_the_plain_pass(filled, plain_pass_needs_more, monkeypatch):
     plain_pass_needs_more(0, 4)
     monkeypatch.setattr(ShadowWeights, "_scaled", lambda self, tensor: 1.1 * tensor)
     assert filled.run("train", train={"batch_size": 4})["train"].details["ways"] == ["gradient checkpointing"]
 
 
+@pytest.mark.slow
 def test_graphs_get_a_plan_that_leaves_room_for_the_drivers_share_of_them(filled, card, monkeypatch):
     filled.add_image("wide.png", 9, "a star", (120, 40))
     card(4, 4)
@@ -101,6 +105,7 @@ def test_graphs_get_a_plan_that_leaves_room_for_the_drivers_share_of_them(filled
     assert optimizations == ["CUDA graphs", "fused layers", "gradient checkpointing"]
 
 
+@pytest.mark.slow
 def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled, card, monkeypatch):
     failures = [out_of_memory()]
 
@@ -120,6 +125,7 @@ def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled
     assert "without CUDA graphs, which is slower (memory ran out)" in stages.notes
 
 
+@pytest.mark.slow
 def test_compiled_blocks_are_checked_again_at_a_smaller_fit(filled, card, monkeypatch):
     class Tight(ReplayCapturer):
         def capture(self, work):
@@ -201,6 +207,7 @@ def test_float8_is_near_the_weights_and_keeps_no_wide_copy_for_the_backward_pass
     assert torch.allclose(torch.autograd.grad(outputs.sum(), inputs)[0], widened.sum(0), rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["sdxl", "flux"])
 def test_float8_trains_again_and_exports_but_keeps_the_caches(filled, model):
     filled.set(model={"source": f"miniature:{model}"}, evaluate={"prompts": ["a star"]})
@@ -219,6 +226,7 @@ def cached(project, kind):
     return {(key, name): array for key in cache_index.keys() for name, array in reader.read(key).items()}  # noqa: SIM118
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["lora", "lllite", "flux"])
 def test_batches_encode_and_draw_what_single_items_do(filled, recipe, monkeypatch):
     prompts = [{"prompt": "a star"}, {"prompt": "a ring", "negative": "red"}, {"prompt": "red " * 80}]

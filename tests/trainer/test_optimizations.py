@@ -45,6 +45,7 @@ def assert_close(found, expected, tolerance):
         assert (found[name] - gradient).norm() <= tolerance * gradient.norm() + floor, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", FROZEN)
 def test_fused_gradients_are_the_plain_ones(filled, recipe):
     optimizations, expected = gradients(vary(filled, recipe), executor="eager")
@@ -55,6 +56,7 @@ def test_fused_gradients_are_the_plain_ones(filled, recipe):
         assert_close(found, expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["lora", "lllite", "flux in float8"])
 def test_in_half_precision_fusing_rounds_no_worse_than_the_plain_path(filled, recipe):
     def flat(**train):
@@ -66,6 +68,7 @@ def test_in_half_precision_fusing_rounds_no_worse_than_the_plain_path(filled, re
     assert (fused - exact).norm() < 1.5 * (plain - exact).norm()
 
 
+@pytest.mark.slow
 def test_a_fusion_that_is_wrong_is_left_out(filled, monkeypatch):
     filled.run("train", train={"fuse": False})
     expected = filled.weights()
@@ -115,6 +118,7 @@ def test_a_right_fusion_of_a_model_that_rounds_badly_passes(filled, monkeypatch)
     assert percentages(check)[0] > 3 * percentages(usual)[1]  # far past the limit that suits the usual model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "fault"), [("bfloat16", 1.12), ("float16", 1.02), ("float32", 1.005)])
 def test_a_fusion_that_is_wrong_by_little_more_than_rounding_fails(filled, monkeypatch, precision, fault):
     (right,) = checks(filled, precision=precision)
@@ -150,6 +154,7 @@ def test_a_nudge_is_one_rounding_step_and_is_taken_back():
     assert batch["latents"].equal(values)
 
 
+@pytest.mark.slow
 def test_checkpoints_go_between_fused_and_plain_runs_and_export_alike(filled):
     filled.run("train", train={"fuse": False})
     assert not filled.run("train").having("ran")
@@ -189,6 +194,7 @@ def test_forty_buckets_short_batches_long_captions_and_priors_compile_each_block
     assert counter.frame_count == 2 * 2  # for each width: one image, and more
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "compiles"), [(1, False), (100, True)])
 def test_blocks_are_compiled_only_if_the_run_repays_it(filled, monkeypatch, seconds, compiles):
     record_with(monkeypatch)
@@ -197,6 +203,7 @@ def test_blocks_are_compiled_only_if_the_run_repays_it(filled, monkeypatch, seco
     assert ("compiled blocks" in filled.run("train")["train"].details["ways"]) == compiles
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_left_out(filled, monkeypatch):
     def lacking(graph, inputs):
         raise RuntimeError("Cannot find a working triton installation")

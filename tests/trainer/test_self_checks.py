@@ -43,6 +43,7 @@ def briefly_trained(project, model, kind, form):
     return project
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "kind", "form"), EXPORTS)
 def test_an_export_of_untrained_weights_fails_and_the_trained_one_passes(
     filled, monkeypatch, model, kind, form
@@ -64,6 +65,7 @@ def test_an_export_of_untrained_weights_fails_and_the_trained_one_passes(
     assert filled.run().having("ran") == ["export"]
 
 
+@pytest.mark.slow
 def test_right_weights_that_the_stock_pipeline_ignores_fail_by_the_prediction(filled, monkeypatch):
     apply = FORMATS["kohya"].apply
     monkeypatch.setattr(
@@ -140,6 +142,7 @@ def test_rows_of_padding_do_not_outvote_a_captions_own(filled, monkeypatch):
         filled.run("train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("predicts", "setting"), [("epsilon", None), ("v", None), ("v", "v_prediction")])
 def test_an_unmarked_v_prediction_model_is_found_by_its_loss(filled, monkeypatch, predicts, setting):
     predict = StableDiffusionXL.predict

@@ -60,6 +60,7 @@ def tokened(filled):
     return filled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_stopped_twice_ends_as_an_unbroken_one(tokened, case):
     tokened.set(train={"steps": 6})
@@ -77,6 +78,7 @@ def test_a_run_stopped_twice_ends_as_an_unbroken_one(tokened, case):
     assert all(weight.dtype == torch.float32 for weight in weights.values())
 
 
+@pytest.mark.slow
 def test_more_steps_go_on_unless_the_schedule_depends_on_the_total(filled):
     filled.run("train", train={"steps": 10}, store="straight")
     expected = filled.weights()
@@ -91,6 +93,7 @@ def test_more_steps_go_on_unless_the_schedule_depends_on_the_total(filled):
     assert "starts over, as the cosine schedule depends on the total" in stages["train"].reason
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over(filled):
     filled.set(train={"steps": 5, "save_every": 2})
     filled.run("train")
@@ -100,6 +103,7 @@ def test_a_damaged_checkpoint_is_passed_over(filled):
     assert same(expected, filled.weights())
 
 
+@pytest.mark.slow
 def test_only_the_latest_checkpoints_are_kept(filled):
     filled.run("train", train={"steps": 7, "save_every": 1, "keep_checkpoints": 2})
     steps = {
@@ -120,6 +124,7 @@ def test_a_nan_loss_fails_keeps_the_last_good_state_and_exports_nothing(filled, 
     assert not (filled.root / "out").exists()
 
 
+@pytest.mark.slow
 def test_accumulation_and_checkpointing_leave_the_gradient_as_it_is(filled):
     norms = []
     for train in (
@@ -133,6 +138,7 @@ def test_accumulation_and_checkpointing_leave_the_gradient_as_it_is(filled):
     assert norms[2] == pytest.approx(norms[0], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_checkpointing_recomputes_with_the_same_dropout_mask(filled):
     found = []
     for checkpointing in (False, True):
@@ -169,6 +175,7 @@ def test_a_black_mask_stops_all_learning(filled):
     assert filled.metrics() == filled.metrics("gradient_norm") == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [{"min_snr_gamma": 0.01}, {"noise_offset": 1}, {"timestep_range": [0, 10]}, {"timestep_bias": 9}],
@@ -253,6 +260,7 @@ def moved_groups(project, first, second):
     return {name.partition(".")[0] for name in a if not a[name].equal(b[name])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_going", [False, True])
 def test_pivotal_trains_embeddings_first_and_then_the_lora(tokened, keeps_going):
     method = {
@@ -267,6 +275,7 @@ def test_pivotal_trains_embeddings_first_and_then_the_lora(tokened, keeps_going)
     assert tokened.metrics("learning_rate") == [0.03, 0.03, 1e-3, 1e-3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pivotal", "full"])
 def test_text_moves_in_the_first_cycles_and_not_by_one_bit_after(tokened, kind):
     extra = {"continue_embeddings": True, **EMBEDDINGS} if kind == "pivotal" else {}
@@ -287,6 +296,7 @@ def test_text_moves_in_the_first_cycles_and_not_by_one_bit_after(tokened, kind):
     assert tokened.metrics("learning_rate")[2:] == [1e-3, 5e-4] * 2
 
 
+@pytest.mark.slow
 def test_an_ema_is_what_is_exported(filled):
     filled.run("train", train={"save_every": 1})
     first, second = filled.weights(0), filled.weights(1)
@@ -324,6 +334,7 @@ def test_all_class_images_are_used_evenly_and_weighed_apart(project):
     assert [(item["split"], item["caption"]) for item in items[2:]] == [("class", "a star")] * 10
 
 
+@pytest.mark.slow
 def test_lllite_starts_as_the_base_model_and_caches_change_nothing(filled):
     filled.add_controls()
     filled.set(method={"kind": "lllite"}, train={"steps": 4})
@@ -340,6 +351,7 @@ def test_lllite_starts_as_the_base_model_and_caches_change_nothing(filled):
     assert student.measure(batch).equal(plain)
 
 
+@pytest.mark.slow
 def test_lllite_trains_on_new_pairs_under_old_names(filled):
     filled.add_controls()
     filled.set(method={"kind": "lllite"})
