@@ -73,7 +73,7 @@ def count_opened_in_plan(recipe: str) -> None:
     sys.addaudithook(
         lambda event, args: event == "open" and str(args[0]).startswith(data) and opened.append(args[0])
     )
-    from safelight.cli.main import main as command
+    from safelight.cli.__main__ import main as command
 
     sys.argv = ["safelight", "plan", recipe, "--json"]
     with contextlib.suppress(SystemExit):

@@ -222,6 +222,37 @@ def promote(
 
 
 @app.command()
+def lineage(
+    recipe: RecipeArgument,
+    version: Annotated[int | None, typer.Option(metavar="N", help="Show this version in full.")] = None,
+    image: Annotated[str | None, typer.Option(metavar="FILE", help="List those that have seen it.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say which images, settings and parent made each published version."""
+    from .commands.lineage import show_lineage
+    from .commands.run import opened_recipe
+
+    with _answering(as_json) as answer:
+        show_lineage(opened_recipe(recipe, overrides), version, image, answer)
+
+
+@app.command()
+def forget(
+    recipe: RecipeArgument,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Images, or their paths or digests.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove images' cached data from the store, and keep them out of later runs."""
+    from .commands.lineage import forget_images
+    from .commands.run import opened_recipe
+
+    with _answering(as_json) as answer:
+        forget_images(opened_recipe(recipe, overrides), files, answer)
+
+
+@app.command()
 def serve(
     recipe: RecipeArgument,
     cron: Annotated[str | None, typer.Option(help='When to run, as in "0 3 * * *".')] = None,
@@ -280,7 +311,7 @@ def verify(
     from .commands.store import open_store, verify_store
 
     with _answering(as_json) as answer:
-        verify_store(open_store(recipe, overrides or ()), repair, answer)
+        verify_store(open_store(recipe, overrides or (), settle=repair), repair, answer)
 
 
 @app.command()
@@ -294,11 +325,11 @@ def gc(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Delete what no recent or live run needs from the store."""
+    """Delete what no recent or live run needs from the store, and merge small packs."""
     from .commands.store import collect, open_store
 
     with _answering(as_json) as answer:
-        collect(open_store(recipe, overrides or ()), keep, grace, dry_run, answer)
+        collect(open_store(recipe, overrides or (), settle=not dry_run), keep, grace, dry_run, answer)
 
 
 @app.command()
@@ -324,7 +355,7 @@ def schema(
         print_json(json_schema())
 
 
-def main() -> None:
+def run_command() -> None:
     import warnings
 
     from .proxy import bypass_proxy_for_loopback
@@ -337,12 +368,13 @@ def main() -> None:
             encoding = "utf-8" if sys.platform == "win32" else None
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     collector.set_threshold(100_000)  # a listing makes tuples by the million, and none is in a cycle
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a termination ends a command as Ctrl-C does
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, signal.default_int_handler)
     try:
         app(prog_name="safelight")
     except SystemExit as ending:
+        if ending.code == 130:  # how the parser ends on an interrupt outside a command's own handling
+            raise KeyboardInterrupt from None
         # The parser ends the program itself, and leaves its error as the context.
         message = getattr(ending.__context__, "format_message", None)
         if message and "--json" in sys.argv:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 import re
 import tomllib
 import typing
@@ -15,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from .errors import UserError
 from .locations import absolute, anchored, is_url, parent
-from .recipe import Recipe
+from .recipe import Export, Recipe
 from .text import decode_text
 
 _MAX_BYTES = 2**20
@@ -27,7 +29,14 @@ def load_recipe(source: Recipe | Mapping[str, Any] | str | PathLike[str], set: S
     `source` is a TOML file's path or URL, or the recipe itself, whose relative paths then start from the
     working folder. `set` holds overrides such as `"train.steps=500"`.
     """
-    label, base = "recipe", absolute(".")
+    try:
+        return _load(source, set)
+    except RecursionError:
+        raise UserError("recipe: its lists or tables are nested far too deep. Remove that setting.") from None
+
+
+def _load(source: Recipe | Mapping[str, Any] | str | PathLike[str], overrides: Sequence[str]) -> Recipe:
+    label, base, stem = "recipe", absolute("."), ""
     if isinstance(source, Recipe):
         settings = source.model_dump(mode="json", exclude_unset=True)
     elif isinstance(source, Mapping):
@@ -35,14 +44,26 @@ def load_recipe(source: Recipe | Mapping[str, Any] | str | PathLike[str], set: S
     else:
         location = absolute(fspath(source))
         label, base = fspath(source), parent(location)
-        settings = _read(location, label)
-        settings.setdefault("name", PurePosixPath(location.replace("\\", "/")).stem)
-    for assignment in set:
+        settings, stem = _read(location, label), PurePosixPath(location.replace("\\", "/")).stem
+    export = settings.get("export")
+    own = export.get("to") if isinstance(export, dict) else None
+    for assignment in overrides:
         _assign(settings, assignment)
+    is_unnamed = bool(stem) and "name" not in settings
     try:
-        return anchored(Recipe.model_validate(settings), base)
+        recipe = anchored(Recipe.model_validate({"name": stem, **settings} if stem else settings), base)
     except ValidationError as error:
         raise UserError(f"{label}: {_explained(error)}") from None
+    home = recipe.export.side_copy_of or absolute(str(own or Export().to), base, "export.to")
+    if home != recipe.export.to:
+        recipe = recipe.model_copy(update={"export": recipe.export.model_copy(update={"side_copy_of": home})})
+    if is_unnamed and not recipe.history and parent(recipe.store) != base:
+        # Every project's file may be called recipe.toml. What tells them apart is where they publish.
+        with contextlib.suppress(ValueError):  # on another drive
+            if not (is_url(home) or is_url(recipe.store)):
+                home = Path(os.path.relpath(home, recipe.store)).as_posix()
+        recipe = recipe.model_copy(update={"history": f"{stem} in {home}"})
+    return recipe
 
 
 def _copied(value: Any) -> Any:
@@ -94,7 +115,9 @@ def _syntax_hint(text: str, message: str) -> str:
 def _assign(settings: dict[str, Any], assignment: str) -> None:
     name, equals, text = assignment.partition("=")
     if not equals or not name.strip():
-        raise UserError(f"--set {name}: write it as SETTING=VALUE, such as train.steps=500.")
+        raise UserError(
+            f"--set {name.partition('://')[0]}: write it as SETTING=VALUE, such as train.steps=500."
+        )
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -168,7 +191,9 @@ def _plainly(detail: Mapping[str, Any]) -> str:
         return "should be a table of settings."
     value = detail["input"]
     is_shown = (
-        isinstance(value, int | float | str) and "@" not in str(value) and "credentials" not in detail["loc"]
+        isinstance(value, int | float | str)
+        and not re.search("[@?#]", str(value))
+        and "credentials" not in detail["loc"]
     )
     shown = f", not {value!r}" if is_shown else ""
     return f"{detail['msg'].removeprefix('Input ')}{shown[:80]}."

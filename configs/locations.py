@@ -13,7 +13,12 @@ from .recipe import Recipe
 
 PICKLES = (".ckpt", ".bin", ".pt", ".pth")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_CREDENTIALS = re.compile(r"://[^/@]*:[^@]*@|://[^?]*\?.*(sig|token|key|credential)", re.IGNORECASE)
+SECRET_PARAMETERS = "sig|token|key|credential|pass|pwd|secret|auth|sas|session|jwt|code"
+_CREDENTIALS = re.compile(rf"://[^/@]*:[^@]*@|://[^?#]*[?#].*({SECRET_PARAMETERS})", re.IGNORECASE)
+# A user name is a token, but for the schemes in which it is a container or a login without its password.
+_USER = re.compile(
+    r"\b(?!(?:abfss?|wasbs?|az|adl|oci|s?ftp|ssh|smb|(?:web)?hdfs):)\w+://[^/@]+@", re.IGNORECASE
+)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -22,7 +27,7 @@ def is_url(location: str) -> bool:
 
 
 def has_credentials(location: str) -> bool:
-    return bool(_CREDENTIALS.search(location))
+    return bool(_CREDENTIALS.search(location) or _USER.search(location))
 
 
 def is_hub_id(location: str) -> bool:
@@ -80,7 +85,7 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
     settings["store"] = recipe.store
     settings.setdefault("export", {})["to"] = recipe.export.to
     anchor(settings, "", "store")
-    anchor(settings["export"], "export.", "to")
+    anchor(settings["export"], "export.", "to", "side_copy_of")
     for name, source in settings["model"].items():
         if name in ("source", "vae", "configs") and not _names_a_model(source, base):
             anchor(settings["model"], "model.", name)

@@ -140,6 +140,8 @@ class Export(Section):
 
     to: Location = "out"
     """The folder they are published in."""
+    side_copy_of: Location | None = None
+    """The recipe's own folder, if `to` only gets a copy that is no new version. `--set export.to` sets it."""
     formats: tuple[Literal["kohya", "diffusers", "embedding", "lllite", "pipeline", "checkpoint"], ...] = ()
     """Default: every format that the method has."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
@@ -157,12 +159,16 @@ class Recipe(Section):
 
     name: str = "safelight"
     """Names the run and its files. Default: the recipe's file name."""
+    history: Annotated[str, Field(min_length=1)] | None = None
+    """Names its published versions and runs in the store. Default: `name`; and also `export.to`,
+    if it has no `name` and its store is not beside it.
+    """
     seed: Seed = 0
     """Fixes the adapter's start, the batch order, the noise and the class images."""
     store: Location = ".safelight"
     """Where caches, checkpoints and results are kept. Recipes can share one."""
     compare_with: str | None = None
-    """The name of the recipe in this store whose published model `promoted` means. Default: this one."""
+    """The `history` in this store whose published model `promoted` means. Default: its own."""
     credentials: Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")] | None = None
     """A Prefect block such as `aws-credentials/nightly`. Default: those in the environment."""
     model: Model
@@ -190,7 +196,7 @@ class Recipe(Section):
 
     @property
     def promoted_name(self) -> str:
-        return self.compare_with or self.name
+        return self.compare_with or self.history or self.name
 
     @property
     def caches_text(self) -> bool:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 
 # Left open, chardet takes short Western captions for other encodings.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _GUESSED = {"Windows-1252": "Windows-1252", "utf-16-le": "UTF-16", "utf-16-be": "UTF-16"}
+_ACTIVE = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 def decode_text(raw: bytes) -> tuple[str, str | None]:
@@ -39,3 +43,8 @@ def composed(text: str) -> str:
 def tidy(text: str) -> str:
     """One line with single spaces and composed accents: all that a tokenizer would tell apart."""
     return " ".join(composed(text).replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def inert(text: object) -> str:
+    """The text with control and direction characters spelt out, so that they cannot act on what shows it."""
+    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))

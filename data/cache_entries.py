@@ -22,6 +22,24 @@ LATENTS_VERSION = 1
 TEXT_VERSION = 1
 
 
+def entry_keys(namespace: str, example: Example, flip: bool) -> dict[str, str]:
+    """The key of the image's entry, and of its control's and mask's if it has them."""
+    item, geometry = example
+    sources = {"image": item.image}
+    if item.control:
+        sources["control"] = f'{item.control}","{item.control_orientation}'
+    if item.mask == ALPHA:
+        sources["mask"] = f'{ALPHA}","{item.image}'
+    elif item.mask:
+        sources["mask"] = f'{item.mask}","{item.mask_orientation}'
+    # Canonical JSON, spelt out: the encoder would take a second for each 100,000 images of a plan.
+    rest = "[{},{},{},{},{},{}],{}]".format(*geometry, "true" if flip else "false")
+    return {
+        role: digest(f'["{namespace}","{role}",["{source}"],{rest}'.encode())
+        for role, source in sources.items()
+    }
+
+
 class LatentKeys:
     def __init__(self, recipe: Recipe, digests: Mapping[str, str]) -> None:
         """`digests` are those of the model's components."""
@@ -37,21 +55,7 @@ class LatentKeys:
         self.namespace = key_of(self.rules)
 
     def of(self, example: Example, flip: bool) -> dict[str, str]:
-        """The key of the image's entry, and of its control's and mask's if it has them."""
-        item, geometry = example
-        sources = {"image": item.image}
-        if item.control:
-            sources["control"] = f'{item.control}","{item.control_orientation}'
-        if item.mask == ALPHA:
-            sources["mask"] = f'{ALPHA}","{item.image}'
-        elif item.mask:
-            sources["mask"] = f'{item.mask}","{item.mask_orientation}'
-        # Canonical JSON, spelt out: the encoder would take a second for each 100,000 images of a plan.
-        rest = "[{},{},{},{},{},{}],{}]".format(*geometry, "true" if flip else "false")
-        return {
-            role: digest(f'["{self.namespace}","{role}",["{source}"],{rest}'.encode())
-            for role, source in sources.items()
-        }
+        return entry_keys(self.namespace, example, flip)
 
 
 class TextKeys:

@@ -45,6 +45,17 @@ def _examples(table: pa.Table) -> Iterator[Example]:
     )
 
 
+def examples_of(items: pa.Table, views: pa.Table) -> Iterator[Example]:
+    return _examples(items.join(views, "image", join_type="inner"))
+
+
+def is_held_out(items: pa.Table, share: float) -> np.ndarray:
+    """Decided by an image's digest alone, so copies and sizes of it fall on one side, for good."""
+    rows = _rows(items, ("image", "is_class")) if share else ()
+    held_out = (not is_class and int(image[:8], 16) / 2**32 < share for image, is_class in rows)
+    return np.fromiter(held_out, bool) if share else np.zeros(len(items), bool)
+
+
 class BucketedDataset:
     def __init__(self, recipe: Recipe, items: pa.Table, views: pa.Table) -> None:
         self._recipe = recipe
@@ -89,13 +100,8 @@ class BucketedDataset:
 
     @functools.cached_property
     def held_out(self) -> np.ndarray:
-        """Decided by an image's digest alone, so copies and sizes of it fall on one side, for good."""
-        share = self._recipe.validation.share
-        if not share:
-            return np.zeros(len(self), bool)
-        digests = _rows(self._items, ("image",))
-        draws = np.fromiter((int(image[:8], 16) / 2**32 for (image,) in digests), float, len(self._items))
-        return (draws[self._views["item"].to_numpy()] < share) & ~self.column("is_class")
+        """Whether each example is held out."""
+        return is_held_out(self._items, self._recipe.validation.share)[self._views["item"].to_numpy()]
 
     def _by_content(self, chosen: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(chosen)

@@ -6,7 +6,7 @@ import fnmatch
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ..configs.data import ALPHA
@@ -121,8 +121,13 @@ def blobs_of(records: Iterable[Record]) -> Iterator[tuple[Blob, bool]]:
 
 
 class ItemMaker:
-    def __init__(self, index: int, source: Source, cache: ScanCache, recipe: Recipe) -> None:
+    def __init__(
+        self, index: int, source: Source, cache: ScanCache, recipe: Recipe, forgotten: Collection[str]
+    ) -> None:
         self._index, self._source, self._cache, self._recipe = index, source, cache, recipe
+        self._forgotten = forgotten
+        self.forgotten: list[Problem] = []
+        """Skipped on purpose, and so not among the problems that can fail a run."""
         self._uncaptioned: list[str] = []
         self._blank: list[str] = []
         self.items: list[Item] = []
@@ -133,6 +138,11 @@ class ItemMaker:
         try:
             if record.fault:
                 raise Unusable(record.fault)
+            if record.image and self._cache[record.image].digest in self._forgotten:
+                self.forgotten.append(
+                    Problem(self._index, record.path, "was forgotten with `safelight forget`", True)
+                )
+                return
             if record.image:
                 self.items.append(self._item(record, record.image, notes))
         except Unusable as error:

@@ -12,13 +12,14 @@ import pyarrow as pa
 from ..configs.data import Dataset
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
+from ..store.forgotten import forgotten_images
 from ..store.keys import digest_lines, key_of
 from ..store.results import Store
 from . import images
 from .items import Item, ItemMaker, Problem, blobs_of, chosen_records
 from .readers import read_records
 from .readers.source import Blob, Source
-from .scan_cache import ScanCache, read_memo, write_memo
+from .scan_cache import ScanCache, read_memo, scan_cache_name, write_memo
 
 VERSION = 1
 _DISTRUSTED = "distrusted"
@@ -86,6 +87,7 @@ class Scanner:
         for source in sources:
             source.check()
         self._rules, self._distrusted = scan_rules(recipe), _distrusted(store)
+        self._forgotten = forgotten_images(store)
         datasets = [(source.is_class, source.dataset.keyed()) for source in sources]
         self._memo = f"scan-{key_of([self._rules, datasets])}"
         self._fingerprint = self._listings_fingerprint()
@@ -98,7 +100,13 @@ class Scanner:
             "\0".join(f"{name}\0{listing[name].fingerprint}" for name in sorted(listing))
             for listing in listings
         ]
-        return digest_lines([*lines, *images.formats()])
+        return digest_lines([*lines, *images.formats(), *sorted(self._forgotten)])
+
+    @property
+    def memos(self) -> list[str]:
+        """The files in which this scan is remembered."""
+        caches = (scan_cache_name(source, self._recipe.scan.max_pixels) for source in self._sources)
+        return [f"memo/{name}" for name in (self._memo, *caches)]
 
     def unchanged_summary(self) -> dict[str, Any] | None:
         """The last scan's summary, if the listings alone show that it still holds."""
@@ -118,13 +126,14 @@ class Scanner:
                 {"layout": layout, "items": len(maker.items), "skipped": len(skipped), "why": skipped[:20]}
             )
             items += maker.items
-            problems += maker.problems
+            problems += maker.problems + maker.forgotten
             opened += read
         problems += _duplicates(items)
         summary = {
             "datasets": datasets,
             "items": len(items),
             "rules": self._rules,
+            "forgotten": len(self._forgotten),
             **digests_of(items, problems),
         }
         if self._store.exists and self._fingerprint and not any(source.strayed for source in self._sources):
@@ -147,7 +156,7 @@ class Scanner:
         finally:
             if self._store.exists:  # also when interrupted, so that the next scan resumes from here
                 cache.save()
-        maker = ItemMaker(index, source, cache, self._recipe)
+        maker = ItemMaker(index, source, cache, self._recipe, self._forgotten)
         for record in records:
             maker.add(record)
         maker.check_captions()

@@ -43,11 +43,16 @@ def write_memo(home: Folder, name: str, data: bytes) -> None:
     home.write(f"memo/{name}", digest(data).encode() + data)
 
 
+def scan_cache_name(source: Source, max_pixels: int) -> str:
+    roots = {name: folder.url for name, folder in source.roots.items()}
+    return f"files-{key_of([roots, source.single, max_pixels, images.VERSION, images.formats()])}"
+
+
 class ScanCache:
     def __init__(self, source: Source, home: Folder, max_pixels: int, distrusted: Collection[str]) -> None:
         self._source, self._home, self._max_pixels, self._distrusted = source, home, max_pixels, distrusted
-        roots = {name: folder.url for name, folder in source.roots.items()}
-        self._name = f"files-{key_of([roots, source.single, max_pixels, images.VERSION, images.formats()])}"
+        self._name = scan_cache_name(source, max_pixels)
+        self._wanted: set[str] = set()
         self._known: dict[str, FileInfo] = {}
         self._changed = False
         if raw := read_memo(home, self._name):
@@ -62,6 +67,7 @@ class ScanCache:
 
     def refresh(self, wanted: Sequence[tuple[Blob, bool]], progress: Callable[[int, int], None]) -> set[Blob]:
         """Open those of the (blob, is text) pairs that have changed, and return them."""
+        self._wanted = {blob.encode() for blob, _ in wanted}
         stale = [(blob, is_text) for blob, is_text in dict(wanted).items() if not self._is_fresh(blob)]
         batches = [stale[start : start + _BATCH] for start in range(0, len(stale), _BATCH)]
         if len(stale) < 1000:  # few files are likely large ones, each worth a thread
@@ -110,13 +116,16 @@ class ScanCache:
         except ValueError as error:
             return FileInfo(stat.fingerprint, fault=str(error))
 
+    def _is_current(self, name: str, info: FileInfo) -> bool:
+        """Whether a blob that this scan left out, as another recipe's filter may not, is as it was."""
+        blob = Blob.decode(name)
+        stat = self._source.files(blob.root).get(blob.file) if blob.root else None
+        return bool(stat and info.fingerprint and stat.fingerprint == info.fingerprint)
+
     def save(self) -> None:
         if self._changed:
-            listed = self._source.files
             kept = {
-                name: info
-                for name, info in self._known.items()
-                if self._source.strayed or (blob := Blob.decode(name)).file in listed(blob.root or "data")
+                n: info for n, info in self._known.items() if n in self._wanted or self._is_current(n, info)
             }
             columns = [list(kept), *zip(*kept.values(), strict=True)]
             if kept:

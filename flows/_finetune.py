@@ -1,12 +1,14 @@
 """The public flows. Deployments store this module's path as their entry point, so its name has to stay."""
 
 import contextlib
+import functools
+import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
@@ -17,6 +19,7 @@ from prefect.states import Cancelled
 
 from .. import tasks
 from ..configs import Recipe, load_recipe
+from ..configs.locations import has_credentials
 from ..tasks.engine.outcomes import Outcome
 from ..tasks.engine.references import Reference
 from ..tasks.engine.session import Session
@@ -123,3 +126,18 @@ def stage(
         set: Overrides of the recipe, such as train.steps=500.
     """
     return _run(recipe, set or (), None, stage, [stage] if force else [])
+
+
+def _masked(serialize: Callable[..., dict[str, Any]], parameters: dict[str, Any]) -> dict[str, Any]:
+    """Prefect stores a run's parameters before the flow can refuse a URL with credentials in it."""
+    return json.loads(
+        re.sub(
+            r'"(?:\\.|[^"\\])*"',
+            lambda m: '"***"' if has_credentials(m[0]) else m[0],
+            json.dumps(serialize(parameters)),
+        )
+    )
+
+
+for _flow in (finetune, stage):
+    vars(_flow)["serialize_parameters"] = functools.partial(_masked, _flow.serialize_parameters)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -12,6 +13,7 @@ from ..tasks.engine.references import Reference
 from ..tasks.engine.runner import run_stage
 from ..tasks.engine.session import Session
 from ..tasks.evaluation.gates import refuse_failed
+from ..tasks.publish import Publisher
 from ..tasks.reporting.report import write_report
 from .planning import plan_stages
 from .selection import chosen_stages, listed_stages, walk
@@ -47,7 +49,10 @@ class Execution:
         """A file that changes on the way restarts the graph, which redoes only what depends on that file."""
         session = self._session
         session.observer.began(self.outcome)
+        if self._force:
+            session.generation = session.journal.force(self._force, session.generation)
         with session.running(will_train="train" in self._chosen and self._only in (None, "train")):
+            Publisher(session.recipe, session.store, functools.partial(session.note, "export")).settle()
             for remaining in reversed(range(_RESTARTS + 1)):
                 try:
                     self._run_once()

@@ -19,7 +19,7 @@ class Variant(NamedTuple):
     """What sets it apart."""
     recipe: Recipe
     origin: str
-    """The name of the recipe that it varies."""
+    """The history of the recipe that it varies."""
 
 
 def split_values(text: str) -> list[str]:
@@ -48,10 +48,17 @@ def variants_of(location: str, overrides: Sequence[str]) -> list[Variant]:
     for chosen in combinations:
         recipe, tag = load_recipe(location, chosen), key_of(chosen)[:6]
         # Each has a name and a folder of its own, so that none replaces what the recipe has published.
-        export = recipe.export.model_copy(update={"to": f"{recipe.export.to}/sweep/{tag}"})
+        export = recipe.export.model_copy(
+            update={"to": f"{recipe.export.to}/sweep/{tag}", "side_copy_of": None}
+        )
         varied = [setting for setting, among in zip(chosen, choices, strict=True) if len(among) > 1]
-        names = {"name": f"{recipe.name}-{tag}", "compare_with": recipe.promoted_name}
-        variants.append(Variant(varied, recipe.model_copy(update={**names, "export": export}), recipe.name))
+        history = recipe.history and f"{recipe.history} {tag}"
+        names = {"name": f"{recipe.name}-{tag}", "history": history, "compare_with": recipe.promoted_name}
+        variants.append(
+            Variant(
+                varied, recipe.model_copy(update={**names, "export": export}), recipe.history or recipe.name
+            )
+        )
     return variants
 
 

@@ -13,6 +13,10 @@ from .files.weights import on_this_machine
 from .info import BaseModelInfo
 
 
+def default_step(size: tuple[int, int]) -> int:
+    return 64 if math.prod(size) >= 512**2 else 32
+
+
 def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     _check_fit(recipe, model)
     settings = recipe.model_dump(mode="json", exclude_defaults=True)
@@ -25,7 +29,7 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     side = settings["buckets"]["resolution"]
     width, height = (side, side) if isinstance(side, int) else side
     settings["buckets"]["resolution"] = [width, height]
-    fill("buckets", step=64 if math.sqrt(width * height) >= 512 else 32)
+    fill("buckets", step=default_step((width, height)))
 
     prodigy = recipe.train.optimizer == "prodigy"  # finds its own rate, which this only multiplies
     fill("train", learning_rate=1.0 if prodigy else kind.learning_rate)

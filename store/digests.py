@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .folder import Folder, Stat
 from .keys import digest_chunks
@@ -58,6 +59,13 @@ class Digests:
         self._known.pop(location, None)
         self._changed[location] = None
 
+    def trim(self, present: Collection[str]) -> None:
+        """Forget the store's own results and packs, but for those that are `present`."""
+        prefixes = tuple(map(self._home.location, ("results", "packs")))
+        for name in self._known.keys() - set(map(self._home.location, present)):
+            if name.startswith(prefixes):
+                self.forget(name)
+
     def distrust(self) -> None:
         """Read every file again: rot leaves a fingerprint as it was."""
         self._known = {}
@@ -66,5 +74,6 @@ class Digests:
         if self._changed:
             merged = {**self._load(), **self._changed}  # keeps what another process has learnt meanwhile
             self._known = {name: entry for name, entry in merged.items() if entry}
-            self._home.write(_FILE, json.dumps(self._known).encode())
-            self._changed = {}
+            with contextlib.suppress(OSError):  # only a memo, and the store may be read-only
+                self._home.write(_FILE, json.dumps(self._known).encode())
+                self._changed = {}

@@ -5,50 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from .compaction import Compactor, caches
 from .journal import is_live, records
-from .promotions import pointer_file, recent_versions
+from .liveness import alive
+from .promotions import pointer_file
 from .results import Store, is_manifest
 from .sweeps import old_sweeps
-
-
-def _wanted(store: Store, keep: int, dropped: Collection[str]) -> tuple[set[str], set[str]]:
-    """The files, and the whole folders, that kept runs and live runs need. `dropped` recipes need none."""
-    files: set[str] = set()
-    folders: set[str] = set()
-    seen: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
-    for name, record in records(store):
-        if record["name"] in dropped:
-            continue
-        live = kept = is_live(record)
-        # Runs that found everything cached, ended early or failed do not push out a finished one.
-        for stage, entry in record["stages"].items():
-            keys = seen[record["name"], stage, entry["done"]]
-            finished_since = not entry["done"] and entry["key"] in seen[record["name"], stage, True]
-            if entry["key"] not in keys and len(keys) < keep and not finished_since:
-                keys.append(entry["key"])
-                kept = True
-        if not kept:
-            continue
-        files.add(name)
-        for stage, entry in record["stages"].items():
-            if live or not entry["done"]:
-                folders.update(entry["claims"])
-            if result := store.latest(stage, entry["key"]):
-                files.update([result.manifest, *result.needs])
-    for version in recent_versions(store, keep, without=dropped):
-        published = store.latest("export", version["export"]), store.manifest(version["checkpoint"])
-        for result in filter(None, published):
-            files.update([result.manifest, *result.needs])
-    return files, folders
 
 
 def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     """The size of each file that neither a live run nor the last `keep` of each recipe need."""
     listing = {}
-    for under in ("results", "packs", "runs", "scratch", "leases"):
+    for under in ("results", "packs", "runs", "scratch", "leases", "memo", "lineage"):
         listing.update(store.folder.walk(under))
     recent = time.time() - grace_seconds
     live = {record["name"] for _, record in records(store) if is_live(record)}
@@ -57,16 +27,17 @@ def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     for name in (*sweeps, *map(pointer_file, variants)):
         if stat := store.folder.stat(name):
             listing[name] = stat
-    files, folders = _wanted(store, keep, variants)
+    found = alive(store, keep, variants)
+    files, folders = found.needs(store) | {"memo/digests.json", "memo/distrusted"}, found.folders
     if live:
-        folders.update(["scratch", "leases"])
+        folders.update(["scratch", "leases", "lineage"])
     units = {_unit(name) for name in files}
     units.update(_unit(name) for name, stat in listing.items() if stat.modified > recent)
     prefixes = tuple(f"{folder}/" for folder in folders)
     return {
         name: stat.size
         for name, stat in listing.items()
-        if _unit(name) not in units and not name.startswith(prefixes)
+        if _unit(name) not in units and not name.startswith(prefixes) and store.contains(name)
     }
 
 
@@ -87,9 +58,19 @@ def _turn(name: str) -> int:
 
 def delete(store: Store, names: Iterable[str]) -> None:
     for name in sorted(names, key=_turn):
-        store.folder.remove(name)
-        store.digests.forget(store.folder.location(name))
+        store.remove(name)
         if store.folder.is_local:
             with contextlib.suppress(OSError):  # not empty
                 os.removedirs(os.path.dirname(store.folder.location(name)))
     store.digests.save()
+
+
+def compact(store: Store, *, grace_seconds: float) -> int:
+    """Merge packs and trim the remembered digests, unless a run is live. Returns the packs merged."""
+    if any(is_live(record) for _, record in records(store)):
+        return 0
+    own = (cache for cache in caches(store) if store.contains(f"{cache.prefix}/pack"))
+    merged = sum(Compactor(cache).merge(time.time() - grace_seconds) for cache in own)
+    store.digests.trim([*store.folder.walk("results"), *store.folder.walk("packs")])
+    store.digests.save()
+    return merged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from .background import heartbeat
@@ -32,13 +32,13 @@ def is_live(record: Mapping[str, Any]) -> bool:
 
 
 class Journal:
-    """The runs of one recipe name. It writes only inside `recording`."""
+    """The runs of one recipe's history. It writes only inside `recording`."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self._folder = f"runs/{key_of(name)}"
         self._file: str | None = None
-        self._record: dict[str, Any] = {"name": name, "ended": False, "stages": {}}
+        self._record: dict[str, Any] = {"name": name, "ended": False, "stages": {}, "memos": []}
         self._lock = threading.Lock()
 
     def previous(self, stage: str) -> dict[str, Any] | None:
@@ -51,6 +51,24 @@ class Journal:
         with self._lock:
             self._record["stages"][stage] = {"key": key, "inputs": inputs, "claims": gc_roots, "done": False}
         self._write()
+
+    def keep_memos(self, names: Sequence[str]) -> None:
+        self._record["memos"] = list(names)
+
+    def force(self, stages: Collection[str], generation: str) -> str:
+        """Record that the stages are forced, and return the oldest generation that counts for them.
+
+        If the last run forced the same ones and was cut short, that is its generation, so that this resumes.
+        """
+        last: dict[str, Any] = next(
+            (record for _, record in records(self._store, self._folder)), {"stages": {}}
+        )
+        done = {stage: entry["done"] for stage, entry in last["stages"].items()}
+        is_same = last.get("forced", {}).get("stages") == sorted(stages)
+        if is_same and not all(done.values()) and not all(map(done.get, stages)):
+            generation = last["forced"]["generation"]
+        self._record["forced"] = {"stages": sorted(stages), "generation": generation}
+        return generation
 
     def keep(self, result: Result) -> None:
         """Record that this run reads a result which another one made."""

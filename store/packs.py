@@ -34,6 +34,7 @@ _INDEX = pa.schema(
         ("size", pa.int64()),
         ("layout", pa.string()),  # JSON: the name, type and shape of each array, in order
         ("checksum", pa.string()),
+        ("source", pa.string()),  # the digest of the image that it is of, or empty; null from release 0.1
     ]
 )
 
@@ -91,7 +92,7 @@ class ItemCache:
     def index(self, min_generation: str = "") -> CacheIndex:
         """Check and list every pack from `min_generation` on. Of a damaged one, the intact items count."""
         files = self.store.folder.walk(self.prefix)
-        cache_index = CacheIndex(_INDEX.empty_table())
+        found = CacheIndex(_INDEX.empty_table())
         tables = []
         for name in sorted((name for name in files if name.endswith(".arrow")), reverse=True):
             generation, _, expected = name.rpartition("/")[2].removesuffix(".arrow").partition(".")
@@ -103,34 +104,36 @@ class ItemCache:
             except FileNotFoundError:
                 continue  # collected since the listing
             if digest(raw) != expected:
-                cache_index.damage.append(Damage(name))
-                cache_index.damaged_files += [name, pack]
+                found.damage.append(Damage(name))
+                found.damaged_files += [name, pack]
                 continue
             table = table_from(raw)
-            found = self.store.digests.of_file(self.store.folder, pack, files.get(pack))
-            if found != table["pack_digest"][0].as_py():
-                cache_index.damage.append(Damage(pack, not found))
-                cache_index.damaged_files += [name, pack]
+            actual = self.store.digests.of_file(self.store.folder, pack, files.get(pack))
+            if actual != table["pack_digest"][0].as_py():
+                found.damage.append(Damage(pack, not actual))
+                found.damaged_files += [name, pack]
                 table = table.filter([_read(self.store, row) is not None for row in table.to_pylist()])
             tables.append(table)
-        cache_index.table = pa.concat_tables([cache_index.table, *tables])
-        return cache_index
+        found.table = pa.concat_tables([found.table, *tables], promote_options="default")
+        return found
 
     def repair(self, min_generation: str = "") -> CacheIndex:
         """Move the intact items of damaged packs to a new pack, delete the others, and return the index."""
-        cache_index = self.index(min_generation)
-        if not cache_index.damage:
-            return cache_index
-        hurt = cache_index.table.filter(
-            pc.is_in(cache_index.table["pack"], pa.array(cache_index.damaged_files))
-        )
-        with self.writer() as writer:
-            for row in hurt.to_pylist():
-                if arrays := _read(self.store, row):
-                    writer.add(row["key"], arrays)
-        for name in cache_index.damaged_files:
+        found = self.index(min_generation)
+        if not found.damage:
+            return found
+        hurt = found.table.filter(pc.is_in(found.table["pack"], pa.array(found.damaged_files)))
+        self.copy(hurt.to_pylist())
+        for name in found.damaged_files:
             self.store.folder.remove(name)
-        return CacheIndex(self.index(min_generation).table, cache_index.damage)
+        return CacheIndex(self.index(min_generation).table, found.damage)
+
+    def copy(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Write the intact ones of these rows' entries to new packs."""
+        with self.writer() as writer:
+            for row in rows:
+                if arrays := _read(self.store, row):
+                    writer.add(row["key"], arrays, row["source"])
 
     @contextlib.contextmanager
     def writer(self) -> Iterator[PackWriter]:
@@ -146,16 +149,19 @@ class PackWriter:
     def __init__(self, cache: ItemCache) -> None:
         self._cache = cache
         self._items: dict[str, Arrays] = {}
+        self._sources: dict[str, str | None] = {}
         self._bytes = 0
         self._writer = AsyncWriter()
 
-    def add(self, key: str, arrays: Arrays) -> None:
+    def add(self, key: str, arrays: Arrays, source: str | None = "") -> None:
+        """`source` is the digest of the image that the entry is of, by which `forget` finds it."""
         # safetensors sorts by type and then by name, so one type keeps an item in one range of bytes.
         if len({array.dtype for array in arrays.values()}) != 1:
             raise ValueError("the arrays of one item must share a type")
         if not all_finite(arrays):
             raise ValueError("an item with values that are not finite cannot be stored")
         self._items[key] = {name: np.ascontiguousarray(arrays[name]) for name in sorted(arrays)}
+        self._sources[key] = source
         self._bytes += sum(array.nbytes for array in arrays.values())
         if self._bytes >= PACK_BYTES or len(self._items) >= PACK_ITEMS:
             self._commit()
@@ -165,11 +171,11 @@ class PackWriter:
         self._writer.finish()
 
     def _commit(self) -> None:
-        items, self._items, self._bytes = self._items, {}, 0
+        items, sources, self._items, self._sources, self._bytes = self._items, self._sources, {}, {}, 0
         if items:
-            self._writer.start(lambda: self._write(items))
+            self._writer.start(lambda: self._write(items, sources))
 
-    def _write(self, items: dict[str, Arrays]) -> None:
+    def _write(self, items: dict[str, Arrays], sources: dict[str, str | None]) -> None:
         data = safetensors.numpy.save(
             {f"{key}.{name}": array for key, arrays in items.items() for name, array in arrays.items()}
         )
@@ -183,7 +189,7 @@ class PackWriter:
             start = body + header[f"{key}.{next(iter(arrays))}"]["data_offsets"][0]
             content = b"".join(array.tobytes() for array in arrays.values())
             values = (key, pack, pack_digest, start, len(content), layout, _checksum(key, layout, content))
-            rows.append(dict(zip(_INDEX.names, values, strict=True)))
+            rows.append(dict(zip(_INDEX.names, (*values, sources[key]), strict=True)))
         index = table_bytes(pa.Table.from_pylist(rows, _INDEX))
         store = self._cache.store
         store.folder.write(pack, data)

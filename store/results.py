@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import tempfile
 import time
 import uuid
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..configs.errors import Stale, UserError
+from ..configs.locations import contains
 from .digests import Digests
 from .folder import Folder
 from .keys import checksummed, digest, digest_chunks, verified_json
@@ -81,6 +83,8 @@ class Draft:
     folder: Path
     uses: dict[str, str] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
+    entries: set[str] = field(default_factory=set)
+    """The keys of the cache entries that were read for it."""
 
 
 def is_manifest(name: str) -> bool:
@@ -191,7 +195,17 @@ class Store:
 
     def discard(self, result: Result) -> None:
         for name in (result.manifest, *(f"{result.folder}/{name}" for name in result.files)):
-            self.folder.remove(name)
+            self.remove(name)
+
+    def remove(self, name: str) -> None:
+        self.folder.remove(name)
+        self.digests.forget(self.folder.location(name))
+
+    def contains(self, name: str) -> bool:
+        """Whether the file lies in the store, and not behind a link that leads out of it."""
+        return not self.folder.is_local or contains(
+            self.folder.url, os.path.dirname(self.folder.location(name))
+        )
 
     def location(self, result: Result, name: str = "") -> str:
         return self.folder.location(f"{result.folder}/{name}".rstrip("/"))

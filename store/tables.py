@@ -5,9 +5,12 @@ from __future__ import annotations
 import pyarrow as pa
 
 
-def table_bytes(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
+def table_bytes(table: pa.Table, *, compressed: bool = False) -> bytes:
+    sink, options = (
+        pa.BufferOutputStream(),
+        pa.ipc.IpcWriteOptions(compression="zstd" if compressed else None),
+    )
+    with pa.ipc.new_file(sink, table.schema, options=options) as writer:
         writer.write_table(table)
     return bytes(sink.getvalue())
 

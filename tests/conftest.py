@@ -41,6 +41,16 @@ def filled(project):
 
 
 @pytest.fixture
+def fake(filled):
+    """One whose worker has no torch, for what does not depend on a model's arithmetic."""
+    from fake_worker import FakeWorker
+
+    filled.worker = FakeWorker
+    filled.set(model={"source": "miniature:sd15"})
+    return filled
+
+
+@pytest.fixture
 def on_flux(request):
     """Gives `filled` the FLUX miniature, which is the quickest to build, where any model would do."""
     if "filled" in request.fixturenames:
@@ -58,6 +68,13 @@ def served(prefect_server, monkeypatch):
     """Commands use a running server, which also spares each the start of a temporary one."""
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
     return prefect_server
+
+
+@pytest.fixture(scope="session")
+def scorers(tmp_path_factory):
+    from scorers import save_scorers
+
+    return save_scorers(tmp_path_factory.mktemp("scorers"))
 
 
 def pytest_addoption(parser):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from typing import Any
+
 from ..configs.recipe import Recipe
 from ..data.dataset import BucketedDataset
 from ..store.keys import key_of
@@ -9,14 +12,14 @@ from ..store.results import Result, Store
 from .schedule import phases
 
 WEIGHTS = "weights.safetensors"
-FINAL, PERIODIC, STOP = "final", "periodic", "stop"
+FINAL, PERIODIC, BEST, STOP = "final", "periodic", "best", "stop"
 
 
 class CheckpointManager:
     """The checkpoints under `kind`, which is keyed on everything but the lengths of a run's phases.
 
     Each checkpoint is keyed on the phases up to its own step. So a longer run, or one with more cycles,
-    goes on from a shorter one exactly where the two would have done the same.
+    resumes from a shorter one exactly where the two would have done the same.
     """
 
     def __init__(
@@ -28,6 +31,8 @@ class CheckpointManager:
         epochs = recipe.train.save_every_epochs
         usual = min(1000, max(20, -(-self.total // 5)))
         self.save_every = dataset.steps_in(epochs) if epochs else recipe.train.save_every or usual
+        self._has_own_schedule = bool(epochs or recipe.train.save_every)
+        self._holds_out = bool(dataset.held_out.any())
 
     def key(self, step: int) -> str:
         falls = self._recipe.train.schedule != "constant"
@@ -38,29 +43,86 @@ class CheckpointManager:
         ]
         return f"{step:010d}-{key_of(history)[:16]}"
 
-    def checkpoints(self) -> list[Result]:
-        """The usable checkpoints, in the order of their steps."""
+    def is_scheduled(self, step: int) -> bool:
+        """Whether every run checks the loss at this step, and not only one that ends or pauses there."""
+        return step % self.save_every == 0 or step % (self._recipe.check.every or self.save_every) == 0
+
+    def reason_to_save(self, step: int, is_over: bool, is_best: bool) -> str | None:
+        return FINAL if is_over else PERIODIC if step % self.save_every == 0 else BEST if is_best else None
+
+    def info(self, step: int, reason: str, is_best: bool) -> dict[str, Any]:
+        """What a new checkpoint's manifest says of it."""
+        earlier = [c.info["step"] for c in self.checkpoints() if c.info["step"] < step and self._is_best(c)]
+        fields = {
+            "step": step,
+            "role": reason,
+            "milestone": is_best,
+            "best before": max(earlier, default=None),
+        }
+        return {**fields, "scheduled": self.is_scheduled(step), "checks": self._checks}
+
+    @property
+    def _checks(self) -> str:
+        """The key of the settings that decide which checkpoint is the best, and when training ends early."""
+        recipe = self._recipe
+        saving = recipe.train.save_every, recipe.train.save_every_epochs
+        return key_of([saving, recipe.check.keyed("gate"), recipe.validation.keyed("share")])
+
+    @staticmethod
+    def _is_best(checkpoint: Result) -> bool:
+        return checkpoint.info["milestone"] and checkpoint.info.get("scheduled", True)
+
+    def on_course(self) -> list[Result]:
+        """The checkpoints with the weights that this run would have at their steps, even past its end."""
+        stored = self.store.results(self.kind)
         return [
-            result
-            for result in self.store.results(self.kind)
-            if result.generation >= self._min_generation
-            and result.info["step"] <= self.total
-            and result.key == self.key(result.info["step"])
+            r for r in stored if r.generation >= self._min_generation and r.key == self.key(r.info["step"])
         ]
 
+    def checkpoints(self) -> list[Result]:
+        """The checkpoints to resume from, in the order of their steps.
+
+        Once a run has finished, other settings give what they would in an empty store, so training goes back
+        to before the first checkpoint that it would keep and that is missing. An unfinished run just
+        resumes, and so does a longer one whose `save_every` is the default, which follows the length.
+        """
+        found, train, check = self.on_course(), self._recipe.train, self._recipe.check
+        ends = {checkpoint.info["step"] for checkpoint in found if checkpoint.info["role"] == FINAL}
+        found = [checkpoint for checkpoint in found if checkpoint.info["step"] <= self.total]
+        if not (ends if self._has_own_schedule else self.total in ends):
+            return found
+        if self._holds_out or check.patience or check.on_no_gain == "stop":
+            found = [c for c in found if c.info.get("checks", self._checks) == self._checks]
+        steps = {checkpoint.info["step"] for checkpoint in found}
+        wanted = [*range(self.save_every, self.total, self.save_every), self.total][-train.keep_checkpoints :]
+        limit = next((step for step in wanted if step not in steps), self.total)
+        return [c for c in found if c.info["step"] <= limit and c.info.get("best before") in (None, *steps)]
+
     def kept(self) -> list[Result]:
-        """The latest few, and the one with the lowest held-out loss."""
+        """The latest few on the schedule, the last, and the one with the lowest held-out loss."""
+
+        def is_regular(info: dict[str, Any]) -> bool:
+            if self._has_own_schedule:
+                return info["step"] % self.save_every == 0
+            return info["role"] in (PERIODIC, FINAL) and info.get("scheduled", True)
+
         *earlier, last = self.checkpoints()
-        earlier = [checkpoint for checkpoint in earlier if checkpoint.info["role"] != STOP]
-        best = [checkpoint for checkpoint in (*earlier, last) if checkpoint.info["milestone"]][-1:]
-        latest = [*earlier, last][-self._recipe.train.keep_checkpoints :]
+        best = [] if last.info["milestone"] else list(filter(self._is_best, earlier))[-1:]
+        latest = [*(c for c in earlier if is_regular(c.info)), last][-self._recipe.train.keep_checkpoints :]
         return [checkpoint for checkpoint in best if checkpoint not in latest] + latest
 
-    def prune(self) -> None:
-        """What a finished run kept stays, since its result points there; `gc` takes it in time."""
-        kept = self.kept()
-        for checkpoint in reversed(self.checkpoints()[:-1]):
-            if checkpoint.info["role"] == FINAL:
-                break
-            if checkpoint not in kept:
+    def prune(self, pinned: Collection[str]) -> None:
+        """Discard what is not kept, but for the `pinned` manifests, which results and versions point at."""
+        *earlier, _ = found = self.checkpoints()
+        # A longer run needs the best one before an unscheduled end, and the last few before a pause.
+        regular = [c for c in found if c.info["step"] % self.save_every == 0][
+            -self._recipe.train.keep_checkpoints :
+        ]
+        kept = [*self.kept(), *regular, *list(filter(self._is_best, found))[-1:]]
+        for checkpoint in earlier:
+            if (
+                checkpoint not in kept
+                and checkpoint.manifest not in pinned
+                and checkpoint.info["role"] != FINAL
+            ):
                 self.store.discard(checkpoint)

@@ -70,7 +70,9 @@ def resume(
             store.discard(checkpoint)
             continue
         train_step.restore(weights, _unflattened(state, tensors))
-        return checkpoint.info["step"], metrics
+        if (step := checkpoint.info["step"]) < manager.total and not checkpoint.info.get("scheduled", True):
+            metrics[-1]["probe"] = None  # a longer run would not have checked here
+        return step, metrics
     try:
         train_step.start(read_tensors(store, store.required(start)) if start else None)
     except Stale:
@@ -102,8 +104,7 @@ def snapshot(
             (draft.folder / "state.json").write_text(json.dumps(state))
             save_file(tensors, draft.folder / "state.safetensors")
             (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(rows))
-            draft.info.update(step=step, role=reason, milestone=is_best)
+            draft.info = manager.info(step, reason, is_best)
             manager.store.publish(manager.kind, manager.key(step), {}, draft)
-        manager.prune()
 
     return write

@@ -14,7 +14,7 @@ import torch
 from ..configs.errors import SafelightError, Stopped
 from ..store.background import AsyncWriter
 from . import checkpoints
-from .checkpoint_manager import FINAL, PERIODIC, STOP, CheckpointManager
+from .checkpoint_manager import FINAL, STOP, CheckpointManager
 from .device import Runtime
 from .distributed import ProcessGroup
 from .families import family_of
@@ -37,7 +37,8 @@ Log = Callable[[dict[str, Any]], None]
 class Trainer:
     """Trains from the latest usable checkpoint onward."""
 
-    def __init__(self, context: WorkerContext, kind: str, start: str | None) -> None:
+    def __init__(self, context: WorkerContext, request: Train) -> None:
+        kind, start, self._pinned = request.checkpoints, request.start, request.pinned
         self._context, self._recipe = context, context.recipe
         self.runtime = Runtime.of(context.recipe)
         self._ranks = ranks = ProcessGroup(self.runtime.device)
@@ -84,7 +85,13 @@ class Trainer:
                 self._snapshot(FINAL, saved["milestone"])()
 
     def _snapshot(self, reason: str, is_best: bool) -> Callable[[], None]:
-        return checkpoints.snapshot(self.manager, self.train_step, self.step, self._metrics, reason, is_best)
+        write = checkpoints.snapshot(self.manager, self.train_step, self.step, self._metrics, reason, is_best)
+
+        def write_and_prune() -> None:
+            write()
+            self.manager.prune(self._pinned)
+
+        return write_and_prune
 
     def _fingerprint(self) -> list[int]:
         """The sum of each weight's bits."""
@@ -122,7 +129,7 @@ class Trainer:
                     log(self._record(previous))
                 self.step = step
                 self._context.progress(step, total, self._recent_loss())
-                pauses = step == steps[-1] or any(self._due(last)) or self._is_stopping
+                pauses = step == steps[-1] or self._is_checked() or self._is_stopping
                 if pauses:
                     self._record(running)
                     running = None
@@ -151,26 +158,22 @@ class Trainer:
         # Several ranks have to stop at one step, so they go by what an update gathered.
         return self._is_asked_to_stop if self._ranks.count > 1 else self._context.stop.is_set()
 
-    def _due(self, last: int) -> tuple[bool, bool]:
-        """Whether this step is to be saved, and whether it is to be checked."""
-        saved = self.step == last or self.step % self.manager.save_every == 0
-        every = self._recipe.check.every
-        return saved, saved or bool(every and self.step % every == 0)
+    def _is_checked(self) -> bool:
+        return self.step == self.manager.total or self.manager.is_scheduled(self.step)
 
     def _check_and_save(self, last: int, log: Log) -> None:
         step, total = self.step, self.manager.total
-        saved, checked = self._due(last)
         is_best = False
-        if checked:
+        if self._is_checked():
             if self._early_stopping:
                 is_best = self._early_stopping.check(self._metrics)
                 self.ended_because = (
                     self._early_stopping.reason_to_end(self._metrics) if step < total else None
                 )
             self.ended_because = self._ranks.broadcast(self.ended_because)
-        reason = FINAL if step == total or self.ended_because else PERIODIC if saved or is_best else None
+        reason = self.manager.reason_to_save(step, step == total or bool(self.ended_because), is_best)
         stopping = self._is_stopping
-        if self._ranks.is_main and (stopping or reason):
+        if self._ranks.is_main and (stopping or reason or step == last):
             self._saving.finish()  # first, or two copies of the state would be in memory
             self._saving.start(self._snapshot(reason or STOP, is_best))
         log(self._metrics[-1])
@@ -179,7 +182,7 @@ class Trainer:
 
 
 def train(context: WorkerContext, request: Train) -> TrainResult:
-    trainer = Trainer(context, request.checkpoints, request.start)
+    trainer = Trainer(context, request)
     first, total, runtime = trainer.step, trainer.manager.total, trainer.runtime
     with tensorboard_log(
         context.recipe, request.checkpoints, first, ProcessGroup(runtime.device).is_main

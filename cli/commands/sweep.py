@@ -68,7 +68,7 @@ def sweep(location: str, overrides: Sequence[str], score: str, answer: dict[str,
     if score not in SCORES:
         raise UserError(f"--rank-by: there is no score {score!r}. Choose from {', '.join(SCORES)}.")
     variants = variants_of(location, overrides)
-    names = [variant.recipe.name for variant in variants]
+    names = [variant.recipe.history or variant.recipe.name for variant in variants]
     runs: list[dict[str, Any]] = answer.setdefault("runs", [])
     with flow_session() as finetune:
         for number, variant in enumerate(variants, 1):

@@ -9,16 +9,16 @@ from typing import Any
 
 from ...configs import Recipe, UserError
 from ...store.journal import Journal
-from ...store.promotions import Promotions
+from ...store.promotions import history_name
 from ...store.results import Store
 from ...tasks.evaluation.scores import overall
-from ...tasks.publish import publish_version
+from ...tasks.publish import Publisher
 from ..output.terminal import out, say, table
 
 
 def show_report(recipe: Recipe, copy: Path | None, browse: bool, answer: dict[str, Any]) -> None:
     store = Store(recipe.store)
-    name = Journal(store, recipe.name).last_attachment(".html")
+    name = Journal(store, history_name(store, recipe)).last_attachment(".html")
     if name is None:
         raise UserError(f"{recipe.name} has no report yet. Run the recipe as far as evaluate.")
     path = Path(store.folder.location(name))
@@ -33,20 +33,27 @@ def show_report(recipe: Recipe, copy: Path | None, browse: bool, answer: dict[st
 
 
 def promote(recipe: Recipe, version: int | None, back: bool, answer: dict[str, Any]) -> None:
-    promotions = Promotions(Store(recipe.store), recipe.name)
-    if promotions.current is None:
-        raise UserError(f"{recipe.name} has not been published yet. Run the recipe.")
+    publisher = Publisher(recipe, Store(recipe.store), lambda message: say(message, "yellow"))
     if back and version is not None:
         raise UserError("--back and --to cannot go together. Keep one.")
-    if back and (version := promotions.previous()) is None:
-        raise UserError(f"{recipe.name} has no earlier version to go back to.")
+    publisher.settle()
+    if (current := publisher.history.current) is None:
+        raise UserError(f"{recipe.name} has not been published yet. Run the recipe.")
+    offered = [each["version"] for each in publisher.restorable()]
+    if back:
+        earlier = [
+            v["version"] for v in publisher.history.versions[: current["version"] - 1] if not v["withdrawn"]
+        ]
+        if (version := max(set(earlier) & set(offered), default=None)) is None:
+            raise UserError(f"{recipe.name} has no earlier version in the store to go back to.")
     if version is not None:
-        publish_version(recipe, version)
-        promotions = Promotions(Store(recipe.store), recipe.name)
+        publisher.promote(version)
+    promotions = publisher.history
     assert promotions.current
     versions = [
         {**v, "scores": {n: overall(n, values) for n, values in v["scores"].items()}}
         for v in promotions.versions
+        if v["version"] in offered
     ]
     answer.update(status="done", current=promotions.current["version"], versions=versions)
     rows = [
@@ -60,3 +67,5 @@ def promote(recipe: Recipe, version: int | None, back: bool, answer: dict[str, A
         for v in versions
     ]
     out.print(table(("Version", "Time", "Step", "Loss", ""), rows, ("Version", "Step", "Loss")))
+    if gone := len(promotions.versions) - len(versions):
+        say(f"{gone:,} more can no longer be restored; `safelight lineage` lists all versions.", "dim")

@@ -26,14 +26,14 @@ def failure(message: str, status: str = "failed") -> dict[str, Any]:
 def message_of(error: BaseException) -> str:
     """The one message that the user gets for an error."""
     if isinstance(error, SafelightError):
-        return str(error)
+        return redacted(str(error))
     if not isinstance(error, Exception):
         return "Stopped. The same command resumes from here."
     if message := full_disk_message(error):
         return message
     if isinstance(error, OSError) and error.strerror:
         what = error.filename or "A file or connection failed"
-        return f"{what}: {error.strerror}. Fix that, and run the same command again."
+        return redacted(f"{what}: {error.strerror}. Fix that, and run the same command again.")
     return f"{redacted(str(error)) or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterable, Sequence
 
@@ -12,18 +11,18 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from ...configs.text import inert
 from ...tasks.engine.outcomes import Observer, Outcome, StageReport
 
 out = Console(highlight=False, markup=False, emoji=False)
 err = Console(highlight=False, markup=False, emoji=False, stderr=True)
 
-_UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOG_SECONDS = 15
 
 
 def plain(text: object, style: str = "") -> Text:
     """With control characters spelt out, so that a file's name cannot drive the terminal."""
-    return Text(_UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text)), style)
+    return Text(inert(text), style)
 
 
 def say(text: object = "", style: str = "", console: Console = out) -> None:
@@ -35,7 +34,9 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], right: Sequenc
     for head in heads:
         built.add_column(head, justify="right" if head in right else "left", overflow="fold")
     for row in rows:
-        built.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+        built.add_row(
+            *(cell if isinstance(cell, Text) else plain(str(cell).replace("\n", "\\n")) for cell in row)
+        )
     return built
 
 
@@ -115,7 +116,7 @@ class Display(Observer):
             say(f"{stage}: {status}", console=err)
 
     def note(self, stage: str, message: str) -> None:
-        say(f"{stage}: {message}", "yellow", err)
+        say(f"{stage}: {message}".replace("\n", "\\n"), "yellow", err)
 
     def alert(self, stage: str, message: str) -> None:
         say(f"\nWARNING: {message}\n", "bold red", err)

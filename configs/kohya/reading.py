@@ -42,7 +42,7 @@ def read_tables(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return dict(json.loads(text)) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is not valid {path.suffix[1:].upper()}: {error}.") from None
 
 

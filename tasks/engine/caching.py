@@ -57,6 +57,7 @@ class CacheRequest:
 
     def reader(self, fill: Fill, draft: Draft) -> tuple[Work, ItemReader]:
         work, index = self.fill_missing(fill, draft)
+        draft.entries.update(index["key"].to_pylist())
         return work, ItemReader(self._context.store, index)
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from ...configs.data import ALPHA
 from ...configs.errors import UserError
 from ...configs.locations import contains, is_url
-from ...configs.method import export_path
+from ...configs.method import KINDS, export_path
 from ...configs.recipe import Recipe
 from ...models.files.headers import read_header
 from ...models.files.weights import on_this_machine
@@ -16,6 +17,12 @@ from ...store.folder import Folder
 
 
 def check_locations(recipe: Recipe) -> None:
+    check_destinations(recipe)
+    if recipe.method.init:
+        _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
+
+
+def check_destinations(recipe: Recipe) -> None:
     folders = [dataset.path for dataset in recipe.datasets]
     folders += [url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != ALPHA]
     folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
@@ -36,19 +43,19 @@ def check_locations(recipe: Recipe) -> None:
                 f"{setting} lies inside the store, where `gc` deletes files. Choose another folder."
             )
         if not is_url(url):
+            if (drive := re.search(r"(?<=/)[a-zA-Z]:(?=/|$)", url)) and not os.path.exists(url):
+                raise UserError(f"{setting}: {drive[0]} is a Windows drive. Give a path on this machine.")
             nearest = next(path for path in (Path(url), *Path(url).parents) if path.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise UserError(
                     f"{setting}: {nearest} is not a folder that can be written to. Choose another."
                 )
     _check_inputs_survive(recipe)
-    if recipe.method.init:
-        _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
 
 
 def _check_inputs_survive(recipe: Recipe) -> None:
-    out = Folder(recipe.export.to)
-    names = [export_path(name, recipe.name, recipe.method) for name in recipe.export.formats]
+    out, formats = Folder(recipe.export.to), recipe.export.formats or KINDS[recipe.method.kind].formats
+    names = [export_path(name, recipe.name, recipe.method) for name in formats]
     inputs = [
         ("model.source", recipe.model.source),
         ("model.vae", recipe.model.vae),

@@ -27,6 +27,7 @@ def run_stage(
     stage = STAGES[name](context, **options)
     unchecked = [each for each, manifest in context.upstream.lineage.items() if manifest not in session.memo]
     if reason := stage.skip_reason():
+        stage.on_skip()
         return stage.skipped(reason)
     session.observer.working(name)
     _check_upstream(context, unchecked)
@@ -34,7 +35,7 @@ def run_stage(
     decision = stage.decide()
     session.journal.begin(name, decision.key, decision.inputs, stage.gc_roots())
     if decision.reason:
-        lease = Lease(session.store.folder, stage.lease_name(decision.key))
+        lease = stage.lease(decision.key)
         with lease.held(lambda: context.note("Another run is working on this; waiting for it.")):
             decision = stage.decide()  # another run may just have done it
             result, work = _build(stage, decision, lease)

@@ -13,6 +13,7 @@ from ...data.scan import distrust, sources_of
 from ...models.defaults import with_defaults
 from ...models.sources import find_model
 from ...store.journal import Journal
+from ...store.promotions import Promotions, Version, history_name
 from ...store.results import Store, new_generation
 from ..workers.process import WorkerProcess
 from ..workers.shards import ShardRunner, encode_in_turn
@@ -34,7 +35,9 @@ class Session:
         self.store.check_place()
         for source in sources_of(self.recipe, recipe.prior.path if recipe.prior else None):
             source.check()
-        self.journal = Journal(self.store, recipe.name)
+        self.history = history_name(self.store, recipe)
+        """The name that its runs and published versions are filed under."""
+        self.journal = Journal(self.store, self.history)
         self.observer = observer or Observer()
         self.notes: list[str] = []
         self.planning = planning
@@ -51,6 +54,10 @@ class Session:
         if key not in self.memo:
             self.memo[key] = compute()
         return self.memo[key]
+
+    def promoted(self) -> Version | None:
+        """The version that the recipe means by `promoted`."""
+        return Promotions(self.store, self.recipe.compare_with or self.history).current
 
     def note(self, stage: str, message: str, *, loud: bool = False) -> None:
         if (line := f"{stage}: {message}") not in self.notes:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from ...configs.errors import some
 from ...configs.recipe import Recipe
 from ...store.keys import changes, key_of
+from ...store.leases import Lease
 from ...store.results import Draft, Result
 from .context import StageContext
 from .references import Reference
@@ -73,18 +74,24 @@ class Stage(ABC):
     def inputs(self) -> dict[str, Any]:
         """Everything that shapes the result, and nothing else. The names are shown to the user."""
 
+    def spelled_inputs(self) -> dict[str, Any] | None:
+        """The inputs as release 0.1 keyed them, if that differs. A result under that key is used too."""
+        return None
+
     def changes_since(self, result: Result) -> list[str]:
         """How a result that a later stage was handed differs from what this recipe and model would give."""
         self.prepare()
-        return changes(result.inputs, self.inputs())
+        return changes(result.inputs, self.spelled_inputs() or self.inputs()) and changes(
+            result.inputs, self.inputs()
+        )
 
     def gc_roots(self) -> list[str]:
         """The folders in the store where the stage keeps work before it has a result."""
         return []
 
-    def lease_name(self, key: str) -> str:
-        """Runs that name the same lease take turns."""
-        return f"{self.name}-{key}"
+    def lease(self, key: str) -> Lease:
+        """Runs with the same lease take turns."""
+        return Lease(self.store.folder, f"{self.name}-{key}")
 
     @abstractmethod
     def estimate(self) -> Work:
@@ -97,9 +104,16 @@ class Stage(ABC):
     @abstractmethod
     def build(self, draft: Draft) -> Work: ...
 
+    def outdated(self, result: Result) -> str | None:
+        """Why a result has to be made again under the same key."""
+        return None
+
     def unpublished(self, result: Result) -> str | None:
         """What is wrong with the result's copies outside the store."""
         return None
+
+    def on_skip(self) -> None:  # noqa: B027
+        """What a run does in place of a skipped stage."""
 
     def publish(self, result: Result) -> None:  # noqa: B027
         """Bring the result's copies outside the store up to date."""
@@ -145,12 +159,17 @@ class Stage(ABC):
         inputs = self.inputs()
         key = key_of([self.name, inputs])
         result = self.store.latest(self.name, key)
+        if not result and (spelled := self.spelled_inputs()) not in (None, inputs):
+            result = self.store.latest(self.name, key_of([self.name, spelled]))
+            key, inputs = (result.key, result.inputs) if result else (key, inputs)
         if (oldest := self.context.min_generation) and not (result and result.generation >= oldest):
             return Decision(key, inputs, None, "forced")
         if result is None:
             return Decision(key, inputs, None, self._why_missing(key, inputs))
         if damage := self.store.damage(result):
             return Decision(key, inputs, None, some(list(map(str, damage)), 3))
+        if reason := self.outdated(result):
+            return Decision(key, inputs, None, reason)
         return Decision(key, inputs, result, self.unpublished(result) or "")
 
     def _why_missing(self, key: str, inputs: dict[str, Any]) -> str:

@@ -12,7 +12,9 @@ from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.exceptions import MissingContextError
 
+from ...configs.text import inert
 from ..workers.process import worker_log
+from ..workers.redaction import redacted
 from .outcomes import Observer, Outcome, StageReport
 
 _UPDATE_SECONDS = 3
@@ -21,7 +23,7 @@ _LOG_SECONDS = 30
 
 def _log(level: int, message: str, *arguments: object) -> None:
     with contextlib.suppress(MissingContextError):  # outside a run, or on another thread
-        get_run_logger().log(level, message, *arguments)
+        get_run_logger().log(level, "%s", inert(redacted(message % arguments)))
 
 
 class _ToRunLog(logging.Handler):

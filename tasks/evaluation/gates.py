@@ -8,7 +8,6 @@ from typing import Any
 from ...configs.errors import GateFailed, UserError
 from ...configs.quality import Gate
 from ...configs.recipe import Recipe
-from ...store.promotions import Promotions
 from ...store.results import Result
 from ...trainer.validation.statistics import Difference, verdict
 from ..engine.context import StageContext
@@ -70,7 +69,7 @@ def judge(
     """Judge the chosen checkpoint by the recipe's gates. `refuse_failed` acts on the answer."""
     checkpoint, info = chosen_checkpoint(context, result), result.info
     label = label_of(checkpoint["step"])
-    promoted = Promotions(context.store, context.recipe.promoted_name).current
+    promoted = context.session.promoted()
     steps = context.result("train").info["checkpoints"][-1]["step"]
     learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
     gates = []

@@ -29,6 +29,8 @@ class Row:
     samples: list[SampleRequest]
     control: np.ndarray | None
     is_class: bool
+    source: str
+    """The digest of the image whose control that is, if it comes from the dataset."""
 
 
 def read_control(location: str, size: tuple[int, int], recipe: Recipe, setting: str) -> np.ndarray:
@@ -94,5 +96,12 @@ def rows_of(context: StageContext) -> list[Row]:
             control=None if control is None else key_of([size, digest(control.tobytes())]),
         )
         samples = [sample.model_copy(update={"seed": seed}) for seed in settings.seeds]
-        rows.append(Row(samples, control, is_class=index >= subjects))
+        rows.append(
+            Row(
+                samples,
+                control,
+                index >= subjects,
+                example.item.image if example and not prompt.control else "",
+            )
+        )
     return rows

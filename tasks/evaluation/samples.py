@@ -63,7 +63,7 @@ class SampleSet:
         with self.cache.writer() as writer:
             for row in self.rows:
                 if row.control is not None:
-                    writer.add(str(row.samples[0].control), {"image": row.control})
+                    writer.add(str(row.samples[0].control), {"image": row.control}, row.source)
         groups, wanted = [], set(missing)
         for label, manifest in self.manifests.items():
             keyed = {self.key(label, sample): sample for sample in self.samples}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections import Counter, defaultdict
@@ -25,6 +26,7 @@ def trigger_of(context: StageContext) -> str:
     return ", ".join(filter(None, [trigger, *others]))
 
 
+@functools.cache
 def _version(library: str) -> str:
     try:
         return metadata.version(library)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.locations import is_hub_id
+from ...configs.text import inert
 from ...data.captions import triggered
 from ..engine.context import StageContext
+from ..lineage import Lineage
 from .metadata import lineage, trigger_of
 from .snippet import loading_code
 
@@ -25,7 +27,7 @@ _PLACES = {
 
 def code(text: object) -> str:
     """The text as a Markdown code span, in which nothing is markup."""
-    text = " ".join(str(text).split())
+    text = inert(" ".join(str(text).split()))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
@@ -55,7 +57,9 @@ def usage_notes(context: StageContext) -> list[str]:
     return notes
 
 
-def model_card(context: StageContext, checkpoint: Mapping[str, Any], paths: Mapping[str, str]) -> str:
+def model_card(
+    context: StageContext, checkpoint: Mapping[str, Any], paths: Mapping[str, str], ancestry: Lineage
+) -> str:
     recipe = context.recipe
     if trigger := trigger_of(context):
         usage = f"Trigger: {code(trigger)}"
@@ -63,12 +67,21 @@ def model_card(context: StageContext, checkpoint: Mapping[str, Any], paths: Mapp
         (example,) = context.dataset().take(context.dataset().training_rows[:1].tolist())
         caption = triggered(example.item.caption, recipe.captions, False)
         usage = f"Prompt it as it was trained: {code(caption or '(no caption)')}"
-    method, images = recipe.method.kind.replace("_", " "), context.summary["items"]
+    method, training = (
+        recipe.method.kind.replace("_", " "),
+        f"{checkpoint['step']:,} steps on {context.summary['items']:,} images",
+    )
+    if ancestry.parent:
+        images = f"{'' if ancestry.complete else 'at least '}{len(ancestry.images['digest'].unique()):,}"
+        training = (
+            f"{ancestry.total_steps:,} steps on {images} images in all. "
+            f"It continues version {ancestry.parent['version']} with {training}"
+        )
     lines = [
         f"# {code(recipe.name)}",
         "",
         f"{code(context.model.label)} ({context.model.family.title}), tuned with Safelight: {method}, "
-        f"{checkpoint['step']:,} steps on {images:,} images. The base model's licence applies.",
+        f"{training}. The base model's licence applies.",
         "",
         usage,
         "",

@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 import pyarrow as pa
 
+from ...configs.text import inert
 from ..engine.context import StageContext
 from ..engine.outcomes import Evaluation, Outcome
 from ..evaluation.samples import BASE, label_of
@@ -50,6 +51,10 @@ def _charts(context: StageContext, evaluation: Evaluation) -> dict[str, str]:
     return found
 
 
+def _shown(value: object) -> object:
+    return inert(value) if type(value) is str else value  # a subclass is markup
+
+
 def write_report(context: StageContext, outcome: Outcome) -> str:
     """Write the report beside the run's record, and return its location."""
     evaluation = context.upstream.evaluation
@@ -58,7 +63,7 @@ def write_report(context: StageContext, outcome: Outcome) -> str:
     problems = scanned.sort_by([("skipped", "descending")]).slice(0, _PROBLEMS).to_pylist()
     has_unfit = context.result("bucket").info["problems"]
     unfit = bucket_problems(context, context.table("bucket", "problems")) if has_unfit else []
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(autoescape=True, finalize=_shown, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
     page = template.render(
         name=context.recipe.name,

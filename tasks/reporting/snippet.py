@@ -20,8 +20,8 @@ def _spelled(location: str, recipe: Recipe) -> str:
         return repr(location)
     if location.startswith("miniature:"):
         return f"str(files('safelight.demo') / 'miniatures' / {location.partition(':')[2]!r})"
-    path, out = Path(location), Path(recipe.export.to)
-    if not (is_url(location) or is_url(recipe.export.to)) and path.is_relative_to(out.parent):
+    path, out = Path(location), Path(home := recipe.export.side_copy_of or recipe.export.to)
+    if not (is_url(location) or is_url(home)) and path.is_relative_to(out.parent):
         return repr(Path(os.path.relpath(path, out)).as_posix())
     return repr(f"path/to/{path.name}")
 

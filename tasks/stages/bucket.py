@@ -8,8 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...configs.data import Buckets
 from ...configs.errors import UserError
 from ...data import buckets
+from ...models.defaults import default_step
+from ...store.keys import digest_lines
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
 from ..engine.context import StageContext
@@ -34,6 +37,14 @@ def bucket_inputs(context: StageContext) -> dict[str, Any]:
     return {"version": buckets.VERSION, "images": context.summary["images"], **settings}
 
 
+def geometry_inputs(context: StageContext) -> dict[str, Any]:
+    """Like `bucket_inputs`, but naming the settings' effect: those that move no crop give one key."""
+    spelled = bucket_inputs(context)
+    if "geometry" not in context.summary:  # the result is from release 0.1
+        return spelled
+    return {name: spelled[name] for name in ("version", "images", "resolution")} | context.summary["geometry"]
+
+
 class BucketStage(Stage):
     name = task = "bucket"
     reads = ("scan",)
@@ -44,6 +55,18 @@ class BucketStage(Stage):
     @functools.cached_property
     def _bucketing(self) -> buckets.Bucketing:
         return buckets.assign_buckets(self.context.items(), self.recipe.buckets)
+
+    def _geometry(self) -> dict[str, Any]:
+        """The default settings, and a digest of the crops if those settings would give others."""
+        own = self.recipe.buckets
+        default = Buckets(resolution=own.size, step=default_step(own.size))
+        if own.keyed("interpolation", "flip", "background") == default.keyed():
+            return {"step": default.step}
+        views = self._bucketing.views
+        if views.equals(buckets.assign_buckets(self.context.items(), default).views):
+            return {"step": default.step}
+        crops = (str(row) for row in zip(*(column.to_pylist() for column in views.columns), strict=True))
+        return {"step": default.step, "crops": digest_lines(crops)}
 
     def inputs(self) -> dict[str, Any]:
         return bucket_inputs(self.context)
@@ -62,7 +85,7 @@ class BucketStage(Stage):
         work = self.estimate()
         (draft.folder / "views.arrow").write_bytes(table_bytes(self._bucketing.views))
         (draft.folder / "problems.arrow").write_bytes(table_bytes(self._bucketing.problems))
-        draft.info["problems"] = len(self._bucketing.problems)
+        draft.info.update(problems=len(self._bucketing.problems), geometry=self._geometry())
         return work
 
     def notes(self, result: Result) -> list[str]:
@@ -75,4 +98,6 @@ class BucketStage(Stage):
 
     def outputs(self, result: Result | None) -> dict[str, Any]:
         tables = {} if result else {f"bucket/{name}": table for name, table in vars(self._bucketing).items()}
-        return {"unsaved": {**self.context.upstream.unsaved, **tables}}
+        geometry = result.info.get("geometry") if result else self._geometry()
+        summary = {**self.context.summary, **({"geometry": geometry} if geometry else {})}
+        return {"unsaved": {**self.context.upstream.unsaved, **tables}, "summary": summary}

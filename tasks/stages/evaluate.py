@@ -84,7 +84,7 @@ class EvaluateStage(Stage):
         held_out = measured_examples(context.dataset(), self.recipe)[1]
         index, rule = recommended([losses[label_of(c["step"])]["loss"] for c in self._checkpoints], held_out)
         step = self._checkpoints[index]["step"]
-        draft.info.update(recommended=step, rule=rule, held_out=held_out)
+        draft.info.update(recommended=step, rule=rule, held_out=held_out, entries=sorted(draft.entries))
         (draft.folder / "scores.json").write_text(json.dumps({"losses": losses, "scores": found}))
         (draft.folder / "gallery.json").write_text(json.dumps(self._write_samples(draft)))
         if sample_set.rows:

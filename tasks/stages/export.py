@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any
 
@@ -9,19 +10,21 @@ from ...configs.errors import GateFailed, some
 from ...configs.locations import is_hub_id
 from ...store.folder import Folder
 from ...store.keys import key_of
-from ...store.promotions import Promotions
+from ...store.leases import Lease
 from ...store.results import Draft, Result
 from ...trainer.worker.requests import Export
 from ..engine.context import Pending
 from ..engine.stage import Stage, Work
 from ..evaluation.gates import chosen_checkpoint, judge, refuse_failed
 from ..evaluation.samples import label_of
-from ..publish import lease_name, publish_export, wrong_files
+from ..lineage import Lineage, Lineages, saved, trained_images
+from ..publish import Publisher
 from ..reporting.metadata import file_metadata
 from ..reporting.model_card import model_card, usage_notes
+from ..reporting.snippet import loading_code
 
 VERSION = 1
-_REVISION = 2  # of the files. It is in no key, so that a correction republishes nothing unasked
+_REVISION = 3  # of the files. It is in no key, so that a correction republishes nothing unasked
 
 
 class ExportStage(Stage):
@@ -36,13 +39,19 @@ class ExportStage(Stage):
     def skip_reason(self) -> str | None:
         if not (self.context.has("train") and self.context.has("evaluate")):
             return None
-        version = Promotions(self.store, self.recipe.name).withdrawn(key_of([self.name, self.inputs()]))
-        number = version and version["version"]
-        return (
-            f"version {number} was withdrawn; `safelight promote --to {number}` restores it"
-            if number
-            else None
+        publisher = self._publisher()
+        version = publisher.history.withdrawn(key_of([self.name, self.inputs()]))
+        if not version or publisher.is_side_copy:
+            return None
+        return "version {0} was withdrawn; `safelight promote --to {0}` restores it".format(
+            version["version"]
         )
+
+    def on_skip(self) -> None:
+        self._publisher().settle(check_files=True)
+
+    def _publisher(self) -> Publisher:
+        return Publisher(self.recipe, self.store, self.context.note)
 
     def prepare(self) -> None:
         """The gates are judged here too, as this recipe's may not be those that `evaluate` had."""
@@ -65,11 +74,30 @@ class ExportStage(Stage):
             "name": self.recipe.name,
             "checkpoint": self._checkpoint["weights"],
             "training": self.context.result("train").key,  # the files tell how they were made
-            **self.recipe.export.keyed("to", "checkpoint", "despite_gates"),
+            **self.recipe.export.keyed("to", "side_copy_of", "checkpoint", "despite_gates"),
         }
 
-    def lease_name(self, key: str) -> str:
-        return lease_name(self.recipe)
+    def lease(self, key: str) -> Lease:
+        return self._publisher().history.lease  # two versions must not be copied out at once
+
+    @functools.cached_property
+    def _lineage(self) -> Lineage:
+        context, train = self.context, self.context.result("train")
+        images = trained_images(
+            context.items(), context.table("bucket", "views"), self.recipe.validation.share
+        )
+        lineages = Lineages(self.store, self.recipe.compare_with or context.session.history)
+        return lineages.new(images, train, self._checkpoint["step"], train.info["origin"]["start"])
+
+    def _base_model(self, paths: dict[str, str]) -> str:
+        """A digest of how the files name the base model, which can be renamed without changing any key."""
+        return key_of([self.context.model.label, loading_code(self.recipe, self.context.model, paths)])
+
+    def outdated(self, result: Result) -> str | None:
+        now = self._base_model(result.info["paths"])
+        return (
+            None if result.info.get("base model", now) == now else "the base model has another name or place"
+        )
 
     def estimate(self) -> Work:
         return Work(len(self.recipe.export.formats), 0, ", ".join(self.recipe.export.formats))
@@ -78,15 +106,22 @@ class ExportStage(Stage):
         checkpoint = self._checkpoint
         request = Export(checkpoint["manifest"], str(draft.folder), file_metadata(self.context, checkpoint))
         paths, differences = self.context.call(request)
-        draft.info.update(paths=paths, revision=_REVISION)
+        draft.info.update({"paths": paths, "revision": _REVISION, "base model": self._base_model(paths)})
         (draft.folder / f"{self.recipe.name}.md").write_text(
-            model_card(self.context, checkpoint, paths), "utf-8"
+            model_card(self.context, checkpoint, paths, self._lineage), "utf-8"
         )
         return Work(len(paths), 0, "each file reloaded and compared", {"differences": differences})
 
     def corrections(self, result: Result) -> list[str]:
-        if result.info.get("revision", 1) >= _REVISION:
-            return []
+        revision, is_continued = (
+            result.info.get("revision", 1),
+            self.context.result("train").info["origin"]["start"],
+        )
+        found = ["the model card counts the training of earlier versions"] * bool(
+            is_continued and revision < 3
+        )
+        if revision >= 2:
+            return found
         method, paths = self.recipe.method, result.info["paths"]
         applies = {
             "the diffusers file has its scale multiplied in, which ComfyUI needs": (
@@ -97,34 +132,49 @@ class ExportStage(Stage):
             "the model card says how to use the files in ComfyUI": bool(usage_notes(self.context)),
             "the model card's code finds a local base model": not is_hub_id(self.recipe.model.source),
         }
-        return [correction for correction, is_so in applies.items() if is_so]
+        return found + [correction for correction, is_so in applies.items() if is_so]
 
     def unpublished(self, result: Result) -> str | None:
-        wrong = wrong_files(self.store, result, Folder(self.recipe.export.to))
-        current = Promotions(self.store, self.recipe.name).current
-        if not current or current["export"] != result.key:
+        publisher = self._publisher()
+        current, wrong = publisher.history.current, publisher.wrong_files(result)
+        if not (publisher.is_side_copy or (current and current["export"] == result.key)):
             return "it is not the published version"
+        if (
+            current
+            and not publisher.is_side_copy
+            and not wrong
+            and not self.store.folder.stat(current["checkpoint"])
+        ):
+            return "the published version has lost its checkpoint"
         return some([f"{name} {how}" for name, how in wrong.items()], 2) or None
 
-    def publish(self, result: Result) -> None:
+    def _facts(self) -> dict[str, Any]:
         checkpoint = self._checkpoint
-        record = {
+        return {
             "step": checkpoint["step"],
             "weights": checkpoint["weights"],
             "checkpoint": checkpoint["manifest"],
             **self.context.result("train").info["origin"],
             "scores": self._measured["scores"][label_of(checkpoint["step"])],
+            **saved(self.store, self._lineage),
         }
-        self._is_new_version = publish_export(self.recipe, self.store, result, record, self.context.note)
+
+    def publish(self, result: Result) -> None:
+        self._is_new_version = self._publisher().publish(result, self._facts, self._checkpoint["manifest"])
 
     def outputs(self, result: Result | None) -> dict[str, Any]:
         if not result:
             return {}
-        out, versions = Folder(self.recipe.export.to), Promotions(self.store, self.recipe.name)
+        out, history = Folder(self.recipe.export.to), self._publisher().history
+        numbers = (
+            v["version"]
+            for v in (history.current, *history.versions[::-1])
+            if v and v["export"] == result.key
+        )
         return {
             "evaluation": self._evaluation,
             "exports": {name: out.location(path) for name, path in result.info["paths"].items()},
             "files": {**self.context.upstream.files, "model card": out.location(f"{self.recipe.name}.md")},
-            "version": versions.current and versions.current["version"],
+            "version": next(numbers, None),
             "published": self._is_new_version,
         }

@@ -10,7 +10,7 @@ from ...data.cache_entries import LatentKeys
 from ...store.packs import ItemCache
 from ...trainer.worker.requests import CacheLatents, LatentEntry
 from ..engine.caching import CacheStage
-from .bucket import bucket_inputs
+from .bucket import bucket_inputs, geometry_inputs
 
 
 class LatentsStage(CacheStage):
@@ -27,7 +27,10 @@ class LatentsStage(CacheStage):
 
     def inputs(self) -> dict[str, Any]:
         samples = {"images": self.context.summary["pictures"], "flip": self.recipe.buckets.flip}
-        return {**self._keys.rules, **samples, "buckets": bucket_inputs(self.context)}
+        return {**self._keys.rules, **samples, "buckets": geometry_inputs(self.context)}
+
+    def spelled_inputs(self) -> dict[str, Any]:
+        return {**self.inputs(), "buckets": bucket_inputs(self.context)}
 
     def wanted(self) -> Iterator[dict[str, int]]:
         cell, channels = self.context.model.vae_scale_factor**2, self.context.model.latent_channels

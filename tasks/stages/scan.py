@@ -12,6 +12,7 @@ from ...configs.recipe import Recipe
 from ...data.captions import mentions
 from ...data.dataset import triggered_captions
 from ...data.scan import Scanner, ScanResult, refuse_unusable, scan_rules
+from ...store.forgotten import forgotten_images
 from ...store.keys import changes
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
@@ -66,6 +67,7 @@ class ScanStage(Stage):
     def prepare(self) -> None:
         self.list_files()
         self.check_data()
+        self.context.session.journal.keep_memos(self._scanner.memos)
 
     def inputs(self) -> dict[str, Any]:
         return {name: self.summary[name] for name in ("rules", "files", "images", "captions")}
@@ -73,8 +75,19 @@ class ScanStage(Stage):
     def changes_since(self, result: Result) -> list[str]:
         """Not the files themselves: their digests are checked whenever one is read."""
         summary = self.context.summary
-        now = {**scan_rules(self.recipe), "datasets": len(self.context.sources())}
-        return changes({**summary["rules"], "datasets": len(summary["datasets"])}, now)
+        now = {
+            **scan_rules(self.recipe),
+            "datasets": len(self.context.sources()),
+            "forgotten": len(forgotten_images(self.store)),
+        }
+        return changes(
+            {
+                **summary["rules"],
+                "datasets": len(summary["datasets"]),
+                "forgotten": summary.get("forgotten", 0),
+            },
+            now,
+        )
 
     def estimate(self) -> Work:
         scan = self.scan()

@@ -14,6 +14,7 @@ from ...store.results import Draft, Result
 from ...trainer.worker.requests import CacheText
 from ..engine.caching import CacheStage
 from ..engine.context import StageContext
+from ..engine.inputs import caption_inputs
 from ..engine.stage import Work
 
 
@@ -49,16 +50,19 @@ class TextStage(CacheStage):
         return ItemCache(self.store, self.name, self._keys.namespace)
 
     def inputs(self) -> dict[str, Any]:
-        settings = self.recipe.captions.keyed("dropout", "clip_skip")
+        settings = caption_inputs(self.context, "dropout", "clip_skip")
         return {**self._keys.rules, **settings, "captions": self.context.summary["captions"]}
+
+    def spelled_inputs(self) -> dict[str, Any]:
+        return {**self.inputs(), **self.recipe.captions.keyed("dropout", "clip_skip")}
 
     def changes_since(self, result: Result) -> list[str]:
         """A cache of more captions than the items have will do."""
         self.prepare()
         inputs = self.inputs()
-        if changed := changes(result.inputs | {"captions": inputs["captions"]}, inputs):
+        if changed := changes(result.inputs, result.inputs | self._keys.rules):
             return changed
-        if result.inputs["captions"] == inputs["captions"]:
+        if not changes(result.inputs, inputs):
             return []
         cached = set(self.store.table(result, "index.arrow")["key"].to_pylist())
         return [] if all(cached.issuperset(entry) for entry in self.wanted()) else ["it lacks some captions"]

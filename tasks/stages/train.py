@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections import Counter
 from typing import Any
@@ -10,22 +11,26 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from ...configs.data import Buckets
 from ...configs.errors import UserError
 from ...data import cache_entries, images
+from ...data.buckets import VERSION as BUCKETS_VERSION
 from ...data.scan import digests_of, items_of
 from ...models.files.weights import parameter_count
 from ...store.keys import changes, digest, key_of
-from ...store.promotions import Promotions
+from ...store.leases import Lease
+from ...store.liveness import pinned_checkpoints
 from ...store.results import Draft, Result
 from ...trainer.checkpoint_manager import CheckpointManager
 from ...trainer.sampling.requests import model_inputs
 from ...trainer.worker.requests import Event, Train, TrainResult, UsingGraphs
-from ..engine.inputs import checkpoint_entry, method_inputs
+from ..engine.inputs import caption_inputs, checkpoint_entry, method_inputs, validation_share
 from ..engine.stage import Stage, Work
 from ..evaluation.samples import SampleSet, label_of
+from ..lineage import Lineages, starting_files
 from ..workers.process import WorkerFailed
 from ..workers.ranks import call_on_all_ranks
-from .bucket import bucket_inputs
+from .bucket import geometry_inputs
 from .text import notes_on_cut_captions
 
 VERSION = 1
@@ -47,17 +52,35 @@ class TrainStage(Stage):
     def prepare(self) -> None:
         super().prepare()
         self._data = self._data_digest()
-        # Release 0.1 took a flow's range for one of quantiles. Its result is kept if there is no other.
-        self._kept_quantiles = False
-        if self._cuts_flow and not self.context.min_generation and not self._is_stored(quantiles=False):
-            self._kept_quantiles = self._is_stored(quantiles=True)
-        self._origin = self._find_origin()
+        # Release 0.1 keyed settings as they were spelled, and took a flow's range for one of quantiles.
+        # Its work counts if there is none under today's key.
+        may_keep_quantiles = self._cuts_flow and not self.context.min_generation
+        keyings = {
+            self._keyed(*how): how for how in [(True, may_keep_quantiles), (True, False), (False, False)]
+        }
+        known = list(keyings.values())[::-1] if len(keyings) > 1 else []
+        stored = (how for how in known if self._has_result(self._keyed(*how)))
+        begun = (how for how in known if not how[1] and self._keyed(*how) and self.store.results(self._kind))
+        self._keyed(*next(itertools.chain(stored, begun), (False, False)))
+        self._refuse_forgotten()
 
-    def _is_stored(self, quantiles: bool) -> bool:
-        self._kept_quantiles = quantiles
+    def _keyed(self, spelled: bool, quantiles: bool) -> str:
+        """Switch to one way of keying, and return the key."""
+        self._spelled, self._kept_quantiles = spelled, quantiles
         self._origin = self._find_origin()
-        result = self.store.latest(self.name, key_of([self.name, self.inputs()]))
-        return bool(result and not self.store.damage(result))
+        return key_of([self.name, self.inputs()])
+
+    def _has_result(self, key: str) -> bool:
+        return bool((result := self.store.latest(self.name, key)) and not self.store.damage(result))
+
+    def _refuse_forgotten(self) -> None:
+        files = starting_files(method_inputs(self.context))
+        parent = Lineages(self.store).find_parent(None, files) if files else None
+        if parent and parent[1].get("saw_forgotten"):
+            raise UserError(
+                f"method: it starts from a file of version {parent[1]['version']} of {parent[0]}, which has "
+                "seen a forgotten image. Start from another file."
+            )
 
     def changes_since(self, result: Result) -> list[str]:
         """Not the starting weights: another version may have been published since."""
@@ -78,16 +101,26 @@ class TrainStage(Stage):
 
     def _own_inputs(self) -> dict[str, Any]:
         recipe, context = self.recipe, self.context
-        digests, captions = context.digests, recipe.captions.keyed("clip_skip")
+        digests, buckets, share = context.digests, recipe.buckets.keyed(), recipe.validation.share
+        captions = (
+            recipe.captions.keyed("clip_skip") if self._spelled else caption_inputs(context, "clip_skip")
+        )
+        if not self._spelled:
+            pixels = Buckets(
+                interpolation=recipe.buckets.interpolation,
+                flip=recipe.buckets.flip,
+                background=recipe.buckets.background.lower(),
+            )
+            buckets, share = geometry_inputs(context) | pixels.keyed(), validation_share(context)
         if recipe.captions.varies and not recipe.caches_text:
             captions["variants"] = "endless"
         return {
             "versions": [VERSION, images.VERSION, cache_entries.LATENTS_VERSION, cache_entries.TEXT_VERSION],
             "data": self._data,
-            "buckets": {**bucket_inputs(context), **recipe.buckets.keyed(), "images": None},
+            "buckets": {**buckets, "version": BUCKETS_VERSION, "images": None},
             "captions": captions,
             "cache precision": recipe.cache.precision,
-            "validation share": recipe.validation.share,
+            "validation share": share,
             "prior weight": recipe.prior and recipe.prior.weight,
             "model": model_inputs(recipe, context.model, digests),
             "method": method_inputs(context),
@@ -123,8 +156,12 @@ class TrainStage(Stage):
         or every night would train, changed or not.
         """
         job = key_of([self._own_inputs(), self._lengths()])
-        current = Promotions(self.store, self.recipe.promoted_name).current
-        if self.recipe.train.start_from == "base" or not current:
+        current = self.context.session.promoted() if self.recipe.train.start_from == "promoted" else None
+        if current and current.get("saw_forgotten"):
+            self.context.note(
+                f"Version {current['version']} has seen a forgotten image, so this starts from the base."
+            )
+        if not current or current.get("saw_forgotten"):
             return {"job": job, "start": None}
         latest = {"weights": current["weights"], "manifest": current["checkpoint"]}
         return {"job": job, "start": current["start"] if current["job"] == job else latest}
@@ -136,8 +173,8 @@ class TrainStage(Stage):
     def inputs(self) -> dict[str, Any]:
         return {**self._trajectory_inputs(), **self._lengths()}
 
-    def lease_name(self, key: str) -> str:
-        return self._kind  # runs of different lengths share checkpoints
+    def lease(self, key: str) -> Lease:
+        return Lease(self.store.folder, self._kind)  # runs of different lengths share checkpoints
 
     @property
     def _kind(self) -> str:
@@ -188,6 +225,8 @@ class TrainStage(Stage):
                 if schedule == "constant"
                 else f"the {schedule} schedule depends on the total"
             )
+            if manager.on_course():
+                why = "it would check and keep other steps"
             remark += f"; starts over, as {why}"
         saved = min(self.recipe.train.keep_checkpoints, -(-(manager.total - done) // manager.save_every))
         return Work(
@@ -230,8 +269,10 @@ class TrainStage(Stage):
             parts.append(self.train_to(pause))
             if pause is None or parts[-1].ended_because:
                 break
-            sample_set = SampleSet(self.context, [checkpoint_entry(manager.checkpoints()[-1])])
-            if sample_set.rows:
+            sample_set = SampleSet(
+                self.context, [checkpoint_entry(c) for c in manager.checkpoints() if c.info["step"] == pause]
+            )
+            if sample_set.rows and label_of(pause) in sample_set.manifests:
                 with self.store.draft() as draft:
                     sample_set.generate(draft)
                 location = self.context.session.journal.attach(
@@ -245,7 +286,7 @@ class TrainStage(Stage):
     def train_to(self, pause: int | None) -> TrainResult:
         """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
         context, start, heard = self.context, self._origin["start"], set[type]()
-        request = Train(self._kind, pause, start and start["manifest"])
+        request = Train(self._kind, pause, start and start["manifest"], pinned_checkpoints(self.store))
 
         def hear(event: Event) -> None:
             heard.add(type(event))

@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Iterator
 
+from ...configs.locations import SECRET_PARAMETERS
+
 _MASK = "***"
 _SECRET_NAME = re.compile(r"KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL|CONNECTION_STRING|AUTH|_SAS", re.IGNORECASE)
 _SHORTEST = 8  # a shorter value, such as "false", would match ordinary words
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s@]+(?=@)"  # a URL's user and password
-    r"|(?<=\?)[^\s'\"]*(?:sig|token|key|credential)[^\s'\"]*"  # a signed URL's query
+    r"(?<=://)(?:[^/\s@]+|[^/\s@:]+:(?!\d+/)[^\s@]+)(?=@)"  # a URL's user and password
+    rf"|(?<=[?#])[^\s'\"]*(?:{SECRET_PARAMETERS})[^\s'\"]*=[^\s'\"]*"  # a signed URL's query
     r"|(?<=Bearer )[^\s'\"]+"
     r"|\bhf_[a-z0-9]{30,}",
     re.IGNORECASE,

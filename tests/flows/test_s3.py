@@ -7,6 +7,7 @@ import unicodedata
 import uuid
 from pathlib import Path
 
+import aging
 import diskcache
 import fsspec
 import pytest
@@ -104,6 +105,13 @@ def test_later_epochs_come_from_the_local_disk_and_a_damaged_copy_is_fetched_aga
         copies[next(iter(copies))] = b"rot"
     assert same(first, remote.batches())
     assert len(ranges) == 1
+
+
+@pytest.mark.slow
+def test_a_store_ages_well(s3):
+    found = aging.age(s3, f"tests/{uuid.uuid4().hex}", nights=8, images=20)
+    assert found["requests after gc"] <= found["requests on the first night"] < found["requests before gc"]
+    assert found["bytes after gc"] < 1.2 * found["bytes of a new store"]
 
 
 def test_a_backend_without_etags(filled):

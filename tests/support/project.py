@@ -91,7 +91,8 @@ class Stages(dict):
 
 
 class Project:
-    def __init__(self, root):
+    def __init__(self, root, worker=None):
+        self.worker, self.overrides = worker, []
         self.root, self.data, self.store = root, root / "data", root / ".safelight"
         self.data.mkdir(parents=True)
         self.settings = {
@@ -144,8 +145,10 @@ class Project:
         return path
 
     def open(self, planning=False, observer=None, stop_at=None, **changes):
-        session = Session(load_recipe(self.write(**changes)), observer or Observer(), planning=planning)
-        session.worker = InProcess(stop_at)
+        session = Session(
+            load_recipe(self.write(**changes), self.overrides), observer or Observer(), planning=planning
+        )
+        session.worker = self.worker() if self.worker else InProcess(stop_at)
         return session
 
     def run(self, until=None, only=None, force=(), **changes):

@@ -17,37 +17,11 @@ from safetensors import safe_open
 from safelight.configs import GateFailed, UserError
 from safelight.configs.errors import Stopped
 from safelight.demo import subject
-from safelight.models.sources import MINIATURES
 from safelight.store import gc
 from safelight.store.results import Store
 from safelight.trainer.validation.scoring import Embedder
 
 pytestmark = pytest.mark.usefixtures("on_flux")
-
-VISION = {
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "image_size": 32,
-    "patch_size": 8,
-}
-CROP = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
-
-
-@pytest.fixture(scope="session")
-def scorers(tmp_path_factory):
-    """A DINOv2 and a CLIP, small and with random weights."""
-    folder = tmp_path_factory.mktemp("scorers")
-    torch.manual_seed(0)
-    transformers.Dinov2Model(transformers.Dinov2Config(**VISION)).save_pretrained(folder / "dino")
-    transformers.BitImageProcessorPil(**CROP).save_pretrained(folder / "dino")
-    text = json.loads((MINIATURES / "sd15/text_encoder/config.json").read_text()) | {"dtype": "float32"}
-    transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=VISION)).save_pretrained(
-        folder / "clip"
-    )
-    transformers.CLIPImageProcessorPil(**CROP).save_pretrained(folder / "clip")
-    shutil.copytree(MINIATURES / "sd15/tokenizer", folder / "clip", dirs_exist_ok=True)
-    return {"subject_model": str(folder / "dino"), "prompt_model": str(folder / "clip")}
 
 
 @pytest.fixture

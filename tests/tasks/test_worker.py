@@ -67,7 +67,7 @@ if "safelight.trainer.worker.server" in sys.orig_argv:
         requests.Train: crash,
     })
 """
-TRAIN = Train("checkpoints", None, None)
+TRAIN = Train("checkpoints", None, None, [])
 
 
 @pytest.fixture

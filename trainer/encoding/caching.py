@@ -27,11 +27,13 @@ class _Decoded(NamedTuple):
     pixels: np.ndarray
 
 
-def _fill(context: WorkerContext, cache: ItemCache, made: Iterable[tuple[str, Arrays]], total: int) -> None:
+def _fill(
+    context: WorkerContext, cache: ItemCache, made: Iterable[tuple[str, Arrays]], sources: dict[str, str]
+) -> None:
     with cache.writer() as writer:
         for done, (key, arrays) in enumerate(made, 1):
-            writer.add(key, arrays)
-            context.progress(done, total)
+            writer.add(key, arrays, sources[key])
+            context.progress(done, len(sources))
             context.end_if_stopped()
 
 
@@ -57,9 +59,10 @@ def cache_latents(context: WorkerContext, request: CacheLatents) -> None:
             else:
                 yield from ((entry.key, {entry.role: entry.pixels}) for entry in group)
 
+    sources = {key: entry.item.image for key, entry in entries.items()}
     threads = min(_MOST_READERS, os.cpu_count() or 1) if pixels.are_local else _MOST_READERS
     with contextlib.closing(prefetch(read, entries, threads)) as decoded:
-        _fill(context, ItemCache(context.store, "latents", namespace), made(decoded), len(entries))
+        _fill(context, ItemCache(context.store, "latents", namespace), made(decoded), sources)
 
 
 def cache_text(context: WorkerContext, request: CacheText) -> None:
@@ -72,4 +75,4 @@ def cache_text(context: WorkerContext, request: CacheText) -> None:
         ):
             yield from zip(keys, encoder.encode([entries[key] for key in keys]), strict=True)
 
-    _fill(context, ItemCache(context.store, "text", namespace), made(), len(entries))
+    _fill(context, ItemCache(context.store, "text", namespace), made(), dict.fromkeys(entries, ""))

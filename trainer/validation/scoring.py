@@ -88,18 +88,18 @@ def embed(context: WorkerContext, request: Embed) -> None:
             f'{request.setting}: this model cannot be used ({cause}). Choose another, or "".'
         ) from None
 
-    def vector(key: str, given: int | str | None) -> np.ndarray:
+    def vector(key: str, given: int | str | None) -> tuple[np.ndarray, str]:
+        """The features, and the digest of the dataset's image that they are of."""
         if isinstance(given, str):
-            return embedder.text(given)
-        pixels = (
-            samples.read(key)["image"]
-            if given is None
-            else context.pixels.of(context.dataset.take([given])[0])
-        )
-        return embedder.image(Image.fromarray(pixels))
+            return embedder.text(given), ""
+        if given is None:
+            return embedder.image(Image.fromarray(samples.read(key)["image"])), ""
+        (example,) = context.dataset.take([given])
+        return embedder.image(Image.fromarray(context.pixels.of(example))), example.item.image
 
     with ItemCache(store, "features", request.namespace).writer() as writer:
         for done, (key, given) in enumerate(request.inputs.items(), 1):
-            writer.add(key, {"vector": vector(key, given)})
+            features, source = vector(key, given)
+            writer.add(key, {"vector": features}, source)
             context.progress(done, len(request.inputs), "scores")
             context.end_if_stopped()

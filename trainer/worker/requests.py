@@ -144,6 +144,8 @@ class Train(Request[TrainResult]):
     """The kind of result that its checkpoints are."""
     pause: int | None
     start: str | None
+    pinned: list[str]
+    """The manifests of checkpoints that it must not prune."""
 
 
 @dataclass

@@ -1,0 +1,140 @@
+"""A worker without torch, for trials that need thousands of runs.
+
+It reads what the real one reads, and keeps checkpoints through the real manager. Its weights are a hash of
+all that it was shown, so they differ whenever a stale entry, checkpoint or setting gets in.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from safelight.configs.errors import Stale, UserError
+from safelight.configs.method import export_path
+from safelight.data.captions import triggered
+from safelight.data.dataset import Example
+from safelight.store.keys import digest, key_of, seed_of
+from safelight.store.packs import ItemCache
+from safelight.store.tables import table_bytes
+from safelight.trainer.checkpoint_manager import FINAL, WEIGHTS, CheckpointManager
+from safelight.trainer.validation.statistics import measured_examples
+from safelight.trainer.worker import requests
+from safelight.trainer.worker.context import WorkerContext
+
+
+def _loss(weights: str) -> float:
+    return 0.1 + seed_of(weights) % 1000 / 1000
+
+
+def _weights(context: WorkerContext, manifest: str | None) -> str:
+    return context.store.read(context.store.required(manifest), WEIGHTS).decode() if manifest else "base"
+
+
+def _cache_latents(context: WorkerContext, request: requests.CacheLatents) -> None:
+    with ItemCache(context.store, "latents", request.namespace).writer() as writer:
+        for key, (role, item, geometry, flip) in request.entries.items():
+            writer.add(key, {role: context.pixels.of(Example(item, geometry), role, flip)}, item.image)
+
+
+def _cache_text(context: WorkerContext, request: requests.CacheText) -> None:
+    with ItemCache(context.store, "text", request.namespace).writer() as writer:
+        for key, text in request.entries.items():
+            writer.add(key, {"states": np.frombuffer(text.encode().ljust(4096), np.uint8)})
+
+
+def _generate(context: WorkerContext, request: requests.GenerateSamples) -> None:
+    with ItemCache(context.store, request.kind, request.namespace).writer() as writer:
+        for key, sample in (item for group in request.groups for item in group.samples.items()):
+            pixels = np.random.default_rng(seed_of(key)).integers(
+                0, 256, (sample.height, sample.width, 3), np.uint8
+            )
+            writer.add(key, {"image": pixels})
+
+
+def _shown(context: WorkerContext) -> str:
+    """A hash of the training examples, as the caches give them."""
+    dataset, found = context.dataset, []
+    for example in dataset.take(dataset.training_rows.tolist()):
+        text = triggered(example.item.caption, context.recipe.captions, False)
+        if context.recipe.caches_text and not context.recipe.captions.varies:
+            text = context.reader("text").read(context.text_keys.of(text))["states"].tobytes().decode()
+        pixels = context.reader("latents").read(context.latent_keys.of(example, False)["image"])["image"]
+        found.append([digest(pixels.tobytes()), text.strip()])
+    return key_of(found)
+
+
+def _train(context: WorkerContext, request: requests.Train) -> requests.TrainResult:
+    recipe, store, dataset = context.recipe, context.store, context.dataset
+    manager = CheckpointManager(store, request.checkpoints, recipe, dataset, context.job.min_generation)
+    inputs, rows = [_shown(context), recipe.seed, recipe.train.learning_rate], []
+    resumed = manager.checkpoints()[-1:]
+    try:
+        weights = _weights(context, resumed[0].manifest if resumed else request.start)
+    except Stale:
+        raise UserError("train.start_from: the promoted checkpoint is no longer intact.") from None
+    for checkpoint in resumed:
+        rows = store.table(checkpoint, "metrics.arrow").to_pylist()
+    first, last = len(rows), request.pause or manager.total
+
+    def save(reason: str, is_best: bool) -> None:
+        with store.draft() as draft:
+            (draft.folder / WEIGHTS).write_text(weights)
+            (draft.folder / "metrics.arrow").write_bytes(table_bytes(pa.Table.from_pylist(rows)))
+            draft.info = manager.info(len(rows), reason, is_best)
+            store.publish(manager.kind, manager.key(len(rows)), {}, draft)
+        manager.prune(request.pinned)
+
+    for step in range(first + 1, last + 1):
+        weights = key_of([weights, inputs, step])
+        checks = [row["loss"] for row in rows if manager.is_scheduled(row["step"])]
+        rows.append({"step": step, "loss": _loss(weights)})
+        is_checked = dataset.held_out.any() and (manager.is_scheduled(step) or step == manager.total)
+        is_best = bool(is_checked and _loss(weights) < min(checks, default=9))
+        if (reason := manager.reason_to_save(step, step == manager.total, is_best)) or step == last:
+            save(reason or "stop", is_best)
+    if first == manager.total and resumed[0].info["role"] != FINAL:
+        save(FINAL, resumed[0].info["milestone"])
+    return requests.TrainResult(len(rows), first, None, {}, {}, [], "cpu", {}, {})
+
+
+def _measure(context: WorkerContext, request: requests.MeasureLosses) -> None:
+    count = len(measured_examples(context.dataset, context.recipe)[0])
+    with ItemCache(context.store, "losses", request.namespace).writer() as writer:
+        for key, manifest in request.checkpoints.items():
+            writer.add(key, {"loss": np.full(count, _loss(_weights(context, manifest)))})
+
+
+def _export(context: WorkerContext, request: requests.Export) -> requests.ExportResult:
+    recipe, weights = context.recipe, _weights(context, request.checkpoint)
+    paths = {str(name): export_path(name, recipe.name, recipe.method) for name in recipe.export.formats}
+    for path in paths.values():
+        Path(request.folder, path).parent.mkdir(exist_ok=True)
+        # As real files do, each writing of the same weights differs in its bytes.
+        Path(request.folder, path).write_text(json.dumps({"weights": weights, "written in": request.folder}))
+    return requests.ExportResult(paths, {})
+
+
+_HANDLERS: dict[type, Any] = {
+    requests.CheckDevice: lambda *_: None,
+    requests.CacheLatents: _cache_latents,
+    requests.CacheText: _cache_text,
+    requests.GenerateSamples: _generate,
+    requests.Train: _train,
+    requests.MeasureLosses: _measure,
+    requests.Export: _export,
+}
+
+
+class FakeWorker:
+    def call(self, request: Any, job: requests.Job, listener: requests.Listener) -> Any:
+        context = WorkerContext(job, listener)
+        reply = _HANDLERS[type(request)](context, request)
+        context.store.digests.save()
+        return reply
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,17 @@
+"""The store's promises over random histories of commands."""
+
+import histories
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_no_history_breaks_a_promise():
+    histories.try_histories(100, seed=0)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("fault", histories.FAULTS)
+def test_a_planted_fault_is_found(fault):
+    with pytest.raises(AssertionError):
+        histories.try_histories(500, seed=0, fault=fault)
