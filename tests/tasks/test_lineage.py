@@ -151,7 +151,7 @@ def test_a_released_store_has_its_lineage_and_forgets(project):
     first, *others = paths(version["images"])
     held = entries(store)
     assert forget(project, first) == [1]
-    # Its posterior's two arrays, and the two samples: that release's packs do not say what those were made of.
+    # Its posterior's two arrays, and both samples: that release's packs do not name their sources.
     assert len(held - entries(store)) == 2 + 2
     assert project.plan().counts("latents") == (0, len(others))
     collect(Store(str(store)), 0, 0, False, {})
