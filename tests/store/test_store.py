@@ -9,14 +9,14 @@ from project import InProcess, flip_byte
 
 from safelight.cli.commands import sweep as sweep_command
 from safelight.cli.commands.store import verify_store
-from safelight.configs import UserError
+from safelight.cli.commands.versions import promote
+from safelight.configs import UserError, load_recipe
 from safelight.configs.errors import Stale, Stopped
 from safelight.flows.execution import Execution
 from safelight.store import gc
 from safelight.store.folder import Folder
 from safelight.store.keys import changes, key_of
 from safelight.store.packs import ItemCache, ItemReader
-from safelight.store.promotions import Promotions
 from safelight.store.results import Store
 from safelight.store.verify import verify
 from safelight.tasks.engine.outcomes import Observer, observer
@@ -200,10 +200,13 @@ def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monk
     assert (count("promoted/*"), count("results/export/*"), count("sweeps/*")) == (1, 1, 0)
 
 
-def test_going_back_passes_over_a_withdrawn_version(tmp_path):
-    promotions = Promotions(Store(str(tmp_path)), "name")
-    for export in ("first", "bad"):
-        promotions.promote(export, place="out")
-    promotions.go_to(promotions.previous())
-    promotions.promote("worse", place="out")
-    assert promotions.previous() == 1
+def test_going_back_passes_over_a_withdrawn_version(fake):
+    def back():
+        promote(load_recipe(fake.write()), None, True, answer := {})
+        return answer["current"]
+
+    for seed in (0, 1):
+        fake.run(seed=seed)
+    assert back() == 1
+    assert fake.run(seed=2).outcome.version == 3
+    assert back() == 1

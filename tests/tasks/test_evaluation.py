@@ -189,7 +189,7 @@ def test_previews_and_tensorboard_leave_training_as_it_is(filled):
         "step-2",
         "step-4",
     ]
-    assert stages.counts("evaluate") == (1, 3)
+    assert stages.counts("evaluate") == (1, 1)  # a preview adds no checkpoint to choose from
     events = EventAccumulator(str(next((filled.root / "logs").iterdir()))).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(filled.metrics())
 
