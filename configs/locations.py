@@ -87,8 +87,9 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
     anchor(settings, "", "store")
     anchor(settings["export"], "export.", "to", "side_copy_of")
     for name, source in settings["model"].items():
-        if name in ("source", "vae", "configs") and not _names_a_model(source, base):
+        if name in ("source", "vae", "configs", "evaluate_on") and not _names_a_model(source, base):
             anchor(settings["model"], "model.", name)
+    anchor(settings["model"], "model.", "training_adapter")
     if files := recipe.model.text_encoders:
         settings["model"]["text_encoders"] = [absolute(file, base, "model.text_encoders") for file in files]
     for index, dataset in enumerate(settings["datasets"]):

@@ -84,11 +84,9 @@ class Evaluate(Section):
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] = (0, 1)
     """Each prompt is sampled once at each seed."""
     steps: SamplerSteps | None = None
-    """Euler sampling steps. Default: 25; 4 for FLUX schnell, 12 for a miniature."""
+    """Euler sampling steps. Default: [the model's](models.md); 12 for a miniature."""
     guidance: Guidance | None = None
-    """Guidance scale. Default: 7.5 for SD1/2, 5 for SDXL,
-    3.5 for FLUX dev, 1 for schnell, 2 for a miniature.
-    """
+    """Guidance scale, where 1 is none, as in ComfyUI. Default: the model's; 2 for a miniature."""
     class_prompt: str | None = None
     """A prompt that training should leave alone, such as `a photo of a dog`. Default: `prior.prompt`."""
     subject_model: str = "facebook/dinov2-small"

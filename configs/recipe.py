@@ -25,6 +25,10 @@ class Model(Section):
     """`.safetensors` files, in any order. Needed if `source` has none; otherwise they replace its own."""
     vae: Location | None = None
     """A hub id, a folder or a `.safetensors` file. Needed if `source` has no VAE; otherwise a replacement."""
+    training_adapter: Location | None = None
+    """For a distilled model: a frozen LoRA's file, on in training and off in samples and exports."""
+    evaluate_on: Location | None = None
+    """A model of the same family, such as its Turbo, whose denoiser generates the evaluation's samples."""
     configs: Location | None = None
     """For a single file: a diffusers folder of configs and tokenizers. Default: from ungated hub models."""
     revision: str | None = None
@@ -143,7 +147,7 @@ class Export(Section):
     side_copy_of: Location | None = None
     """The recipe's own folder, if `to` only gets a copy that is no new version. `--set export.to` sets it."""
     formats: tuple[Literal["kohya", "diffusers", "embedding", "lllite", "pipeline", "checkpoint"], ...] = ()
-    """Default: every format that the method has."""
+    """Default: every format that the method has; `kohya` alone where that file serves diffusers too."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: float16, but float32 for embeddings and LLLite."""
     checkpoint: Literal["recommended", "last"] | Count = "recommended"
@@ -213,6 +217,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
+        if self.method.trains_base and (self.model.training_adapter or self.model.evaluate_on):
+            raise ValueError("model.training_adapter and model.evaluate_on are for adapters; remove them")
         kind, formats = self.method.kind, KINDS[self.method.kind].formats
         if wrong := [name for name in self.export.formats if name not in formats]:
             raise ValueError(f"export.formats: {kind} is exported as {' or '.join(formats)}, not {wrong[0]}")

@@ -15,7 +15,7 @@ from .files.single_files import TextEncoder
 from .sources import ModelFinder
 
 _FOLDERS = ("text_encoders", "clip", "vae")  # `clip` is the older name of the first
-_USUAL = re.compile(r"(clip_[lgh]|t5xxl|ae)\b|t5xxl_")
+_USUAL = re.compile(r"(clip_[lgh]|t5xxl|ae)\b|t5xxl_|qwen_?3|qwen_image_vae")
 
 
 def _readable_files(denoiser: Path) -> Iterator[tuple[Path, Header]]:
@@ -43,7 +43,10 @@ def find_companions(denoiser: Path, finder: ModelFinder) -> dict[str, list[Path]
             return is_wanted and not single_files.is_long_clip(header)
         is_named = bool(re.search(finder.family.vae_name, file.name.lower()))
         channels = finder.family.latent_channels(finder.config(part))
-        return is_named and single_files.latent_channels(header, "") == channels
+        return (
+            is_named
+            and single_files.latent_channels(header, "", finder.family.vae_kernel_dimensions) == channels
+        )
 
     def preference(file: Path) -> tuple[bool, int]:
         return not _USUAL.match(file.name.lower()), -file.stat().st_size

@@ -17,6 +17,10 @@ def default_step(size: tuple[int, int]) -> int:
     return 64 if math.prod(size) >= 512**2 else 32
 
 
+def sampler_defaults(model: BaseModelInfo) -> dict[str, float]:
+    return {"steps": 12, "guidance": 2.0} if model.is_toy else model.family.sampler_settings(model)
+
+
 def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     _check_fit(recipe, model)
     settings = recipe.model_dump(mode="json", exclude_defaults=True)
@@ -45,11 +49,10 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
         table["vectors"] = _vectors(token, model)
 
     fill("captions", max_tokens=model.family.max_tokens(model))
-    sampler = {"steps": 12, "guidance": 2.0} if model.is_toy else model.family.sampler_settings(model)
-    fill("evaluate", **sampler)
+    fill("evaluate", **sampler_defaults(model.for_samples))
     if recipe.prior:
-        fill("prior", **sampler)
-    fill("export", formats=kind.formats)
+        fill("prior", **sampler_defaults(model))
+    fill("export", formats=model.family.lora_formats or kind.formats)
     completed = Recipe.model_validate(settings)
     _check_sizes(completed, model)
     return completed
@@ -71,6 +74,8 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
         raise UserError(
             f"captions.max_tokens: {family.title} reads chunks of {chunk} tokens. Use a multiple of that."
         )
+    if family.lora_prefix and (recipe.captions.max_tokens or 16) < 16:
+        raise UserError(f"captions.max_tokens: {family.title} counts its template too. Use at least 16.")
     if family.is_flow and (recipe.train.min_snr_gamma or recipe.method.conv):
         raise UserError(f"train.min_snr_gamma and method.conv do not apply to {family.title}. Remove them.")
     if skip and not family.has_clip_skip:

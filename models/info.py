@@ -11,7 +11,13 @@ from pydantic import BaseModel
 from .families import FAMILIES, FamilySpec
 from .files.components import Component
 
-_DISTILLED = re.compile(r"turbo|lightning|schnell|hyper(?!.?real)|lcm|dmd2?", re.IGNORECASE)
+_DISTILLED = re.compile(r"(?<!de[-_])turbo|lightning|schnell|hyper(?!.?real)|lcm|dmd2?", re.IGNORECASE)
+
+
+def distilled_by_name(label: str) -> str | None:
+    """The word in a model's name that says so. No single file marks a Turbo or Lightning model."""
+    match = _DISTILLED.search(label.rpartition("/")[2])
+    return match[0] if match else None
 
 
 class BaseModelInfo(BaseModel, frozen=True):
@@ -28,6 +34,15 @@ class BaseModelInfo(BaseModel, frozen=True):
     """The noise schedule, with the prediction type settled."""
     zeroes_negative: bool
     """Whether the stock pipeline uses zeros when it is given no negative prompt."""
+    pipeline_options: dict[str, Any] = {}
+    is_distilled: bool = False
+    training_adapter: Component | None = None
+    evaluate_on: BaseModelInfo | None = None
+    """This model with another denoiser, and that one's scheduler."""
+
+    @property
+    def for_samples(self) -> BaseModelInfo:
+        return self.evaluate_on or self
 
     @property
     def family(self) -> FamilySpec:
@@ -35,7 +50,8 @@ class BaseModelInfo(BaseModel, frozen=True):
 
     @property
     def is_fetched(self) -> bool:
-        return all(component.files for component in self.components.values())
+        parts = *self.components.values(), *self.for_samples.components.values(), self.training_adapter
+        return all(component.files for component in parts if component)
 
     @property
     def predicts_v(self) -> bool:
@@ -67,13 +83,15 @@ class BaseModelInfo(BaseModel, frozen=True):
 
     @property
     def distillation_warning(self) -> str | None:
-        """No file marks a Turbo or Lightning model, so its name is all that there is to go by."""
         what = self.family.distillation(self)
-        if not what and (match := _DISTILLED.search(self.label.rpartition("/")[2])):
-            what = f'has "{match[0]}" in its name, so it is probably distilled'
-        if not what:
+        if not what and self.is_distilled:
+            word = distilled_by_name(self.label)
+            what = f'has "{word}" in its name, so it is probably distilled' if word else "is distilled"
+        if not what or self.training_adapter:
             return None
+        fix = "Train on the model that it was made from, and load the result into this one."
+        if adapter := self.family.training_adapter:
+            fix = f'Set model.training_adapter = "{adapter}", or train on its base, with model.evaluate_on.'
         return (
-            f"{self.label} {what}. Training undoes a distillation, and samples in few steps get worse. "
-            "Train on the model that it was made from, and load the result into this one."
+            f"{self.label} {what}. Training undoes a distillation, and samples in few steps get worse. {fix}"
         )

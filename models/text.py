@@ -90,7 +90,7 @@ def placeholder_pattern(token: str) -> str:
     )
 
 
-def _saved_tokenizer(folder: Path) -> Tokenizer:
+def saved_tokenizer(folder: Path) -> Tokenizer:
     tokenizer = Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -214,7 +214,7 @@ class ClipAndT5(TextSpec):
 
     @functools.cached_property
     def _tokenizers(self) -> tuple[Tokenizer, Tokenizer]:
-        return _clip_tokenizer(self._folders[0]), _saved_tokenizer(self._folders[1])
+        return _clip_tokenizer(self._folders[0]), saved_tokenizer(self._folders[1])
 
     @property
     def rules(self) -> dict[str, Any]:
@@ -252,7 +252,7 @@ class TemplatedText(TextSpec):
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return _saved_tokenizer(self._folders[0])
+        return saved_tokenizer(self._folders[0])
 
     @property
     def rules(self) -> dict[str, Any]:

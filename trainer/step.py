@@ -55,7 +55,7 @@ class TrainStep:
         self._fuses = wanted and not recipe.method.trains_base
         # Weights that will themselves be trained must not pass through half precision.
         dtype = torch.float32 if recipe.method.trains_base else runtime.dtype
-        self._components = family.load(names, dtype, fused=self._fuses)
+        self._components = family.load(names, dtype, fused=self._fuses, training=True)
         self.method = Trainable(family, self._components)
         self._optimizers = {
             param_group: make_optimizer(recipe, param_group, list(group.values()))

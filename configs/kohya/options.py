@@ -52,6 +52,8 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "caption_tag_dropout_rate": ("captions.tag_dropout", float),
     "max_token_length": ("captions.max_tokens", whole),
     "t5xxl_max_token_length": ("captions.max_tokens", whole),
+    "qwen3_max_token_length": ("captions.max_tokens", whole),
+    "t5_max_token_length": ("captions.max_tokens", whole),
     "validation_split": ("validation.share", float),
     "max_train_steps": ("train.steps", whole),
     "max_train_epochs": ("train.epochs", whole),
@@ -85,10 +87,12 @@ _NOT_NEEDED = {
         "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_text_encoder_outputs_to_disk "
         "cache_info skip_cache_check vae_batch_size text_encoder_batch_size"
     ),
-    "attention is always PyTorch's fused one": "xformers sdpa mem_eff_attn diffusers_xformers",
+    "attention is always PyTorch's fused one": (
+        "xformers sdpa mem_eff_attn diffusers_xformers attn_mode split_attn"
+    ),
     "loading and memory are managed for you": (
         "persistent_data_loader_workers max_data_loader_n_workers highvram lowram "
-        "disable_mmap_load_safetensors num_cpu_threads_per_process"
+        "vae_chunk_size vae_disable_cache disable_mmap_load_safetensors num_cpu_threads_per_process"
     ),
     "frozen weights are in half precision anyway, and trained ones stay float32": "full_bf16 full_fp16",
     "the VAE changes precision by itself when it has to": "no_half_vae",

@@ -32,7 +32,7 @@ def _kind(script: str, options: dict[str, Any]) -> str:
     if re.search(r"control_?net|sd3|lumina|hunyuan", script):
         raise UserError(
             f"{script} trains something that Safelight does not: "
-            "it has SD1/2, SDXL and FLUX, and LLLite for control."
+            "it has SD1/2, SDXL, FLUX and Anima, and LLLite for control."
         )
     return "lora" if "network" in script or options.keys() & {"network_module", "network_dim"} else "full"
 
@@ -46,7 +46,7 @@ def _spread_arguments(report: ImportReport) -> None:
             report.options[f"{option} {name}"] = value
 
 
-def _method(report: ImportReport, kind: str, is_flux: bool) -> None:
+def _method(report: ImportReport, kind: str, text_is_frozen: bool) -> None:
     report.put("method.kind", kind)
     for option in ("network_dim", "network_alpha", "network_dropout", "network_weights", "cond_emb_dim"):
         if kind not in _ONLY_FOR.get(option, ("lora",)) and option in report.options:
@@ -55,7 +55,7 @@ def _method(report: ImportReport, kind: str, is_flux: bool) -> None:
         _token(report)
     if kind == "lora":
         _lora(report)
-    _text_encoders(report, kind, is_flux)
+    _text_encoders(report, kind, text_is_frozen)
 
 
 def _token(report: ImportReport) -> None:
@@ -72,18 +72,18 @@ def _lora(report: ImportReport) -> None:
     for setting, value in _LORA_DEFAULTS.items():
         report.put(setting, value)
     module = report.take("network_module", "method.kind", "networks.lora")
-    if not re.fullmatch(r"networks\.lora(_flux)?", str(module)):
+    if not re.fullmatch(r"networks\.lora(_flux|_anima)?", str(module)):
         report.refuse("network_module", "a plain LoRA is trained instead")
     if report.is_on("network_args conv_dim", "method.conv, at method.rank"):
         report.put("method.conv", True)
 
 
-def _text_encoders(report: ImportReport, kind: str, is_flux: bool) -> None:
+def _text_encoders(report: ImportReport, kind: str, text_is_frozen: bool) -> None:
     if kind == "lora":
         trains_text = not (
             report.is_on("network_train_unet_only", "method.text_encoders")
             or flag(report.options.get("cache_text_encoder_outputs"))
-            or is_flux
+            or text_is_frozen
             or str(report.options.get("text_encoder_lr")) in ("0", "0.0")
         )
     else:
@@ -138,17 +138,20 @@ def translate(script: str, options: dict[str, Any], launcher: list[str], find: F
     report = ImportReport(given)
     kind = _kind(script, given)
     model = f"{script} {given.get('pretrained_model_name_or_path')} {given.get('network_module')}".lower()
+    is_anima = script.startswith("anima_") or "qwen3" in given or "lora_anima" in model
+    if "qwen3" in given:
+        report.put("model.text_encoders", [location(report.take("qwen3", "model.text_encoders"))])
     report.take("config_file", "each of its options")
     _spread_arguments(report)
     for setting, value in _DEFAULTS.items():
         report.put(setting, value)
     import_datasets(report, find, kind == "lllite")
     import_prompts(report, find, kind == "lllite")
-    _method(report, kind, "flux" in model)
+    _method(report, kind, "flux" in model or is_anima)
     _training(report, kind)
     if not report.is_on("enable_bucket", "buckets"):
         report.put("buckets.single", True)
-    if re.search("xl|flux|pony|illustrious", model) or kind == "lllite" or flag(given.get("v2")):
+    if is_anima or re.search("xl|flux|pony|illustrious", model) or kind == "lllite" or flag(given.get("v2")):
         report.skip("clip_skip", "only SD1 has a choice of layer")
     report.carry("clip_skip", "captions.clip_skip", whole)
     if "prior" in report.settings:  # sd-scripts takes one mean over both kinds of image, to the same ratio

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from .anima import AnimaSpec
 from .flux import FluxSpec
+from .krea2 import Krea2Spec
 from .spec import FamilySpec
 from .stable_diffusion import SD1Spec, SD2Spec, SDXLSpec
 
@@ -11,5 +13,7 @@ FAMILIES: dict[str, FamilySpec] = {
     "sd2": SD2Spec(),
     "sdxl": SDXLSpec(),
     "flux": FluxSpec(),
+    "anima": AnimaSpec(),
+    "krea2": Krea2Spec(),
 }
 """Each spec, by the family name that enters keys."""

@@ -12,7 +12,7 @@ from ..files.components import Component
 from ..files.headers import Header, StoredTensor
 from ..files.quantization import refuse_unreadable
 from ..text import ClipAndT5
-from .spec import Config, FamilySpec, unsupported
+from .spec import Config, FamilySpec, depth, unsupported
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
@@ -190,20 +190,19 @@ class FluxSpec(FamilySpec):
         return True
 
     def config_from_names(self, component: str, names: Collection[str]) -> dict[str, Any]:
-        def depth(pattern: str) -> int:
-            return len({match[1] for name in names if (match := re.match(rf"(?:{pattern})\.(\d+)\.", name))})
-
         if component == "transformer":
             return {
-                "num_layers": depth("double_blocks|transformer_blocks"),
-                "num_single_layers": depth("single_blocks|single_transformer_blocks"),
+                "num_layers": depth(names, "double_blocks|transformer_blocks"),
+                "num_single_layers": depth(names, "single_blocks|single_transformer_blocks"),
                 "guidance_embeds": any(re.search(r"guidance_(in|embedder)\.", name) for name in names),
             }
         if component == "text_encoder":
-            return {"num_hidden_layers": depth(r"(?:text_model\.)?encoder\.layers|transformer\.resblocks")}
-        return {"num_layers": depth(r"encoder\.block")} if component == "text_encoder_2" else {}
+            return {
+                "num_hidden_layers": depth(names, r"(?:text_model\.)?encoder\.layers|transformer\.resblocks")
+            }
+        return {"num_layers": depth(names, r"encoder\.block")} if component == "text_encoder_2" else {}
 
-    def built_in_scheduler(self, denoiser: Config) -> dict[str, Any]:
+    def built_in_scheduler(self, denoiser: Config, is_distilled: bool) -> dict[str, Any]:
         """The scheduler of dev, which shifts by resolution, or of schnell."""
         return {
             "num_train_timesteps": 1000,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -24,12 +25,27 @@ def unsupported(setting: str, what: str) -> UserError:
     return UserError(f"{setting}: {what}. Use an {', '.join(titles)} or {last} text-to-image model.")
 
 
+def depth(names: Iterable[str], pattern: str) -> int:
+    """The number of blocks in the list whose name matches."""
+    return len({match[1] for name in names if (match := re.match(rf"(?:{pattern})\.(\d+)\.", name))})
+
+
+def renamed(name: str, table: Mapping[str, str]) -> str:
+    """Replace runs of a dotted name's parts, in the table's order. `^` stands for the name's start."""
+    dotted = f".^.{name}."
+    for old, new in table.items():
+        dotted = dotted.replace(f".{old.replace('^', '^.')}.", f".{new.replace('^', '^.')}.")
+    return dotted[3:-1]
+
+
 class FamilySpec:
     """The defaults suit a flow-matching transformer with an `AutoencoderKL`, in a diffusers folder."""
 
     title: str
     pipeline: str
     """The class of its pipeline in diffusers."""
+    pipeline_options: tuple[str, ...] = ()
+    """The entries of model_index.json that change what the pipeline computes."""
     components: ClassVar[dict[str, str]]
     """The class of each component, as `library.Class`."""
     text: type[TextSpec]
@@ -40,7 +56,11 @@ class FamilySpec:
     methods: tuple[str, ...] = ("lora",)
     has_clip_skip = False
     guidance: float
-    """The default guidance scale."""
+    """The default guidance scale. As in ComfyUI, 1 is no guidance."""
+    guidance_offset = 0
+    """How much lower the stock pipeline's `guidance_scale` is for the same guidance."""
+    training_adapter = ""
+    """The `model.training_adapter` that `init` chooses for a distilled model."""
     vae_defaults: ClassVar[Config] = {}
     """Values that the family's own published VAE configs leave out."""
 
@@ -58,9 +78,16 @@ class FamilySpec:
     kohya_module = "networks.lora"
     """The module of sd-scripts that reads this family's LoRA files."""
 
+    lora_formats: tuple[str, ...] = ()
+    """The default `export.formats` of a LoRA, if not all."""
+    lora_prefix = ""
+    """If diffusers reads no kohya keys for it, the start of those that both it and ComfyUI read."""
+
     # Single files.
+    original_names: ClassVar[dict[str, str]] = {}
+    """A table for `renamed`, from the denoiser's names in the original code to diffusers'."""
     prefixes: ClassVar[dict[str, str]] = {}
-    """The prefix of each component's tensors in a file that holds them all."""
+    """The prefix of each component's tensors in a file that holds them all; `{denoiser}` is that one's."""
     configs = ""
     """The hub repository that a single file's configs and tokenizers come from, unless they are built in."""
     built_in_configs: ClassVar[dict[str, dict[str, Any]]] = {}
@@ -68,10 +95,18 @@ class FamilySpec:
     """With built-in configs: an ungated hub repository and subfolder for each text encoder's tokenizer."""
     vae_name = "(?!)"
     """Matches the usual names of its VAE's file, since several families' VAEs have the same shapes."""
+    vae_kernel_dimensions = 4
 
     @property
     def encoders(self) -> list[str]:
         return [name for name in self.components if name.startswith("text_encoder")]
+
+    @property
+    def is_modular(self) -> bool:
+        return self.pipeline.endswith("ModularPipeline")
+
+    def tokenizer_subfolder(self, encoder: str) -> str:
+        return encoder.replace("text_encoder", "tokenizer")
 
     def vae_setting(self, config: Config, name: str) -> Any:
         if (value := config.get(name, self.vae_defaults.get(name))) is None:
@@ -133,8 +168,16 @@ class FamilySpec:
         """The part of a component's config that is read from the tensors' names in a single file."""
         return {}
 
-    def built_in_scheduler(self, denoiser: Config) -> dict[str, Any]:
+    def built_in_scheduler(self, denoiser: Config, is_distilled: bool) -> dict[str, Any]:
         raise NotImplementedError
+
+    def settled_scheduler(self, config: Config, is_distilled: bool) -> dict[str, Any]:
+        """A flow model's scheduler config, with what its pipeline adds or overrides."""
+        return dict(config)
+
+    def vae_tensors(self, names: Collection[str], config: Config) -> dict[str, StoredTensor] | None:
+        """Where each of the VAE's parameters lies in its file. None leaves that to diffusers."""
+        return None
 
     def denoiser_tensors(self, names: Iterable[str], config: Config) -> dict[str, StoredTensor] | None:
         """Where each of the denoiser's parameters lies in its file. None leaves that to diffusers."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...configs.errors import UserError
 from ...configs.locations import PICKLES, is_hub_id
-from ..hub.repository import Repository, one_variant, variant_order
+from ..hub.repository import INDEXES, Repository, one_variant, variant_order
 from .components import Component, read_json
 from .headers import pickle_refused, read_header
 from .quantization import refuse_unreadable, scale_of
@@ -49,12 +49,29 @@ def local_path(location: str, setting: str) -> Path:
 class ModelFolder:
     """`path` is a file if the location names a single file."""
 
-    def __init__(self, location: str, setting: str, revision: str | None = None) -> None:
-        self.setting = setting
-        self.repository = Repository(location, revision, setting) if is_hub_id(location) else None
+    def __init__(
+        self, location: str, setting: str, revision: str | None = None, *, any_layout: bool = False
+    ) -> None:
+        self.setting, self.repository = setting, None
+        if is_hub_id(location):
+            self.repository = Repository(location, revision, setting, any_layout=any_layout)
         self.path = self.repository.folder if self.repository else local_path(location, setting)
         self.lacking: list[str] = []
         """The weights that `component` has found to be still on the hub."""
+
+    @property
+    def index(self) -> Path | None:
+        """The file that lists a pipeline's components."""
+        return next((self.path / name for name in INDEXES if (self.path / name).is_file()), None)
+
+    def file(self, name: str) -> Component:
+        """One file of weights, by its name in a hub repository."""
+        if (repository := self.repository) and repository.missing([name]):
+            if name not in repository.files and not repository.offline_because:
+                raise UserError(f"{self.setting}: {repository.name} has no {name}. Check its spelling.")
+            self.lacking.append(name)
+            return Component(folder="", config={}, files=())
+        return checked_component([self.path / name], None, {}, self.setting)
 
     def configs(self, subfolder: str) -> Path:
         if repository := self.repository:

@@ -21,28 +21,36 @@ _OTHER_KINDS = {
     r"double_stream_modulation_img\.": "FLUX.2",
     r"individual_token_refiner\.": "a Hunyuan model",
     r"joint_blocks\.|pos_embed\.proj\.": "Stable Diffusion 3",
-    r"llm_adapter\.": "Anima",
-    r"cap_embedder\.": "Z-Image or Lumina",
+    r"cap_embedder\.": "Lumina",
     r"transformer_blocks\.0\.img_mod\.": "Qwen-Image",
     r"double_stream_blocks\.": "HiDream",
     r"head\.modulation": "Wan",
 }
+_QWEN = {"qwen3": "Qwen3", "qwen3_vl": "Qwen3-VL"}
 _LEAST_LIKENESS = 0.3  # a cosine: a fine-tuned VAE is near 1, and one trained apart is near 0
 
 
 class TextEncoder(NamedTuple):
     kind: str
-    """`CLIP` or `T5`."""
+    """`CLIP`, `T5`, `Qwen3` or `Qwen3-VL`."""
     width: int
     vocabulary: int
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> TextEncoder:
+        if (kind := _QWEN.get(config.get("model_type", ""))) is not None:
+            config = config.get("text_config", config)
+            return cls(kind, config["hidden_size"], config["vocab_size"])
         kind, width = ("T5", config["d_model"]) if "d_model" in config else ("CLIP", config["hidden_size"])
         return cls(kind, width, config["vocab_size"])
 
     def __str__(self) -> str:
         known = {("CLIP", 768): "CLIP-L", ("CLIP", 1024): "CLIP-H", ("CLIP", 1280): "CLIP-G"}
+        known |= {
+            ("Qwen3", 1024): "Qwen3 0.6B",
+            ("Qwen3", 2560): "Qwen3 4B",
+            ("Qwen3-VL", 2560): "Qwen3-VL 4B",
+        }
         name = {**known, ("T5", 4096): "T5-XXL"}.get(self[:2], f"a {self.kind} of width {self.width}")
         return f"a multilingual T5 (UMT5 or mT5) of width {self.width}" if self.vocabulary > 2e5 else name
 
@@ -66,6 +74,11 @@ def text_encoder_in(header: Header) -> TextEncoder | None:
     clip = "text_model.embeddings.token_embedding.weight", "embeddings.token_embedding.weight"
     if shape := shape_of(header, *clip, "token_embedding.weight"):
         return TextEncoder("CLIP", shape[-1], shape[0])
+    for prefix in ("", "model.", "language_model.", "model.language_model."):
+        shape = shape_of(header, "embed_tokens.weight", prefix=prefix)
+        if shape and holds(header, f"{prefix}layers.0.self_attn.q_norm."):
+            sees = holds(header, "visual.") or holds(header, "model.visual.")
+            return TextEncoder("Qwen3-VL" if sees else "Qwen3", shape[-1], shape[0])
     shape = shape_of(header, "shared.weight", "encoder.embed_tokens.weight")
     is_whole = shape_of(header, "encoder.final_layer_norm.weight")
     return TextEncoder("T5", shape[-1], shape[0]) if shape and is_whole else None
@@ -73,18 +86,21 @@ def text_encoder_in(header: Header) -> TextEncoder | None:
 
 def is_long_clip(header: Header) -> bool:
     positions = (
-        e for name, e in header.tensors.items() if re.search(r"^(?!vis).*position(al)?_embedding", name)
+        e
+        for name, e in header.tensors.items()
+        if re.search(r"^(?!.*vis(ion|ual)).*position(al)?_embedding", name)
     )
     return any(entry["shape"][:1] != [77] for entry in positions)
 
 
 def vae_prefix(header: Header) -> str | None:
-    return next((p for p in ("first_stage_model.", "vae.", "") if p + _VAE_PROBE in header.tensors), None)
+    prefixes = "first_stage_model.", "vae.", ""
+    return next((p for p in prefixes if shape_of(header, _VAE_PROBE, "encoder.conv1.weight", prefix=p)), None)
 
 
-def latent_channels(header: Header, prefix: str) -> int | None:
-    shape = shape_of(header, "decoder.conv_in.weight", prefix=prefix)
-    return shape[1] if shape and len(shape) == 4 else None
+def latent_channels(header: Header, prefix: str, kernel_dimensions: int) -> int | None:
+    shape = shape_of(header, "decoder.conv_in.weight", "decoder.conv1.weight", prefix=prefix)
+    return shape[1] if shape and len(shape) == kernel_dimensions else None
 
 
 def _first_layer(vae: Component) -> np.ndarray | None:

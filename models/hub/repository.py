@@ -20,6 +20,7 @@ from .downloads import CorruptDownload, DownloadListener, download, is_busy, ret
 _WEIGHTS = re.compile(
     r"(diffusion_pytorch_model|model)(?:\.(?P<before>\w+))?(?:-\d+-of-\d+)?(?:\.(?P<after>\w+))?\.safetensors"
 )
+INDEXES = ("model_index.json", "modular_model_index.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -67,7 +68,7 @@ def _folders_with_weights(files: Iterable[str]) -> set[str]:
 class Repository:
     """One commit of a hub repository, in the hub's own cache. Without a network, the remembered commit."""
 
-    def __init__(self, name: str, revision: str | None, setting: str) -> None:
+    def __init__(self, name: str, revision: str | None, setting: str, *, any_layout: bool = False) -> None:
         from huggingface_hub import errors, utils
 
         utils.disable_progress_bars()
@@ -87,14 +88,14 @@ class Repository:
             return
         self._listed = {sibling.rfilename: sibling for sibling in info.siblings or ()}
         self.files, self.folder = list(self._listed), self._home / "snapshots" / info.sha
-        first = next((file for file in ("model_index.json", "config.json") if file in self.files), None)
-        if first is None:
+        first = next((file for file in (*INDEXES, "config.json") if file in self.files), None)
+        if first is None and not any_layout:
             raise UserError(
                 f"{setting}: {name} is not in the diffusers layout. "
                 "Download its .safetensors file and give that file's path."
             )
         self._carry_over()
-        self.fetch([first])
+        self.fetch([first] if first else [])
 
     def _info(self, revision: str | None) -> Any:
         import huggingface_hub as hub

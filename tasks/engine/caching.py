@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 
 import pyarrow as pa
+from rich.filesize import decimal
 
+from ...configs.errors import UserError
 from ...store.packs import CacheIndex, ItemCache, ItemReader, packs_of
 from ...store.results import Draft
 from ...store.tables import table_bytes
@@ -82,7 +85,23 @@ class CacheStage(Stage):
     def estimate(self) -> Work:
         return self.request.estimate()
 
+    def least_bytes(self) -> int:
+        """A low estimate of what is still to be written, by this stage and the caches after it."""
+        return (
+            self.estimate().details["bytes"] // 2
+        )  # a GPU's text takes half, and a PNG less than its pixels
+
+    def _check_room(self) -> None:
+        if self.store.folder.is_local and (free := shutil.disk_usage(self.recipe.store).free) < (
+            needed := self.least_bytes()
+        ):
+            raise UserError(
+                f"store: the caches need at least {decimal(needed)} more, and {decimal(free)} is free. "
+                "Make room, for instance with `safelight gc`, or set store to a larger disk."
+            )
+
     def build(self, draft: Draft) -> Work:
+        self._check_room()
         work, index = self.request.fill_missing(self.fill, draft)
         (draft.folder / "index.arrow").write_bytes(table_bytes(index))
         return work

@@ -66,6 +66,14 @@ class StageContext:
         model, digests = self.session.remembered("weights", self.fetch_weights)
         return dataclasses.replace(self, model=model, digests=digests)
 
+    def for_samples(self) -> StageContext:
+        """A context with weights, with the model that `model.evaluate_on` names in the base model's place."""
+        if not (model := self.model.evaluate_on):
+            return self
+        denoiser = model.family.denoiser
+        digests = {**self.digests, denoiser: component_digest(model.components[denoiser], self.store.digests)}
+        return dataclasses.replace(self, model=model, digests=digests)
+
     def fetch_weights(self) -> tuple[BaseModelInfo, dict[str, str]]:
         model = self.model
         if not model.is_fetched:

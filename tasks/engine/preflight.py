@@ -60,6 +60,8 @@ def _check_inputs_survive(recipe: Recipe) -> None:
         ("model.source", recipe.model.source),
         ("model.vae", recipe.model.vae),
         *(("model.text_encoders", file) for file in recipe.model.text_encoders),
+        ("model.training_adapter", recipe.model.training_adapter),
+        ("model.evaluate_on", recipe.model.evaluate_on),
         ("method.init", recipe.method.init),
         *(("method.tokens.file", token.file) for token in recipe.method.tokens),
     ]
@@ -80,6 +82,6 @@ def _check_starting_lora(location: str, rank: int) -> None:
     ]
     if not ranks:
         raise UserError(f"method.init: {location} holds no LoRA. Give a kohya or diffusers LoRA file.")
-    is_fused = any("_qkv." in name or "_linear1." in name for name in tensors)  # then only torch can tell
+    is_fused = any("qkv." in name or "_linear1." in name for name in tensors)  # then only torch can tell
     if max(ranks) > rank and not is_fused:
         raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")

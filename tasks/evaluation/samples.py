@@ -38,7 +38,7 @@ def identities_of(context: StageContext, checkpoints: Sequence[Mapping[str, Any]
 
 class SampleSet:
     def __init__(self, context: StageContext, checkpoints: Sequence[Mapping[str, Any]]) -> None:
-        self._context = context
+        self._context = context = context.for_samples()
         self.rows = rows_of(context)
         self.namespace = key_of(sampling_inputs(context.recipe, context.model, context.digests))
         self.cache = ItemCache(context.store, "samples", self.namespace)

@@ -10,6 +10,8 @@ from typing import Any
 from ...configs.locations import is_hub_id
 from ...configs.text import inert
 from ...data.captions import triggered
+from ...models.defaults import sampler_defaults
+from ...models.info import BaseModelInfo
 from ..engine.context import StageContext
 from ..lineage import Lineage
 from .metadata import lineage, trigger_of
@@ -32,6 +34,22 @@ def code(text: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
+def _sampler_note(model: BaseModelInfo) -> str:
+    family, settings = model.family, sampler_defaults(model)
+    steps, scale = settings["steps"], settings["guidance"] - family.guidance_offset
+    shift = model.scheduler.get("shift", 1)
+    shifted = f", with ModelSamplingAuraFlow at {shift:.3g}" * (
+        not model.scheduler.get("use_dynamic_shifting")
+    )
+    guidance = f"guidance_scale={scale:g}"
+    if family.is_modular:
+        guidance = f"pipe.update_components(guider=diffusers.ClassifierFreeGuidance({scale:g}))"
+    return (
+        f"On {code(model.label)}, sample with Euler and the simple schedule, for {steps:g} steps. In ComfyUI "
+        f"set cfg to {settings['guidance']:g}{shifted}; in diffusers, {code(guidance)}."
+    )
+
+
 def usage_notes(context: StageContext) -> list[str]:
     """What has to be set by hand for the files to give the samples that were evaluated."""
     recipe, model, notes = context.recipe, context.model, []
@@ -52,6 +70,10 @@ def usage_notes(context: StageContext) -> list[str]:
         notes.append(
             f"It was trained with the VAE {code(vae if is_hub_id(vae) else Path(vae).name)}. Load that."
         )
+    if model.family.lora_prefix:
+        notes += dict.fromkeys(map(_sampler_note, (model, model.for_samples)))
+    if recipe.model.training_adapter:
+        notes.append("It was trained beside a training adapter. Do not load that to sample.")
     if recipe.method.needs_control:
         notes.append("The control image must have exactly the size of the generated image.")
     return notes
@@ -77,6 +99,8 @@ def model_card(
             f"{ancestry.total_steps:,} steps on {images} images in all. "
             f"It continues version {ancestry.parent['version']} with {training}"
         )
+    shared = {"kohya": "ComfyUI's `models/loras`, or diffusers"} if context.model.family.lora_prefix else {}
+    places = _PLACES | shared
     lines = [
         f"# {code(recipe.name)}",
         "",
@@ -87,7 +111,7 @@ def model_card(
         "",
         "## Loading",
         "",
-        *(f"- {code(path)}: {_PLACES[name]}." for name, path in paths.items()),
+        *(f"- {code(path)}: {places[name]}." for name, path in paths.items()),
         *(f"- {note}" for note in usage_notes(context)),
     ]
     if "lllite" not in paths:

@@ -35,6 +35,14 @@ def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     family, settings = model.family, recipe.model
     source, denoiser = _spelled(settings.source, recipe), model.components[family.denoiser]
     configs = f", config={_spelled(settings.configs, recipe)}" if settings.configs else ""
+    if family.is_modular:
+        is_file = denoiser.prefix is not None
+        folder = repr(family.hub_repository(model)) if is_file else source
+        return [
+            *["# diffusers cannot read this family's single files, so this is its base model."] * is_file,
+            f"pipe = diffusers.ModularPipeline.from_pretrained({folder})",
+            "pipe.load_components(torch_dtype=dtype)  # to run, it needs torchvision",
+        ]
     if denoiser.prefix is None:
         # Or diffusers would download, or look for, weights that training did without.
         is_fp16 = all(".fp16" in Path(file).name for file in denoiser.files)
@@ -56,7 +64,7 @@ def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
 
 def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     vae, settings = model.components["vae"], recipe.model
-    if not settings.vae or model.family.is_flow:  # FLUX has only the one
+    if not settings.vae or model.family.is_flow:  # each has only the one
         return []
     location = _spelled(settings.vae, recipe)
     if vae.prefix is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from ...store.packs import ItemCache
 from ...trainer.worker.requests import CacheLatents, LatentEntry
 from ..engine.caching import CacheStage
 from .bucket import bucket_inputs, geometry_inputs
+from .text import TextStage
 
 
 class LatentsStage(CacheStage):
@@ -43,6 +45,11 @@ class LatentsStage(CacheStage):
             area = example.geometry.width * example.geometry.height
             for flip in self._keys.flips:
                 yield {key: int(area * per_pixel[role]) for role, key in self._keys.of(example, flip).items()}
+
+    def least_bytes(self) -> int:
+        """With the text's, which would otherwise find the disk full only after hours of encoding images."""
+        text = TextStage(dataclasses.replace(self.context, min_generation=""))
+        return self.estimate().details["bytes"] + (0 if text.skip_reason() else text.least_bytes())
 
     def fill(self, missing: list[str]) -> None:
         wanted = set(missing)

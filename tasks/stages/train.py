@@ -16,7 +16,7 @@ from ...configs.errors import UserError
 from ...data import cache_entries, images
 from ...data.buckets import VERSION as BUCKETS_VERSION
 from ...data.scan import digests_of, items_of
-from ...models.files.weights import parameter_count
+from ...models.files.weights import component_digest, parameter_count
 from ...store.keys import changes, digest, key_of
 from ...store.leases import Lease
 from ...store.liveness import pinned_checkpoints
@@ -101,6 +101,7 @@ class TrainStage(Stage):
 
     def _own_inputs(self) -> dict[str, Any]:
         recipe, context = self.recipe, self.context
+        adapter = context.model.training_adapter
         digests, buckets, share = context.digests, recipe.buckets.keyed(), recipe.validation.share
         captions = (
             recipe.captions.keyed("clip_skip") if self._spelled else caption_inputs(context, "clip_skip")
@@ -129,6 +130,7 @@ class TrainStage(Stage):
                 "batch_size": recipe.global_batch_size,
             },
             "seed": recipe.seed,
+            **({"training adapter": component_digest(adapter, self.store.digests)} if adapter else {}),
             **(
                 {"timestep_range counts": "timesteps"} if self._cuts_flow and not self._kept_quantiles else {}
             ),

@@ -98,7 +98,10 @@ def first_recipe(
     elif gib < least:
         lack = "This GPU is too small to train" if gib else "Without a GPU it takes days to train"
         found.append(f"{lack} {model.family.title}. The recipe works as it is on another machine.")
-    if model.distillation_warning:
+    if model.is_distilled and model.family.training_adapter and not model.is_toy:
+        files = {**files, "training_adapter": model.family.training_adapter}
+        found.append(f"{model.label} is distilled, so it trains with an adapter that keeps it so.")
+    elif model.distillation_warning:
         found.append(model.distillation_warning)
 
     recipe = tomlkit.document().add(tomlkit.comment(f"For {found[0]}")).add(tomlkit.nl())

@@ -76,7 +76,7 @@ def generate_image(
             Image.fromarray(read_control(absolute(control), (width, height), recipe, "--control")).save(given)
         model = find_model(recipe.model, _Downloads(observer))
         request = GenerateFromExports(paths, sample, str(given) if control else None, str(generated))
-        worker.call(request, Job(recipe=recipe, model=model), hear)
+        worker.call(request, Job(recipe=recipe, model=model.for_samples), hear)
         out.parent.mkdir(parents=True, exist_ok=True)
         with Image.open(generated) as image:
             image.save(out, quality=95)

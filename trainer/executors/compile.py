@@ -26,7 +26,8 @@ class CompiledBlocks:
 
     def __init__(self, denoiser: Any, shapes: int) -> None:
         """With one shape the blocks are compiled for that alone, which is quicker."""
-        blocks = [block for block in denoiser.modules() if type(block).__name__ in denoiser._repeated_blocks]
+        kinds = denoiser._repeated_blocks or denoiser._no_split_modules  # Cosmos declares only the second
+        blocks = [block for block in denoiser.modules() if type(block).__name__ in kinds]
         dynamic = shapes > 1
         self._forwards = [(b, torch.compile(b.forward, dynamic=dynamic, backend=BACKEND)) for b in blocks]
 

@@ -6,8 +6,10 @@ import torch
 
 from ...configs.recipe import Recipe
 from ...models.info import BaseModelInfo
+from .anima import Anima
 from .base import Family
 from .flux import Flux
+from .krea2 import Krea2
 from .stable_diffusion import StableDiffusion, StableDiffusionXL
 
 FAMILY_CLASSES: dict[str, type[Family]] = {
@@ -15,6 +17,8 @@ FAMILY_CLASSES: dict[str, type[Family]] = {
     "sd2": StableDiffusion,
     "sdxl": StableDiffusionXL,
     "flux": Flux,
+    "anima": Anima,
+    "krea2": Krea2,
 }
 
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...configs.errors import UserError, some
 from ...configs.recipe import Recipe
+from ...models.families.spec import renamed
 from ...models.info import BaseModelInfo
 from ..sampling.requests import SampleRequest
 from ..weights.layout import arrange
+from ..weights.lora_files import KohyaPlace, LoraFile, LoraLayer
 from ..weights.reader import ComponentReader, empty_network
 from .vae import VaeAdapter
 
@@ -26,19 +29,6 @@ Batch = dict[str, Tensor]
 def split(batch: Batch, size: int) -> list[Batch]:
     starts = range(0, len(batch["latents"]), size)
     return [{name: tensor[start : start + size] for name, tensor in batch.items()} for start in starts]
-
-
-class KohyaPlace(NamedTuple):
-    """Where a layer's LoRA lies in a kohya file."""
-
-    name: str
-    position: int = 0
-    rows: tuple[int, ...] = ()
-    """If several layers are fused under that name, the outputs of each."""
-
-    @property
-    def own_rows(self) -> slice:
-        return slice(sum(self.rows[: self.position]), sum(self.rows[: self.position + 1]) or None)
 
 
 class Family(ABC):
@@ -56,17 +46,40 @@ class Family(ABC):
         self.text = self.spec.text(model, recipe)
         self.vae = self.vae_adapter(model)
 
-    def load(self, names: Iterable[str], dtype: torch.dtype, *, fused: bool = False) -> Components:
-        """Load components, frozen and on the device. `joined` lays their layers out for fusion."""
-        return {name: self._load(name, dtype, fused) for name in names}
+    def load(
+        self, names: Iterable[str], dtype: torch.dtype, *, fused: bool = False, training: bool = False
+    ) -> Components:
+        """Load components, frozen and on the device.
 
-    def _load(self, name: str, dtype: torch.dtype, fused: bool) -> nn.Module:
+        `fused` lays their layers out for fusion, and `training` merges the training adapter in.
+        """
+        return {name: self._load(name, dtype, fused, training) for name in names}
+
+    def _load(self, name: str, dtype: torch.dtype, fused: bool, training: bool) -> nn.Module:
         float8 = self.recipe.train.float8 and name == self.denoiser
         network = empty_network(self.model, name)
-        with ComponentReader(network, self.model, name) as reader:
+        merged = self.training_adapter(network) if training and name == self.denoiser else {}
+        with ComponentReader(network, self.model, name, merged) as reader:
             self._arrange(network, fused, float8, lambda path: reader.load(path, dtype, torch.device("cpu")))
             reader.load("", dtype, self.device)
         return network.eval().to(self.device)
+
+    def training_adapter(self, denoiser: nn.Module) -> dict[str, LoraLayer]:
+        """The training adapter's layers, by the names of the weights that they change."""
+        if not (adapter := self.model.training_adapter):
+            return {}
+        file, found = LoraFile(adapter.files[0], "model.training_adapter"), {}
+        for path, module in denoiser.named_modules():
+            if isinstance(module, nn.Linear | nn.Conv2d):
+                found[f"{path}.weight"] = file.take(
+                    self.denoiser, self.lora_places(self.denoiser, path), module.weight.shape
+                )
+        if file.unused:
+            raise UserError(
+                f"model.training_adapter: {adapter.files[0]} has tensors that this {self.spec.title} has no "
+                f"layer for, such as {some(sorted(file.unused), 2)}. Use a LoRA of its denoiser alone."
+            )
+        return {name: layer for name, layer in found.items() if layer}
 
     def placed(self, network: nn.Module, *, fused: bool, float8: bool) -> nn.Module:
         """Lay out a network that has its weights, as `load` would."""
@@ -129,7 +142,23 @@ class Family(ABC):
                 yield path
 
     def kohya_place(self, component: str, path: str) -> KohyaPlace:
-        return KohyaPlace(f"lora_unet_{path}".replace(".", "_"))
+        place = self.original_place(path)
+        return place._replace(name=f"lora_unet_{place.name}".replace(".", "_"))
+
+    def original_place(self, path: str) -> KohyaPlace:
+        """The name of a layer of the denoiser in the original code, which is ComfyUI's too."""
+        return KohyaPlace(renamed(path, {ours: theirs for theirs, ours in self.spec.original_names.items()}))
+
+    def lora_places(self, component: str, path: str) -> Iterator[KohyaPlace]:
+        """Every name under which a LoRA file may have a layer."""
+        if component != self.denoiser or self.spec.lora_prefix or "block" in path:
+            yield self.kohya_place(component, path)
+        yield KohyaPlace(f"lora_{component}_{path}".replace(".", "_"))
+        yield from (KohyaPlace(f"{component}.{inner}{path}") for inner in ("", "text_model."))
+        if component == self.denoiser:
+            yield KohyaPlace(f"lora_unet_{path}".replace(".", "_"))
+            for place in (self.original_place(path), KohyaPlace(path)):
+                yield place._replace(name=f"diffusion_model.{place.name}")
 
     @property
     def stock_reads_kohya(self) -> bool:

@@ -16,6 +16,13 @@ from ..sampling.requests import SampleRequest
 from .base import Batch, Components, Family
 
 
+def patch_positions(packed: Tensor) -> Tensor:
+    """(0, row, column) of each patch of packed latents, as [patches, 3]."""
+    axes = [torch.arange(side, device=packed.device) for side in packed.shape[2:]]
+    rows, columns = torch.meshgrid(*axes, indexing="ij")
+    return torch.stack([torch.zeros_like(rows), rows, columns], -1).flatten(0, 1).float()
+
+
 class FlowFamily(Family):
     """A subclass gives `encode_text` and `predict`, and overrides the conventions in which it differs."""
 
@@ -72,5 +79,5 @@ class FlowFamily(Family):
 
     def pipeline(self, components: Components) -> Any:
         parts = {name: components.get(name) for name in self.model.components}
-        tokenizers = dict.fromkeys(name.replace("text_encoder", "tokenizer") for name in self.encoders)
+        tokenizers = dict.fromkeys(map(self.spec.tokenizer_subfolder, self.encoders))
         return getattr(diffusers, self.spec.pipeline)(**parts, **tokenizers, scheduler=self._scheduler())

@@ -10,7 +10,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from ...models.families.flux import DOUBLE_BLOCK, SINGLE_BLOCK, FluxSpec
 from .base import Batch, Components, KohyaPlace
-from .flow import FlowFamily
+from .flow import FlowFamily, patch_positions
 
 _TRAINING_GUIDANCE = 1.0
 
@@ -35,8 +35,6 @@ class Flux(FlowFamily):
 
     def predict(self, components: Components, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
         packed, prompt_embeds = pixel_unshuffle(noisy, 2), conditions["prompt_embeds"]
-        axes = [torch.arange(side, device=noisy.device) for side in packed.shape[2:]]
-        rows, columns = torch.meshgrid(*axes, indexing="ij")
         in_training = torch.full((len(noisy),), _TRAINING_GUIDANCE, device=noisy.device)
         guidance = conditions.get("guidance", in_training)
         flow = components["transformer"](
@@ -45,7 +43,7 @@ class Flux(FlowFamily):
             guidance=guidance if self.model.takes_guidance else None,
             encoder_hidden_states=prompt_embeds,
             pooled_projections=conditions["pooled"],
-            img_ids=torch.stack([torch.zeros_like(rows), rows, columns], -1).flatten(0, 1).float(),
+            img_ids=patch_positions(packed),
             txt_ids=torch.zeros(prompt_embeds.shape[1], 3, device=noisy.device),
         ).sample
         return pixel_shuffle(flow.transpose(1, 2).reshape(packed.shape), 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...models.info import BaseModelInfo
@@ -35,3 +36,30 @@ class VaeAdapter:
 
     def denormalize(self, latents: Tensor) -> Tensor:
         return latents / self._scale + self._shift
+
+
+class QwenVaeAdapter(VaeAdapter):
+    """The adapter of `AutoencoderKLQwenImage`, which has a frame axis and statistics for each channel."""
+
+    def __init__(self, model: BaseModelInfo) -> None:
+        config = model.components["vae"].config
+        self._mean, self._std = (
+            torch.tensor(model.family.vae_setting(config, name))[:, None, None]
+            for name in ("latents_mean", "latents_std")
+        )
+
+    def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = super().encode(vae, pixels[:, :, None])
+        return mean[:, :, 0], std[:, :, 0]
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        return super().decode(vae, latents[:, :, None])[:, :, 0]
+
+    def enable_tiling(self, vae: Any) -> None:
+        vae.enable_tiling(512, 512, 384, 384)
+
+    def normalize(self, latents: Tensor) -> Tensor:
+        return (latents - self._mean.to(latents.device)) / self._std.to(latents.device)
+
+    def denormalize(self, latents: Tensor) -> Tensor:
+        return latents * self._std.to(latents.device) + self._mean.to(latents.device)

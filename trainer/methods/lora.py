@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import peft
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
 from ...configs.errors import UserError, some
-from ...models.files.headers import read_header
 from ...models.files.weights import on_this_machine
 from ...store.keys import seed_of
-from ..families.base import Components, Family, KohyaPlace
+from ..families.base import Components, Family
+from ..weights.lora_files import LoraFile
 from .base import Part
-
-_ENDS = ("lora_down.weight", "lora_up.weight", "alpha", "lora_A.weight", "lora_B.weight")
 
 
 def adapted_layers(network: nn.Module) -> Iterator[tuple[str, peft.tuners.lora.LoraLayer]]:
@@ -78,18 +74,11 @@ class Lora(Part):
     @torch.no_grad()
     def load_file(self, path: Path) -> None:
         """A kohya or diffusers file. A narrower LoRA fills the first rows; the others have no effect yet."""
-        tensors = {name: t for name, t in load_file(path).items() if not name.startswith("bundle_emb.")}
-        saved = json.loads(read_header(path).metadata.get("lora_adapter_metadata", "{}"))
-        unused = set(tensors)
+        file = LoraFile(path, "method.init")
         for (name, layer_path), layer in self._layers.items():
-            if found := self._find(tensors, saved, name, layer_path):
-                stem, down, up, scale = found
-                unused -= {f"{stem}.{end}" for end in _ENDS}
-                a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-                if down.shape[1:].numel() != a.shape[1:].numel() or len(up) != len(b):
-                    raise UserError(
-                        f"method.init: {path} was made for a model of other shapes. Check model.source."
-                    )
+            a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            if found := file.take(name, self.family.lora_places(name, layer_path), (len(b), *a.shape[1:])):
+                down, up, scale = found
                 if len(down) > len(a):
                     raise UserError(
                         f"method.init: {path} has rank {len(down)}. Set method.rank to at least that."
@@ -97,29 +86,9 @@ class Lora(Part):
                 a[: len(down)] = down.reshape(len(down), *a.shape[1:])
                 up = up.float().reshape(len(b), len(down), *b.shape[2:])
                 b[:, : len(down)] = up * (scale / layer.scaling["default"])
-        if unused:
-            examples = some(sorted(unused), 2)
+        if file.unused:
+            examples = some(sorted(file.unused), 2)
             raise UserError(
                 f"method.init: {path} has tensors that this recipe would drop, such as {examples}. "
                 "Set method.conv, method.text_encoders or method.targets to cover them."
             )
-
-    def _find(
-        self, tensors: dict[str, Tensor], saved: dict, name: str, path: str
-    ) -> tuple[str, Tensor, Tensor, float] | None:
-        """One layer's name in a file, whichever format that has, with its down, its up and their scale."""
-        plain = KohyaPlace(f"lora_{name}_{path}".replace(".", "_"))
-        for place in (self.family.kohya_place(name, path), plain):
-            if f"{place.name}.lora_down.weight" in tensors:
-                down = tensors[f"{place.name}.lora_down.weight"]
-                up = tensors[f"{place.name}.lora_up.weight"][place.own_rows]
-                scale = float(tensors.get(f"{place.name}.alpha", len(down))) / len(down)
-                own = up.any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
-                return place.name, down[own], up[:, own], scale
-        for stem in (f"{name}.{path}", f"{name}.text_model.{path}"):
-            if f"{stem}.lora_A.weight" in tensors:
-                down = tensors[f"{stem}.lora_A.weight"]
-                root = 0.5 if saved.get(f"{name}.use_rslora") else 1
-                scale = saved.get(f"{name}.lora_alpha", len(down)) / len(down) ** root
-                return stem, down, tensors[f"{stem}.lora_B.weight"], scale
-        return None

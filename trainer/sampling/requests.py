@@ -42,7 +42,7 @@ def model_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str
         "clip_skip": recipe.captions.clip_skip or 1,
         "precision": recipe.train.precision,
         **({"float8": True} if recipe.train.float8 else {}),
-        **({"template": rules["template"]} if "template" in rules else {}),
+        **{name: rule for name, rule in rules.items() if name != "max_tokens"},
     }
 
 

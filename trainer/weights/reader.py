@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import accelerate
+import diffusers
 import torch
 import transformers
 from diffusers.loaders import single_file_utils
@@ -19,6 +20,7 @@ from ...configs.errors import UserError, some
 from ...models.files.headers import StoredTensor, read_header
 from ...models.files.quantization import is_bookkeeping, scale_of
 from ...models.info import BaseModelInfo
+from .lora_files import LoraLayer
 from .original_names import OPEN_CLIP
 
 Shapes = Mapping[str, list[int]]
@@ -32,7 +34,9 @@ def empty_network(model: BaseModelInfo, name: str) -> nn.Module:
     try:
         with accelerate.init_empty_weights():
             if issubclass(kind, transformers.PreTrainedModel):
-                return kind(kind.config_class.from_dict(component.config))
+                return kind(
+                    kind.config_class.from_dict(component.config.get("text_config", component.config))
+                )
             return kind.from_config(component.config)
     except (ValueError, KeyError, TypeError, NotImplementedError) as error:
         cause = " ".join(str(error).split())[:200]
@@ -75,8 +79,10 @@ def _locate(network: Any, shapes: Shapes) -> dict[str, StoredTensor]:
         return found | ({"shared.weight": StoredTensor(saved)} if saved else {})
     if isinstance(network, transformers.CLIPPreTrainedModel):
         return _clip_tensors(network, shapes)
-    if isinstance(network, transformers.PreTrainedModel):  # it may have been saved with a head
-        return {name.removeprefix(f"{network.base_model_prefix}."): StoredTensor(name) for name in shapes}
+    if isinstance(
+        network, transformers.PreTrainedModel
+    ):  # it may have been saved with a head or a vision tower
+        return {re.sub(r"^(model\.)?(language_model\.)?", "", name): StoredTensor(name) for name in shapes}
     config = network.config
 
     def convert(marks: dict[str, Tensor]) -> Mapping[str, Tensor]:
@@ -104,10 +110,16 @@ def _without_trailing_ones(shape: torch.Size) -> list[int]:
 class ComponentReader:
     """Fills an empty network. The constructor checks the files' names and shapes, and reads no weights."""
 
-    def __init__(self, network: Any, model: BaseModelInfo, name: str) -> None:
+    def __init__(
+        self, network: Any, model: BaseModelInfo, name: str, merged: Mapping[str, LoraLayer] | None = None
+    ) -> None:
+        """The LoRA layers in `merged` are added to their weights, before any rounding."""
+        self._merged = merged or {}
         self._spec, component = model.family, model.components[name]
         self._network, self._name, self._component = network, name, component
         self._prefix = prefix = component.prefix or ""
+        of_diffusers = isinstance(network, diffusers.ModelMixin)
+        self._float32_modules = set((of_diffusers and network._keep_in_fp32_modules) or ())
         self._paths: dict[str, str] = {}
         shapes = {}
         for path in component.files:
@@ -117,8 +129,8 @@ class ComponentReader:
                     if not is_bookkeeping(key):
                         shapes[key.removeprefix(prefix)] = entry["shape"]
         try:
-            own = self._spec.denoiser_tensors(shapes, network.config) if name == self._spec.denoiser else None
-            self._stored = own or _locate(network, shapes)
+            own = {self._spec.denoiser: self._spec.denoiser_tensors, "vae": self._spec.vae_tensors}.get(name)
+            self._stored = (own and own(shapes, network.config)) or _locate(network, shapes)
         except KeyError as error:
             raise self._misfit(f"lacks {error.args[0]}") from None
         self._check(shapes)
@@ -143,7 +155,8 @@ class ComponentReader:
         for name, parameter in wanted.items():
             stored = self._stored[name]
             shape = _cut(torch.empty(shapes[stored.name], device="meta"), stored).shape
-            if _without_trailing_ones(shape) != _without_trailing_ones(parameter.shape):
+            is_flat = shape == (parameter.numel(),)  # as Krea 2 stores its modulation tables
+            if not is_flat and _without_trailing_ones(shape) != _without_trailing_ones(parameter.shape):
                 raise self._misfit(f"has {name} of shape {list(shape)} for {list(parameter.shape)}")
         # Many transformers are FLUX.1's with layers added, which must not be dropped in silence.
         is_strict = self._name == "transformer" and self._component.prefix is not None
@@ -178,9 +191,13 @@ class ComponentReader:
             if empty.is_meta and name in self._stored:
                 # T5 clamps what overflows in float16, and so would be wrong in silence.
                 is_wide = dtype == torch.float16 and name.endswith(".wo.weight")
+                is_wide |= not self._float32_modules.isdisjoint(name.split("."))
                 tensor = torch.empty(empty.shape, dtype=torch.float32 if is_wide else dtype, device=device)
                 stored = self._stored[name]
-                tensor.copy_(_cut(self._dequantized(stored.name), stored).reshape(empty.shape))
+                weight = _cut(self._dequantized(stored.name), stored).reshape(empty.shape)
+                if lora := self._merged.get(name):
+                    weight = weight.float() + lora.change().view(empty.shape)
+                tensor.copy_(weight)
                 owner, _, leaf = name.rpartition(".")
                 network.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, False))
         if not path and isinstance(network, transformers.T5EncoderModel):

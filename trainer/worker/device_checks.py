@@ -63,6 +63,22 @@ def _check_single_files(family: Family) -> None:
             ComponentReader(empty_network(family.model, name), family.model, name)
 
 
+def _check_other_weights(family: Family) -> None:
+    """Whether the training adapter fits the denoiser, and a LoRA of it will fit `model.evaluate_on`."""
+    model, name = family.model, family.denoiser
+    if model.training_adapter and model.training_adapter.files:
+        family.training_adapter(empty_network(model, name))
+    if other := model.evaluate_on:
+        networks = [empty_network(each, name) for each in (model, other)]
+        own, theirs = ({path: p.shape for path, p in network.named_parameters()} for network in networks)
+        if other.components[name].prefix is not None:
+            ComponentReader(networks[1], other, name)
+        if own != theirs:
+            raise UserError(
+                f"model.evaluate_on: {other.label} has other layers than {model.label}. Remove it."
+            )
+
+
 def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
@@ -91,6 +107,7 @@ def check_device(context: WorkerContext, request: CheckDevice) -> None:
     _check_single_files(family)
     if request.will_train:
         _check_training(recipe, family, runtime)
+        _check_other_weights(family)
         if warning := model.distillation_warning:
             context.alert(warning)
 

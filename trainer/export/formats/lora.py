@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from ....configs.method import Method
 from ...families.base import KohyaPlace
 from ...methods.lora import Lora
 from .base import Format, Weights
@@ -39,11 +40,32 @@ def _fused(members: list[tuple[KohyaPlace, Tensor, Tensor]]) -> tuple[Tensor, Te
     return torch.cat([down for down, _ in pairs]), torch.block_diag(*(up for _, up in pairs))
 
 
+def _scaled_halves(weights: Weights, method: Method, stem: Callable[[str, str], str]) -> dict[str, Tensor]:
+    """PEFT's keys, with alpha / rank multiplied in, as no way to store it is read by every program.
+
+    Each half takes its root: all of a small scale could push the ups below what float16 holds.
+    """
+    root = math.sqrt((method.alpha or 1) / (method.rank or 1))
+    return {
+        f"{stem(component, path)}.lora_{half}.weight": root * tensor
+        for component, path, down, up in _layers(weights)
+        for half, tensor in (("A", down), ("B", up))
+    }
+
+
 class Kohya(Format):
+    """The file for UIs. A family with a `lora_prefix` gets keys that diffusers reads too."""
+
     part = "lora"
     kind = "/lora"
 
+    def _shared_stem(self, component: str, path: str) -> str:
+        prefix = self.family.spec.lora_prefix
+        return prefix + (path if prefix == f"{component}." else self.family.original_place(path).name)
+
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
+        if self.family.spec.lora_prefix:
+            return self._cast(_scaled_halves(weights, self.recipe.method, self._shared_stem))
         tensors: dict[str, Tensor] = {}
         fused = defaultdict(list)
         for component, path, down, up in _layers(weights):
@@ -67,7 +89,7 @@ class Kohya(Format):
         network = {
             "module": self.family.spec.kohya_module,
             "dim": str(method.rank),
-            "alpha": str(method.alpha),
+            "alpha": str(method.rank if self.family.spec.lora_prefix else method.alpha),
         }
         tensors = self.tensors(weights)
         data = save(tensors)
@@ -89,15 +111,9 @@ class Diffusers(Format):
     kind = "/lora"
 
     def write(self, weights: Weights, path: Path) -> None:
-        tensors: dict[str, Tensor] = {}
-        targets = defaultdict(list)
-        # ComfyUI does not read the header, where this format keeps alpha, so the scale is multiplied in.
-        # Each half takes its root: all of a small scale could push the ups below what float16 holds.
-        rank = self.recipe.method.rank or 1
-        root = math.sqrt((self.recipe.method.alpha or rank) / rank)
-        for component, layer, down, up in _layers(weights):
-            stem = f"{component}.{layer}"
-            tensors |= self._cast({f"{stem}.lora_A.weight": down * root, f"{stem}.lora_B.weight": up * root})
+        tensors = self._cast(_scaled_halves(weights, self.recipe.method, "{}.{}".format))
+        rank, targets = self.recipe.method.rank, defaultdict(list)
+        for component, layer, _, _ in _layers(weights):
             targets[component].append(layer)
         shared = {"r": rank, "lora_alpha": rank}
         config = {

@@ -1,0 +1,54 @@
+"""Anima: a video transformer on one frame, with cross-attention to the conditioner's rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import diffusers
+import torch
+from torch import Tensor
+
+from ...models.families.anima import QwenAndT5
+from .base import Batch, Components
+from .flow import FlowFamily
+from .vae import QwenVaeAdapter
+
+
+class Anima(FlowFamily):
+    vae_adapter = QwenVaeAdapter
+    text: QwenAndT5
+
+    def encode_text(self, components: Components, ids: Tensor, eos_positions: Tensor) -> Batch:
+        longest, rows = (eos_positions.amax(0).clamp(min=0) + 1).tolist()
+        places, ends = torch.arange(longest, device=ids.device), eos_positions[:, :1]
+        # Padding lies on the right, where a causal model's real tokens do not see it.
+        states = components["text_encoder"](ids[:, 0, 0, :longest], use_cache=False).last_hidden_state
+        # An empty caption is one row of zeros. Attending to it adds nothing, and masking all can give NaN.
+        embeds = components["text_conditioner"](
+            states * (places <= ends)[..., None],
+            ids[:, 1, 0, :rows],
+            source_attention_mask=places <= ends.clamp(min=0),
+        )
+        return {"prompt_embeds": embeds[:, :rows]}
+
+    def predict(self, components: Components, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
+        transformer, frames, mask = components["transformer"], noisy[:, :, None], conditions["prompt_mask"]
+        always_read = torch.arange(mask.shape[1], device=mask.device) < self.text.min_length
+        # The model resizes its padding mask with torchvision. Ours is all zeros, and goes in as a channel.
+        has_channel = transformer.config.concat_padding_mask
+        transformer.register_to_config(concat_padding_mask=False)
+        try:
+            return transformer(
+                hidden_states=frames,
+                timestep=timesteps,
+                encoder_hidden_states=conditions["prompt_embeds"],
+                attention_mask=mask | always_read if mask.shape[1] > self.text.min_length else None,
+                condition_mask=torch.zeros_like(frames[:, :1]) if has_channel else None,
+            ).sample[:, :, 0]
+        finally:
+            transformer.register_to_config(concat_padding_mask=has_channel)
+
+    def pipeline(self, components: Components) -> Any:
+        pipeline = diffusers.AnimaAutoBlocks().init_pipeline()
+        pipeline.update_components(**components, scheduler=self._scheduler())
+        return pipeline
