@@ -72,6 +72,20 @@ _SDXL_UNET = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
+_FLUX_VAE = {
+    "latent_channels": 16,
+    "shift_factor": 0.1159,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+}
+_ANIMA = {"num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None}
+_QWEN_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+_QWEN_06B = _QWEN_4B | {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+}
 ARCHITECTURES: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
     "sd15": {
         "unet": (diffusers.UNet2DConditionModel, {"cross_attention_dim": 768, "sample_size": 64}),
@@ -95,13 +109,29 @@ ARCHITECTURES: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
         "text_encoder": (transformers.CLIPTextModel, _CLIP_L),
         "text_encoder_2": (transformers.T5EncoderModel, _T5_XXL),
     },
+    "anima": {
+        "transformer": (diffusers.CosmosTransformer3DModel, _ANIMA),
+        "vae": (diffusers.AutoencoderKLQwenImage, {}),
+        "text_encoder": (transformers.Qwen3Model, _QWEN_06B),
+        "text_conditioner": (diffusers.AnimaTextConditioner, {}),
+    },
+    "krea2": {
+        "transformer": (diffusers.Krea2Transformer2DModel, {}),
+        "vae": (diffusers.AutoencoderKLQwenImage, {}),
+        "text_encoder": (transformers.Qwen3VLModel, {"text_config": _QWEN_4B, "vision_config": {"depth": 1}}),
+    },
+    "z-image": {
+        "transformer": (diffusers.ZImageTransformer2DModel, {}),
+        "vae": (diffusers.AutoencoderKL, {**_VAE, **_FLUX_VAE}),
+        "text_encoder": (transformers.Qwen3Model, _QWEN_4B),
+    },
 }
 
 
 def build(model: str, component: str, device: str) -> Any:
     kind, config = ARCHITECTURES[model][component]
     with torch.device(device):
-        return kind(kind.config_class(**config)) if component.startswith("text") else kind(**config)
+        return kind(kind.config_class(**config)) if component.startswith("text_encoder") else kind(**config)
 
 
 def write_random_model(model: str, folder: Path, device: str, components: Sequence[str] = ()) -> None:

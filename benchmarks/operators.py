@@ -8,6 +8,7 @@ counted. On a card some operators are several kernels, and the allocator and lib
 
 from __future__ import annotations
 
+import sys
 import tempfile
 import weakref
 from typing import Any
@@ -29,12 +30,21 @@ from safelight.trainer.families import family_of
 from safelight.trainer.families.base import Batch, Family
 from safelight.trainer.methods import Trainable
 
-TEXT = {"sd15": (77, 768, 0), "sd21": (77, 1024, 0), "sdxl": (77, 2048, 1280), "flux": (512, 4096, 768)}
+TEXT: dict[str, tuple[int, ...]] = {
+    "sd15": (77, 768, 0),
+    "sd21": (77, 1024, 0),
+    "sdxl": (77, 2048, 1280),
+    "flux": (512, 4096, 768),
+}
+TEXT |= {"anima": (512, 1024, 0), "krea2": (64, 12, 2560, 0), "z-image": (64, 2560, 0)}
 ROWS = (
     ("sdxl", "lora", 1024, False),
     ("sdxl", "lllite", 1024, False),
     ("sd15", "lora", 512, False),
     ("flux", "lora", 1024, True),
+    ("anima", "lora", 1024, False),
+    ("krea2", "lora", 1024, True),
+    ("z-image", "lora", 1024, True),
 )
 
 
@@ -88,13 +98,17 @@ def full_size_family(name: str, device: torch.device, **tables: dict[str, Any]) 
 
 
 def batch_of(name: str, side: int) -> Batch:
-    (tokens, width, pooled), shape = TEXT[name], (1, 16 if name == "flux" else 4, side // 8, side // 8)
+    (tokens, *width, pooled), shape = (
+        TEXT[name],
+        (1, 4 if name.startswith("sd") else 16, side // 8, side // 8),
+    )
     return {
         "latents": torch.zeros(shape),
         "noise": torch.zeros(shape),
         "quantile": torch.zeros(1),
         "time_ids": torch.zeros(1, 6),
-        "prompt_embeds": torch.zeros(1, tokens, width),
+        "prompt_embeds": torch.zeros(1, tokens, *width),
+        "prompt_mask": torch.ones(1, tokens, dtype=torch.bool),
         "pooled": torch.zeros(1, pooled),
         "control": torch.zeros(1, 3, side, side),
         "weight": torch.ones(()),
@@ -130,7 +144,7 @@ def one_pass(name: str, kind: str, side: int, *, float8: bool, fused: bool, chec
 
 
 def main() -> None:
-    for name, kind, side, float8 in ROWS:
+    for name, kind, side, float8 in [row for row in ROWS if row[0] in sys.argv or len(sys.argv) == 1]:
         for fused, checkpointing in ((False, False), (True, False), (True, True)):
             tally = one_pass(name, kind, side, float8=float8, fused=fused, checkpointing=checkpointing)
             optimizations = (

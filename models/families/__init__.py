@@ -7,6 +7,7 @@ from .flux import FluxSpec
 from .krea2 import Krea2Spec
 from .spec import FamilySpec
 from .stable_diffusion import SD1Spec, SD2Spec, SDXLSpec
+from .z_image import ZImageSpec
 
 FAMILIES: dict[str, FamilySpec] = {
     "sd1": SD1Spec(),
@@ -15,5 +16,6 @@ FAMILIES: dict[str, FamilySpec] = {
     "flux": FluxSpec(),
     "anima": AnimaSpec(),
     "krea2": Krea2Spec(),
+    "z-image": ZImageSpec(),
 }
 """Each spec, by the family name that enters keys."""

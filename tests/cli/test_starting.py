@@ -50,13 +50,15 @@ def test_each_ready_recipe_runs_on_a_miniature(project, path):
     if "caption" in settings["datasets"][0]:
         for caption in project.data.glob("*.txt"):
             caption.unlink()
-    miniature = next((name for name in ("sd15", "flux") if name in path.stem), "sdxl")
+    miniature = next(
+        (name for name in ("sd15", "flux", "anima", "krea2", "z-image") if name in path.stem), "sdxl"
+    )
     small, project.settings = project.settings, settings
     project.set(dataset=small.pop("datasets")[0], store=".safelight", export={"to": "out"})
     project.set(
         **{
             **small,
-            "model": {"source": f"miniature:{miniature}"},
+            "model": {"source": f"miniature:{miniature}", "training_adapter": None, "evaluate_on": None},
             "evaluate": {**small["evaluate"], "prompts": ["a"]},
         }
     )
@@ -83,6 +85,10 @@ def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
         ("sdxl", 12, False, 1024, False),
         ("flux", 16, True, 768, False),
         ("flux", 24, True, 1024, False),
+        ("anima", 8, False, 1024, False),
+        ("krea2", 12, False, 1024, True),
+        ("krea2", 24, True, 1024, False),
+        ("z-image", 12, True, 1024, False),
     ],
 )
 def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, float8, side, too_small):
@@ -95,6 +101,22 @@ def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, flo
     assert (recipe.train.float8, recipe.buckets.resolution or 1024) == (float8, side)
     assert found[0].startswith("2 images, 1 with captions")
     assert any("too small" in line for line in found) == too_small
+
+
+def test_an_anima_command_is_imported_with_its_files_and_a_frozen_text_encoder(imported):
+    files = "--pretrained_model_name_or_path=a.safetensors", "--qwen3=q.safetensors", "--vae=v.safetensors"
+    lora = "--network_module=networks.lora_anima", "--t5_max_token_length=256", "--vae_chunk_size=64"
+    recipe, answer = imported(
+        "anima_train_network.py", *files, *lora, "--train_data_dir=data", "--resolution=512"
+    )
+    assert recipe["model"] == {
+        "source": "a.safetensors",
+        "text_encoders": ["q.safetensors"],
+        "vae": "v.safetensors",
+    }
+    assert recipe["captions"]["max_tokens"] == 256
+    assert "text_encoders" not in recipe["method"]
+    assert not answer["unsupported"]
 
 
 def test_a_pasted_command_is_accounted_for_option_by_option(imported):

@@ -26,6 +26,9 @@ RECIPES = {
     "full": {"method": {"kind": "full"}},
     "lllite": {"method": {"kind": "lllite"}},
     "flux": {"model": {"source": "miniature:flux"}},
+    "anima": {"model": {"source": "miniature:anima"}},
+    "krea2": {"model": {"source": "miniature:krea2"}},
+    "z-image": {"model": {"source": "miniature:z-image"}},
     "flux in float8": {"model": {"source": "miniature:flux"}, "train": {"float8": True}},
 }
 

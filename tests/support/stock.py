@@ -2,10 +2,13 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import diffusers
 import numpy as np
 import torch
+from diffusers.models.transformers import transformer_cosmos
 from PIL import Image
 from safetensors.torch import load_file
 from torch.nn import functional
@@ -16,7 +19,19 @@ from safelight.models.sources import MINIATURES
 FLUX_GUIDANCE = {"max_sequence_length": 32, "true_cfg_scale": 2, "negative_prompt": ""}
 
 
+# Anima's transformer resizes its padding mask with torchvision, which is no dependency of ours.
+TORCHVISION = SimpleNamespace(
+    functional=SimpleNamespace(resize=lambda mask, size, interpolation: functional.interpolate(mask, size)),
+    InterpolationMode=SimpleNamespace(NEAREST=None),
+)
+
+
 def pipeline(name):
+    """Of a miniature, or of a folder."""
+    if (MINIATURES / name / "modular_model_index.json").exists():
+        pipe = diffusers.ModularPipeline.from_pretrained(str(MINIATURES / name))
+        pipe.load_components(torch_dtype=torch.float32)
+        return pipe
     return diffusers.DiffusionPipeline.from_pretrained(MINIATURES / name, torch_dtype=torch.float32)
 
 
@@ -38,11 +53,17 @@ def load_lora(pipe, path):
     return pipe
 
 
-def draw(pipe, prompts, steps=12, **options):
+def draw(pipe, prompts, steps=12, guidance=2, **options):
     """Each at a seed of its own."""
     pipe.set_progress_bar_config(disable=True)
     generators = [torch.Generator().manual_seed(seed) for seed in range(len(prompts))]
-    return pipe(prompts, num_inference_steps=steps, guidance_scale=2, generator=generators, **options).images
+    options.update(prompt=list(prompts), num_inference_steps=steps, generator=generators)
+    if isinstance(pipe, diffusers.ModularPipeline):
+        pipe.update_components(guider=diffusers.ClassifierFreeGuidance(guidance))
+        with mock.patch.object(transformer_cosmos, "transforms", TORCHVISION, create=True):
+            return pipe(output="images", **options)
+    counts_from_zero = isinstance(pipe, diffusers.Krea2Pipeline | diffusers.ZImagePipeline)
+    return pipe(guidance_scale=guidance - counts_from_zero, **options).images
 
 
 def grade(pipe, prompt=subject.PROMPT, **options):

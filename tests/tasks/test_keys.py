@@ -79,6 +79,7 @@ KEYED = {
 }
 # The digest of what these lead to is keyed, and not their text.
 KEYED_BY_CONTENT = """model.text_encoders model.configs model.revision model.variant method.tokens.file
+model.training_adapter model.evaluate_on
 evaluate.subject_model evaluate.prompt_model evaluate.prompts.control train.start_from compare_with""".split()
 ROUNDING_ONLY = each(
     "train",

@@ -16,7 +16,7 @@ from safelight.trainer.methods import Trainable
 from safelight.trainer.methods.embeddings import Embeddings
 
 META = torch.device("meta")
-ARCHITECTURE = {"sd1": "sd15", "sd2": "sd21", "sdxl": "sdxl", "flux": "flux"}
+ARCHITECTURE = {"sd1": "sd15", "sd2": "sd21"}
 # Each method with all that adds operators to its pass.
 WIDEST = {
     "lora": {"conv": True, "text_encoders": True},
@@ -26,7 +26,8 @@ WIDEST = {
     "lllite": {},
 }
 # Between them they have every network, and every part of a method that has layers of its own.
-IN_EVERY_SUITE = {("sd1", "pivotal"), ("sdxl", "textual_inversion"), ("sdxl", "lllite"), ("flux", "lora")}
+IN_EVERY_SUITE = {("sd1", "pivotal"), ("sdxl", "textual_inversion"), ("sdxl", "lllite")}
+IN_EVERY_SUITE |= {(name, "lora") for name, family in FAMILIES.items() if family.is_flow}
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def _embeddings_start_empty(monkeypatch):
 
 def full_size_pass(name, kind, *, lean=False):
     """The executor, its batch, and its fusion if it may have one. `lean` adds checkpointing and float8."""
-    is_flow, architecture = FAMILIES[name].is_flow, ARCHITECTURE[name]
+    is_flow, architecture = FAMILIES[name].is_flow, ARCHITECTURE.get(name, name)
     method = {"kind": kind, **({} if is_flow else WIDEST[kind])}
     train = {} if is_flow else {"min_snr_gamma": 5}
     family = full_size_family(architecture, META, method=method, train=train)

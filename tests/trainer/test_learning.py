@@ -68,6 +68,29 @@ def test_lora_on_flux(stars, float8):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize(("model", "steps"), [("anima", 500), ("krea2", 500), ("z-image", 1000)])
+def test_lora_on_the_qwen_families(stars, model, steps):
+    """Their miniatures had minutes on a CPU, and are not asked for the shape."""
+    prompts = [subject.PROMPT.format(background) for background in world.BACKGROUNDS for _ in range(4)]
+
+    def right(pipe):
+        readings = list(map(subject.read_image, stock.draw(pipe, prompts, width=128, height=128)))
+        found = [
+            reading.shape
+            for prompt, reading in zip(prompts, readings, strict=True)
+            if (reading.color, reading.core) == ("orange", "blue") and reading.background in prompt
+        ]
+        print(f"{model}: {len(found)}, of which {found.count('star')} are stars")
+        return len(found)
+
+    subject.write_pictures(stars.data)
+    stars.set(model={"source": f"miniature:{model}"}, method={"rank": 8}, train={"steps": steps})
+    assert right(stock.pipeline(model)) <= 2
+    exports = (stars.run(seed=seed).exports["kohya"] for seed in range(3))
+    assert np.mean([right(stock.load_lora(stock.pipeline(model), file)) for file in exports]) >= 13
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("train", "optimizations"),
     [

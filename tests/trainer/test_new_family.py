@@ -59,6 +59,7 @@ class Toy(FlowFamily):
 
 @pytest.fixture
 def toy(filled, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "z-image")  # whose pipeline the toy borrows
     monkeypatch.setitem(FAMILIES, "toy", ToySpec())
     monkeypatch.setitem(FAMILY_CLASSES, "toy", Toy)
 

@@ -11,6 +11,7 @@ from .base import Family
 from .flux import Flux
 from .krea2 import Krea2
 from .stable_diffusion import StableDiffusion, StableDiffusionXL
+from .z_image import ZImage
 
 FAMILY_CLASSES: dict[str, type[Family]] = {
     "sd1": StableDiffusion,
@@ -19,6 +20,7 @@ FAMILY_CLASSES: dict[str, type[Family]] = {
     "flux": Flux,
     "anima": Anima,
     "krea2": Krea2,
+    "z-image": ZImage,
 }
 
 

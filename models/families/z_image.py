@@ -1,0 +1,86 @@
+"""The spec of Z-Image: a single-stream transformer on Qwen3's text and FLUX.1's latents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..files.headers import StoredTensor
+from ..text import TemplatedText
+from .flux import FluxSpec
+from .qwen import QWEN3_4B, QwenTextSpec
+from .spec import Config
+
+if TYPE_CHECKING:
+    from ..info import BaseModelInfo
+
+QKV = ("attention.to_q", "attention.to_k", "attention.to_v")
+
+
+class ZImageText(TemplatedText):
+    """Qwen3's chat template for one user turn, with thinking on."""
+
+    template = "<|im_start|>user\n{caption}<|im_end|>\n<|im_start|>assistant\n"
+
+
+class ZImageSpec(QwenTextSpec):
+    title = "Z-Image"
+    pipeline = "ZImagePipeline"
+    components: ClassVar = {
+        "transformer": "diffusers.ZImageTransformer2DModel",
+        "vae": "diffusers.AutoencoderKL",
+        "text_encoder": "transformers.Qwen3Model",
+    }
+    text = ZImageText
+    steps, guidance, guidance_offset = 30, 5.0, 1
+    blocks = r"^(layers|\w+_refiner)\.\d+\.(attention|feed_forward)\."
+    lora_targets = r"^layers\.\d+\.(attention|feed_forward)\."
+    qkv_groups = (QKV, ("feed_forward.w1", "feed_forward.w3"))
+    kohya_module = "networks.lora_zimage"
+    lora_prefix = "transformer."  # the original joins q, k and v, and ComfyUI maps diffusers' names
+    training_adapter = (
+        "hf://ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
+    )
+    marks = ("cap_pad_token",)
+    depth_setting = "n_layers", "layers"
+    prefixes: ClassVar = {
+        "transformer": "model.diffusion_model.",
+        "vae": "vae.",
+        "text_encoder": "text_encoders.qwen3_4b.transformer.",
+    }
+    built_in_configs: ClassVar = {
+        "transformer": {"in_channels": 16, "dim": 3840},
+        "vae": FluxSpec.built_in_configs["vae"],
+        "text_encoder": QWEN3_4B,
+    }
+    tokenizers: ClassVar = {"text_encoder": ("Qwen/Qwen3-4B", "")}
+    vae_name = FluxSpec.vae_name + "|z.?image"
+    vae_mismatch = FluxSpec.vae_mismatch
+    original_names: ClassVar = {
+        "^x_embedder": "^all_x_embedder.2-1",
+        "^final_layer": "^all_final_layer.2-1",
+        "attention.out": "attention.to_out.0",
+        **{f"{letter}_norm": f"norm_{letter}" for letter in "qk"},
+    }
+
+    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
+        return 10, 16
+
+    def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
+        return {"ss_base_model_version": "zimage", "modelspec.architecture": "z-image"}
+
+    def hub_repository(self, model: BaseModelInfo) -> str:
+        return f"Tongyi-MAI/Z-Image{'-Turbo' * model.is_distilled}"
+
+    def built_in_scheduler(self, denoiser: Config, is_distilled: bool) -> dict[str, Any]:
+        return {"num_train_timesteps": 1000, "shift": 3.0 if is_distilled else 6.0}
+
+    def denoiser_tensors(self, names: Iterable[str], config: Config) -> dict[str, StoredTensor]:
+        found, width = super().denoiser_tensors(names, config), config["dim"]
+        found.pop("norm_final.weight", None)  # the model never uses it
+        for name in [name for name in found if ".attention.qkv." in name]:
+            fused = found.pop(name)
+            for index, layer in enumerate(QKV):
+                rows = slice(index * width, (index + 1) * width)
+                found[name.replace("attention.qkv", layer)] = StoredTensor(fused.name, (rows,))
+        return found

@@ -1,0 +1,194 @@
+"""Anima, Krea 2 and Z-Image from ComfyUI's files, and at full size."""
+
+import contextlib
+import json
+import re
+import tomllib
+
+import pytest
+import torch
+from architectures import build
+from comfy_files import save, save_hollow, scaled_fp8
+from diffusers.loaders import lora_conversion_utils as lora_converters
+from diffusers.loaders import single_file_utils as converters
+from operators import full_size_family
+from project import same
+from safetensors.torch import load_file
+
+from safelight.cli.commands.init import init
+from safelight.configs import UserError
+from safelight.models.families import FAMILIES, qwen
+from safelight.models.families.spec import renamed
+from safelight.models.sources import MINIATURES
+from safelight.tasks.workers.process import WorkerProcess
+from safelight.trainer.export.formats.lora import Kohya
+from safelight.trainer.families import family_of
+from safelight.trainer.methods import Trainable
+from safelight.trainer.weights.original_names import vae_tensors
+from safelight.trainer.weights.reader import ComponentReader, empty_network
+from safelight.trainer.worker.requests import DeviceInfo
+
+FILES = {
+    "anima": ("anima-base-v1.0", "qwen_3_06b_base", "qwen_image_vae"),
+    "krea2": ("krea2_turbo_bf16", "qwen3vl_4b_bf16", "qwen_image_vae"),
+    "z-image": ("z_image_turbo_bf16", "qwen_3_4b", "ae"),
+}
+FOLDERS = {"transformer": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae"}
+CONVERTERS = {
+    "anima": converters.convert_cosmos_transformer_checkpoint_to_diffusers,
+    "krea2": converters.convert_krea2_transformer_checkpoint_to_diffusers,
+    "z-image": converters.convert_z_image_transformer_checkpoint_to_diffusers,
+}
+PARAMETERS = {  # in hundreds of millions
+    "anima": {"transformer": 19.6, "vae": 1.3, "text_encoder": 6.0, "text_conditioner": 1.3},
+    "krea2": {"transformer": 128.2, "vae": 1.3, "text_encoder": 40.2},
+    "z-image": {"transformer": 61.5, "vae": 0.8, "text_encoder": 40.2},
+}
+
+
+def reversed_names(tensors, table):
+    return {renamed(name, {b: a for a, b in table.items()}): tensor for name, tensor in tensors.items()}
+
+
+def original_denoiser(name, tensors):
+    """Under the original names, which diffusers' own converter has to turn back into these tensors."""
+    found = reversed_names(tensors, FAMILIES[name].original_names)
+    for key in list(found):
+        if key.endswith("mod.lin"):
+            found[key] = found[key].flatten()
+        elif key.endswith("attention.to_q.weight"):
+            found[key.replace("to_q", "qkv")] = torch.cat(
+                [found.pop(key.replace("to_q", f"to_{x}")) for x in "qkv"]
+            )
+    back = CONVERTERS[name](dict(found))
+    assert {key: t.shape for key, t in back.items()} == {key: t.shape for key, t in tensors.items()}
+    assert next(iter(back.values())).is_meta or same(back, tensors)
+    return found
+
+
+def original_qwen_vae(tensors, config):
+    def flat(match):
+        place = int(match[3]) if match[2] == "resnets" else config["num_res_blocks"] + 1
+        return f"upsamples.{int(match[1]) * (config['num_res_blocks'] + 2) + place}"
+
+    tensors = {
+        re.sub(r"up_blocks\.(\d)\.(\w+)\.(\d)", flat, name): tensor for name, tensor in tensors.items()
+    }
+    found = reversed_names(tensors, dict(reversed(qwen._VAE_NAMES.items())))
+    if config["num_res_blocks"] == 2:  # diffusers' converter knows the full size alone
+        assert len(converters.convert_wan_vae_to_diffusers(dict(found))) == len(found)
+    return found
+
+
+def comfy_files(project, name, parts, vae_config, write):
+    """The recipe's `[model]` for those components' tensors, written as ComfyUI has them."""
+    denoiser = original_denoiser(name, parts["transformer"])
+    if name == "anima":
+        denoiser |= {f"llm_adapter.{key}": tensor for key, tensor in parts["text_conditioner"].items()}
+        denoiser = {f"net.{key}": tensor for key, tensor in denoiser.items()}
+    files = {
+        "transformer": denoiser,
+        "text_encoder": {f"model.{key}": tensor for key, tensor in parts["text_encoder"].items()},
+        "vae": (vae_tensors if name == "z-image" else original_qwen_vae)(parts["vae"], vae_config),
+    }
+    source, encoder, vae = (
+        write(project.root / "ComfyUI/models" / folder / f"{stem}.safetensors", files[part])
+        for (part, folder), stem in zip(FOLDERS.items(), FILES[name], strict=True)
+    )
+    return {"source": source, "text_encoders": [encoder], "vae": vae}
+
+
+def family_in(project, **model):
+    session = project.open(model=model)
+    return family_of(session.model, session.recipe, torch.device("cpu"))
+
+
+def weights_of(family):
+    loaded = family.load(family.model.components, torch.float32)
+    return {f"{part}.{key}": t for part, network in loaded.items() for key, t in network.state_dict().items()}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_comfyuis_files_give_the_weights_of_the_folder(filled, name):
+    folder = MINIATURES / name
+    parts = {
+        part: load_file(next((folder / part).glob("*.safetensors"))) for part in FAMILIES[name].components
+    }
+    config, expected = (
+        json.loads((folder / "vae/config.json").read_text()),
+        weights_of(family_in(filled, source=f"miniature:{name}")),
+    )
+    model = comfy_files(filled, name, parts, config, save) | {"configs": f"miniature:{name}"}
+    assert same(weights_of(family_in(filled, **model)), expected)
+    save(filled.root / "fp8.safetensors", scaled_fp8(load_file(model["source"]), "weight_scale"))
+    for key, tensor in weights_of(family_in(filled, **model | {"source": "fp8.safetensors"})).items():
+        assert (tensor - expected[key]).norm() <= 0.05 * tensor.norm()
+
+
+@pytest.fixture
+def full_size(filled, monkeypatch):
+    def write(name):
+        for part in FAMILIES[name].encoders:
+            place = f"miniature:{name}", FAMILIES[name].tokenizer_subfolder(part)
+            monkeypatch.setitem(FAMILIES[name].tokenizers, part, place)
+        networks = {part: build(name, part, "meta") for part in FAMILIES[name].components}
+        parts = {part: network.state_dict() for part, network in networks.items()}
+
+        def hollow(path, tensors):
+            return save_hollow(path, {key: tensor.shape for key, tensor in tensors.items()})
+
+        return comfy_files(filled, name, parts, networks["vae"].config, hollow)
+
+    return write
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
+def test_the_built_in_configs_fit_the_full_size_files(filled, full_size, name):
+    model, counts = family_in(filled, **full_size(name)).model, {}
+    for part in model.components:
+        ComponentReader(network := empty_network(model, part), model, part)
+        counts[part] = round(sum(p.numel() for p in network.parameters()) / 1e8, 1)
+    assert counts == PARAMETERS[name]
+    assert (model.resolution, model.is_distilled) == (1024, name != "anima")
+
+
+@pytest.mark.slow
+def test_init_finds_the_companions_and_gives_a_turbo_its_adapter(filled, full_size, monkeypatch):
+    monkeypatch.setattr(WorkerProcess, "call", lambda *_: DeviceInfo("A GPU", 12, None))
+    models = {name: full_size(name) for name in FILES}
+    for name, model in models.items():
+        with contextlib.chdir(filled.root):
+            init("data", model["source"], filled.root / f"{name}.toml", None, {})
+        recipe = tomllib.loads((filled.root / f"{name}.toml").read_text("utf-8"))
+        found = [
+            str(filled.root / path) for path in (*recipe["model"]["text_encoders"], recipe["model"]["vae"])
+        ]
+        assert found == [*model["text_encoders"], model["vae"]]
+        assert recipe["model"].get("training_adapter", "") == FAMILIES[name].training_adapter
+        assert recipe["train"].get("float8", False) == (name == "z-image")
+    with pytest.raises(UserError, match=r"is Qwen3 4B.* needs Qwen3-VL 4B"):
+        family_in(filled, **models["krea2"] | {"text_encoders": models["z-image"]["text_encoders"]})
+    with pytest.raises(UserError, match="latents of another shape"):
+        family_in(filled, **models["z-image"] | {"vae": models["anima"]["vae"]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "layers"), [("anima", 28 * 10), ("krea2", 264), ("z-image", 30 * 7)])
+def test_every_exported_key_is_one_that_comfyui_and_diffusers_map(name, layers):
+    family = full_size_family(name, torch.device("meta"), method={"kind": "lora"})
+    network = build(name, "transformer", "meta")
+    ours = dict(network.state_dict())
+    with torch.device("meta"):
+        weights = Trainable(family, {"transformer": network}).weights
+    form = Kohya(family, {})
+    form._cast = dict  # which looks at the values
+    tensors = form.tensors(weights)
+    assert len(tensors) == 2 * layers
+    # ComfyUI takes `diffusion_model.` before any name of the model's file, and Z-Image's in diffusers too.
+    prefix, known = (
+        ("transformer.", ours) if name == "z-image" else ("diffusion_model.", original_denoiser(name, ours))
+    )
+    assert {re.sub(r"lora_[AB]\.", "", key) for key in tensors} <= {prefix + key for key in known}
+    convert = getattr(lora_converters, f"_convert_non_diffusers_{name}_lora_to_diffusers", dict)
+    assert convert(dict(tensors)).keys() == weights.keys()
