@@ -68,6 +68,7 @@ def init(
     ] = None,
     vae: Annotated[str | None, typer.Option(metavar="SOURCE", help="Default: as for --text-encoder.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
+    autocaption: Annotated[bool, typer.Option("--autocaption", help="Have a model write those.")] = False,
     out: NewRecipe = Path("recipe.toml"),
     as_json: AsJson = False,
 ) -> None:
@@ -75,25 +76,26 @@ def init(
     from .commands import init
 
     with _answering(as_json) as answer:
-        init.init(photos, model, out, caption, answer, text_encoder or (), vae)
+        init.init(photos, model, out, caption, answer, text_encoder or (), vae, autocaption)
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
-def import_kohya(
+@app.command("import", context_settings={"ignore_unknown_options": True})
+@app.command("import-kohya", context_settings={"ignore_unknown_options": True}, help="The same as import.")
+def import_settings(
     source: Annotated[
         list[str],
         typer.Argument(
-            metavar="SOURCE", help="A TOML file, a script, a command line, or - for standard input."
+            metavar="SOURCE", help="A file of settings, a script, a command line, or -; then any options."
         ),
     ],
     out: NewRecipe = Path("recipe.toml"),
     as_json: AsJson = False,
 ) -> None:
-    """Turn the settings of kohya's sd-scripts into a recipe."""
-    from .commands import import_kohya
+    """Turn the settings of sd-scripts, the kohya_ss GUI, ai-toolkit or OneTrainer into a recipe."""
+    from .commands import import_settings
 
     with _answering(as_json) as answer:
-        import_kohya.import_kohya(source, out, answer)
+        import_settings.import_settings(source, out, answer)
 
 
 @app.command()
@@ -110,7 +112,7 @@ def run(
 ) -> None:
     """Run the stages whose inputs have changed.
 
-    They are priors (if asked for), scan, bucket, latents, text, train, evaluate and export.
+    They are priors, scan, caption, bucket, latents, text, train, evaluate and export.
     """
     from ..configs import load_recipe
     from .commands.run import run_recipe
@@ -150,6 +152,12 @@ def inspect(
     previews: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each crop and a contact sheet here.")
     ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page of crops and captions.")
+    ] = None,
+    captions: Annotated[
+        bool, typer.Option("--write-captions", help="Save generated captions as new .txt files, to edit.")
+    ] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -158,7 +166,9 @@ def inspect(
     from .commands.run import opened_recipe
 
     with _answering(as_json) as answer:
-        inspect_recipe(opened_recipe(recipe, overrides), previews, answer, quiet=as_json)
+        inspect_recipe(
+            opened_recipe(recipe, overrides), previews, answer, quiet=as_json, page=out, captions=captions
+        )
 
 
 @app.command()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from .section import Count, Location, Precision, Section, Share, Side
+from .section import Count, Location, Precision, Section, Share, Side, flattened
 
+Corner = Annotated[int, Field(ge=0, le=2**20)]
 ALPHA = "alpha"  # in place of a folder of masks: each image's own transparency
 
 
@@ -30,9 +31,15 @@ class Dataset(Section):
     """Images with their captions. A recipe has one or more."""
 
     path: Location
-    """A folder, or one table, Parquet or tar file."""
-    format: Literal["auto", "folder", "kohya", "kohya_json", "table", "parquet", "webdataset"] = "auto"
+    """A folder, or one table, Parquet, Arrow, tar or zip file."""
+    format: Literal["auto", "folder", "kohya", "kohya_json", "table", "parquet", "arrow", "webdataset"] = (
+        "auto"
+    )
     """The layout, if detection gets it wrong."""
+    split: Literal["train", "validation", "test", "all"] = "train"
+    """Which files to use, if their names divide the dataset into splits."""
+    held_out: bool = False
+    """Measure the validation loss on these images, and never train on them."""
     images: Location | None = None
     """The folder that a table's file names start from. Default: the table's own."""
     columns: Columns = Columns()
@@ -40,8 +47,14 @@ class Dataset(Section):
     """The caption of images that have none of their own."""
     template: str | None = None
     """Builds each caption from `{caption}`, `{stem}`, `{folder}` and any `{column}`."""
-    lines: Literal["join", "first"] = "join"
-    """Whether a caption of several lines is joined with spaces or cut to its first."""
+    lines: Literal["join", "first", "alternatives"] = "join"
+    """A caption of several lines is joined with spaces, cut to its first, or gives one line at each step."""
+    lists: Literal["auto", "tags", "alternatives"] = "auto"
+    """A list of captions is joined with commas, or gives one at each step. `auto`: by their length."""
+    encoding: str | None = None
+    """That of the caption files and tables, such as `gbk` or `cp1251`. Default: Unicode or Windows-1252."""
+    unescape: bool = False
+    """Read `\\(` and `\\)` in captions as plain brackets, as ComfyUI does in a prompt."""
     negative: str | None = None
     """The negative prompt of items that have none of their own."""
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -50,12 +63,36 @@ class Dataset(Section):
     """Patterns such as `dogs/*`. If given, only items whose path matches one are used."""
     exclude: tuple[str, ...] = ()
     """Patterns of paths to leave out."""
+    include_all: bool = False
+    """Also train on what looks like another trainer's masks, samples, caches and class images."""
+    crops: dict[str, tuple[Corner, Corner, Corner, Corner]] = Field(default={})
+    """By an image's path, the part to train on: `[left, top, right, bottom]`, in pixels."""
     control: Location | None = None
     """A folder of conditioning images, paired by name."""
     mask: Location | None = None
     """A folder of loss masks, paired by name, or `"alpha"` for each image's own transparency."""
     allow_outside: bool = False
     """Follow rows that point outside the dataset: `../`, absolute paths and URLs."""
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # as `crops` has none
+
+    @field_validator("crops", mode="before")
+    @classmethod
+    def _names_with_dots(cls, crops: Any) -> Any:
+        """Without quotes, TOML and `--set` take `7.jpg` for a table `7` that holds `jpg`."""
+        return flattened(crops) if isinstance(crops, dict) else crops
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(
+                'is no known encoding; use a name such as "gbk", "shift_jis" or "cp1251"'
+            ) from None
+        return name
 
 
 class Scan(Section):
@@ -114,6 +151,8 @@ class Captions(Section):
     """Shuffle the tags."""
     keep_tags: Annotated[int, Field(ge=0)] = 0
     """This many leading tags are neither shuffled nor dropped."""
+    keep_separator: Annotated[str, Field(min_length=1)] | None = None
+    """Such as `|||`. Tags before it, and after a second one, stay in place. It is not trained."""
     tag_dropout: Share = 0.0
     """The chance that a tag is left out."""
     dropout: Share = 0.0
@@ -124,6 +163,34 @@ class Captions(Section):
     @property
     def varies(self) -> bool:
         return self.shuffle or self.tag_dropout > 0
+
+
+class Autocaption(Section):
+    """Captions written by a vision-language model, for the images that have none of their own."""
+
+    model: Location | None = None
+    """A hub id or folder (default `HuggingFaceTB/SmolVLM-Instruct`), or the name of the endpoint's model."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://[^/\s]+\S*$")] | None = None
+    """An OpenAI-compatible API, such as Ollama's `http://127.0.0.1:11434/v1`. The images are sent there."""
+    key_variable: Annotated[str, Field(pattern=r"^[A-Z][A-Z0-9_]{0,63}$")] = "OPENAI_API_KEY"
+    """The name of the environment variable that holds the endpoint's key, if it needs one."""
+    prompt: Annotated[str, Field(min_length=1)] = "Describe this image in one or two sentences."
+    """What the model is asked about each image."""
+    max_new_tokens: Annotated[int, Field(ge=1, le=8192)] = 200
+    """The most tokens in an answer."""
+    batch_size: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Captions are generated and stored this many at a time."""
+    concurrency: Annotated[int, Field(ge=1, le=256)] = 4
+    """The most requests that the endpoint gets at once."""
+    timeout: Annotated[float, Field(gt=0, le=86_400)] = 120
+    """Seconds to wait for an answer of the endpoint."""
+    retries: Annotated[int, Field(ge=0, le=20)] = 3
+    """How often a failed request is repeated."""
+
+    @property
+    def local_model(self) -> str:
+        # Its processor needs no torchvision, and its 2.2B weights fit an 8 GB GPU.
+        return self.model or "HuggingFaceTB/SmolVLM-Instruct"
 
 
 class Cache(Section):
@@ -144,6 +211,8 @@ class Validation(Section):
 
     share: Share = 0.0
     """The share held out. An image's bytes decide its side, so it stays there as the dataset grows."""
+    group_duplicates: bool = False
+    """Keep near-duplicates on one side: they are held out only if each of them would be."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 4
     """How many fixed pairs of noise and timestep each image is measured at."""
     max_items: Count = 64

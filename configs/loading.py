@@ -193,7 +193,7 @@ def _plainly(detail: Mapping[str, Any]) -> str:
     is_shown = (
         isinstance(value, int | float | str)
         and not re.search("[@?#]", str(value))
-        and "credentials" not in detail["loc"]
+        and not {"credentials", "key_variable"} & set(detail["loc"])
     )
     shown = f", not {value!r}" if is_shown else ""
     return f"{detail['msg'].removeprefix('Input ')}{shown[:80]}."

@@ -98,6 +98,10 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
     for name, source in settings.get("evaluate", {}).items():
         if name.endswith("_model") and not _names_a_model(source, base):
             anchor(settings["evaluate"], "evaluate.", name)
+    if (captioner := recipe.autocaption) and captioner.endpoint:
+        anchor(settings["autocaption"], "autocaption.", "endpoint")
+    elif captioner and not _names_a_model(captioner.local_model, base):
+        anchor(settings["autocaption"], "autocaption.", "model")
     anchor(settings.get("train", {}), "train.", "tensorboard")
     anchor(settings.get("prior", {}), "prior.", "path")
     anchor(settings.get("method", {}), "method.", "init")

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from .cluster import Cluster
-from .data import Buckets, Cache, Captions, Dataset, Scan, Validation
+from .data import Autocaption, Buckets, Cache, Captions, Dataset, Scan, Validation
 from .method import KINDS, Method
 from .quality import Check, Evaluate, Gate
 from .section import Count, Guidance, Location, Precision, Rate, SamplerSteps, Section, Seed
@@ -180,6 +180,7 @@ class Recipe(Section):
     scan: Scan = Scan()
     buckets: Buckets = Buckets()
     captions: Captions = Captions()
+    autocaption: Autocaption | None = None
     cache: Cache = Cache()
     validation: Validation = Validation()
     method: Method = Method()
@@ -230,6 +231,8 @@ class Recipe(Section):
             raise ValueError(
                 f"train.float8 and train.fuse are for frozen weights, and {kind} has none; remove them"
             )
+        if all(dataset.held_out for dataset in self.datasets):
+            raise ValueError("every dataset is held_out, which leaves nothing to train on; add another")
         if self.prior and self.method.needs_control:
             raise ValueError("[prior] cannot go with lllite, as class images have no control; remove it")
         if not self.method.needs_control:

@@ -32,7 +32,7 @@ def _choices(annotation: Any) -> list[str]:
 def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    return "" if field.default in (None, ()) else f"`{json.dumps(field.default)}`"
+    return "" if field.default in (None, (), {}) else f"`{json.dumps(field.default)}`"
 
 
 def _meaning(field: FieldInfo) -> str:

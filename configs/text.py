@@ -13,24 +13,24 @@ _ACTIVE = re.compile(
 )
 
 
-def decode_text(raw: bytes) -> tuple[str, str | None]:
+def decode_text(raw: bytes, given: str | None = None) -> tuple[str, str | None]:
     """The text with plain line ends, and a warning if its encoding had to be guessed.
 
     Raises ValueError for bytes that are not text.
     """
     import chardet
 
-    encoding = (
+    encoding = given or (
         chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=len(raw) + 1)["encoding"] or "utf-8"
     )
     try:
         text = raw.decode(encoding).rstrip("\0\x1a")  # padding, and DOS's end-of-file mark
     except UnicodeDecodeError:
-        raise ValueError("is not text in a known encoding; save it as UTF-8") from None
+        raise ValueError(f"is not text in {given or 'a known encoding'}; save it as UTF-8") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"has a NUL character on line {line}; remove it, and save the file as UTF-8")
-    guess = _GUESSED.get(encoding)
+    guess = None if given else _GUESSED.get(encoding)
     warning = guess and f"is not UTF-8 and was read as {guess}; save it as UTF-8 if it looks wrong"
     return text.replace("\r\n", "\n").replace("\r", "\n"), warning
 

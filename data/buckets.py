@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ..configs.data import Buckets
+from ..configs.data import Buckets, Dataset
+from ..configs.errors import UserError
+from ..configs.text import composed
 from .images import Geometry
 
+Box = tuple[int, int, int, int]
 VERSION = 1
 MIN_SIDE = 16
 _NOTED_ENLARGEMENT = 2
@@ -58,10 +63,45 @@ def _geometry(settings: Buckets, size: tuple[int, int], original: np.ndarray) ->
     return np.hstack([resized, (resized - bucket) // 2, bucket])
 
 
-def assign_buckets(items: pa.Table, settings: Buckets) -> Bucketing:
+def own_crops(items: pa.Table, datasets: Sequence[Dataset]) -> dict[str, Box]:
+    """The crops that the recipe gives, by their images' digests."""
+    crops: dict[str, Box] = {}
+    for index, dataset in ((index, dataset) for index, dataset in enumerate(datasets) if dataset.crops):
+        own = items.filter(pc.equal(items["dataset"], index))
+        rows = {composed(path): row for row, path in enumerate(own["path"].to_pylist())}
+        for path, box in dataset.crops.items():
+            if (row := rows.get(composed(path).replace("\\", "/"))) is None:
+                continue  # the scan has said so
+            image, width, height = (
+                own[n][row].as_py() for n in ("image", "original_width", "original_height")
+            )
+            if not (box[0] < box[2] <= width and box[1] < box[3] <= height):
+                raise UserError(
+                    f"datasets.{index}.crops: {list(box)} is not within {path}, which is {width}×{height}. "
+                    "Give [left, top, right, bottom]."
+                )
+            if crops.setdefault(image, box) != box:
+                raise UserError(
+                    f"datasets.{index}.crops: an exact copy of {path} has another crop. Keep one."
+                )
+    return crops
+
+
+def _of_whole_image(level: np.ndarray, boxes: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """From the geometry of a crop, as if it were an image, to that of the image that it is cut from."""
+    scale = level[:, :2] / (boxes[:, 2:] - boxes[:, :2])
+    resized = np.rint(whole * scale).astype(int)
+    corner = np.minimum(np.rint(boxes[:, :2] * scale).astype(int) + level[:, 2:4], resized - level[:, 4:])
+    return np.hstack([resized, corner, level[:, 4:]])
+
+
+def assign_buckets(items: pa.Table, settings: Buckets, crops: Mapping[str, Box] | None = None) -> Bucketing:
     names = ["image", "original_width", "original_height"]
     distinct = items.select(names).group_by(names).aggregate([]).sort_by("image")
     original = np.stack([distinct[name].to_numpy() for name in names[1:]], axis=1)
+    cut = pc.index_in(pa.array(list(crops or {}), pa.string()), distinct["image"]).to_numpy()
+    boxes, whole = np.array(list((crops or {}).values()), int).reshape(-1, 4), original[cut]
+    original[cut] = boxes[:, 2:] - boxes[:, :2]
     width, height = settings.size
     shape = math.sqrt(width / height) if settings.single else 1
     step = settings.step or 64
@@ -74,15 +114,16 @@ def assign_buckets(items: pa.Table, settings: Buckets) -> Bucketing:
     tiny = original.min(axis=1) < MIN_SIDE
     thin = ~tiny & (original.max(axis=1) > 2 * settings.max_aspect * original.min(axis=1))
     usable = ~(tiny | thin)
-    views = []
+    views, widths = [], levels[0][:, 0].copy()
     for index, level in enumerate(levels):
+        level[cut] = _of_whole_image(level[cut], boxes, whole)
         fresh = usable & (level[:, 4:].min(axis=1) > 0)
         for earlier in levels[:index]:
             fresh &= (level[:, 4:] != earlier[:, 4:]).any(axis=1)
         columns = dict(zip(Geometry._fields, level[fresh].T.astype(np.int32), strict=True))
         views.append(pa.table({"image": distinct["image"].filter(pa.array(fresh)), **columns}))
     unfit = usable & np.all([level[:, 4:].min(axis=1) == 0 for level in levels], axis=0)
-    enlarged = usable & ~unfit & (levels[0][:, 0] > _NOTED_ENLARGEMENT * original[:, 0])
+    enlarged = usable & ~unfit & (widths > _NOTED_ENLARGEMENT * original[:, 0])
 
     rules = (
         (tiny, True, f"has a side under {MIN_SIDE} pixels"),

@@ -77,8 +77,20 @@ class TextKeys:
         return key_of([self.namespace, text, self._spec.length_key(text)])
 
 
+def scanned_bytes(source: Source, blob_text: str, expected: str) -> bytes:
+    """Read a blob, and make sure that its bytes are the ones the scan saw."""
+    blob = Blob.decode(blob_text)
+    try:
+        if digest(data := source.read(blob)) == expected:
+            return data
+    except (FileNotFoundError, ValueError):
+        pass
+    file = (source.zip_member(blob) or [blob.file])[0]
+    raise Stale(f"{blob.file} has changed since it was scanned", source.location(blob._replace(file=file)))
+
+
 class PixelReader:
-    """Reads examples from their datasets, and makes sure that the bytes are the ones the scan saw."""
+    """Reads examples from their datasets, cropped to their buckets."""
 
     def __init__(self, recipe: Recipe, sources: Sequence[Source], vae_scale_factor: int) -> None:
         self._buckets, self._sources, self._vae_scale_factor = recipe.buckets, sources, vae_scale_factor
@@ -88,13 +100,7 @@ class PixelReader:
         return not any(is_url(source.dataset.images or source.dataset.path) for source in self._sources)
 
     def _bytes(self, example: Example, blob_text: str, expected: str) -> bytes:
-        source, blob = self._sources[example.item.dataset], Blob.decode(blob_text)
-        try:
-            if digest(data := source.read(blob)) == expected:
-                return data
-        except (FileNotFoundError, ValueError):
-            pass
-        raise Stale(f"{blob.file} has changed since it was scanned", source.location(blob))
+        return scanned_bytes(self._sources[example.item.dataset], blob_text, expected)
 
     def of(self, example: Example, role: str = "image", flip: bool = False) -> np.ndarray:
         """An image or control as uint8 [H, W, 3], or a mask as weights [1, h, w] at the latents' size."""

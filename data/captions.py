@@ -15,9 +15,29 @@ def mentions(caption: str, word: str) -> bool:
     return bool(re.search(placeholder_pattern(word.lower()), caption.lower()))
 
 
+def alternatives(caption: str) -> list[str]:
+    return caption.split("\n")
+
+
+def _tags(text: str) -> list[str]:
+    return [tag for part in text.split(",") if (tag := part.strip())]
+
+
+def _with_kept_tags(caption: str, settings: Captions) -> tuple[list[str], set[int]]:
+    """The tags, and the positions of those that stay in place."""
+    separator = settings.keep_separator
+    if not separator or separator not in caption:
+        return _tags(caption), set(range(settings.keep_tags))
+    before, loose, *after = map(_tags, caption.split(separator))
+    tags = [*before, *loose, *(tag for part in after for tag in part)]
+    return tags, {*range(len(before)), *range(len(before) + len(loose), len(tags))}
+
+
 def triggered(caption: str, settings: Captions, is_class: bool) -> str:
-    """Class images must not carry the trigger: they show what the class is without it."""
-    trigger = tidy(settings.trigger or "")
+    """The first alternative. Class images must not carry the trigger: they show the class without it."""
+    caption, trigger = alternatives(caption)[0], tidy(settings.trigger or "")
+    if settings.keep_separator and settings.keep_separator in caption:
+        caption = ", ".join(_with_kept_tags(caption, settings)[0])
     if not trigger or is_class or mentions(caption, trigger):
         return caption
     return f"{trigger}, {caption}" if caption else trigger
@@ -27,12 +47,10 @@ def varied(caption: str, settings: Captions, is_class: bool, variant: int) -> st
     """One shuffled and thinned version. The run's seed plays no part, so a new seed encodes nothing."""
     if not settings.varies:
         return triggered(caption, settings, is_class)
+    caption = alternatives(caption)[0]
     rng = random.Random(seed_of(caption, variant))
-    tags = [tag for part in caption.split(",") if (tag := part.strip())]
-    trigger = tidy(settings.trigger or "")
-    fixed = {
-        i for i, tag in enumerate(tags) if i < settings.keep_tags or (trigger and mentions(tag, trigger))
-    }
+    (tags, fixed), trigger = _with_kept_tags(caption, settings), tidy(settings.trigger or "")
+    fixed |= {index for index, tag in enumerate(tags) if trigger and mentions(tag, trigger)}
     loose = [tag for index, tag in enumerate(tags) if index not in fixed]
     if settings.shuffle:
         loose.sort(key=lambda _: rng.random())  # unlike `shuffle`, `random` is the same in every Python
@@ -42,14 +60,14 @@ def varied(caption: str, settings: Captions, is_class: bool, variant: int) -> st
 
 
 def cached_variants(caption: str, settings: Captions, is_class: bool) -> set[str]:
-    return {
-        varied(caption, settings, is_class, n) for n in range(settings.variants if settings.varies else 1)
-    }
+    variants = range(settings.variants if settings.varies else 1)
+    return {varied(text, settings, is_class, n) for text in alternatives(caption) for n in variants}
 
 
 def drawn(caption: str, settings: Captions, is_class: bool, seed: int, *, cached: bool) -> str:
     """The text for one sample of an item. Without a cache to limit them, variants are endless."""
-    rng = random.Random(seed)
+    rng, texts = random.Random(seed), alternatives(caption)
     if rng.random() < settings.dropout:
         return ""
-    return varied(caption, settings, is_class, int(rng.random() * (settings.variants if cached else 2**40)))
+    variant = int(rng.random() * (settings.variants if cached else 2**40))
+    return varied(texts[int(rng.random() * len(texts))], settings, is_class, variant)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..store.keys import digest, seed_of
-from .captions import cached_variants, triggered
+from .captions import alternatives, cached_variants, triggered
 from .images import Geometry
 from .items import Item
 from .sampler import BatchSampler, Epoch
@@ -49,10 +49,19 @@ def examples_of(items: pa.Table, views: pa.Table) -> Iterator[Example]:
     return _examples(items.join(views, "image", join_type="inner"))
 
 
+def falls_in(share: float, image: str) -> bool:
+    return int(image[:8], 16) / 2**32 < share
+
+
 def is_held_out(items: pa.Table, share: float) -> np.ndarray:
-    """Decided by an image's digest alone, so copies and sizes of it fall on one side, for good."""
+    """Decided by an image's digest alone, so copies and sizes of it fall on one side, for good.
+
+    If near-duplicates or whole datasets are to be held out together, the scan has decided.
+    """
+    if "held_out" in items.column_names:
+        return items["held_out"].to_numpy()
     rows = _rows(items, ("image", "is_class")) if share else ()
-    held_out = (not is_class and int(image[:8], 16) / 2**32 < share for image, is_class in rows)
+    held_out = (not is_class and falls_in(share, image) for image, is_class in rows)
     return np.fromiter(held_out, bool) if share else np.zeros(len(items), bool)
 
 
@@ -157,7 +166,8 @@ class BucketedDataset:
 def _distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:
     """Each caption once, with whether it is a class image's."""
     names = ("caption", "is_class")
-    return _rows(items.select(names).group_by(names, use_threads=False).aggregate([]), names)
+    rows = _rows(items.select(names).group_by(names, use_threads=False).aggregate([]), names)
+    return ((text, is_class) for caption, is_class in rows for text in alternatives(caption))
 
 
 def triggered_captions(items: pa.Table, recipe: Recipe) -> Iterator[str]:

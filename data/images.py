@@ -13,8 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from .duplicates import signature_of
+
 VERSION = 1  # of the decoding rules; raise it when they give other pixels
 SUFFIXES = frozenset("jpg jpeg jpe jfif png apng webp avif heic heif tif tiff bmp gif jxl".split())
+
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, and not the file itself; run `git lfs pull` in the repository"
+_HASHED_SIDE = 128
 
 _is_decoding = ContextVar("is_decoding", default=False)
 
@@ -46,6 +52,8 @@ class ImageInfo(NamedTuple):
     height: int
     orientation: int
     warning: str | None
+    signature: bytes
+    """What near-duplicates are found by."""
 
 
 class Geometry(NamedTuple):
@@ -103,6 +111,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         if data[4:8] == b"ftyp" and data[8:11] in (b"hei", b"hev", b"mif") and "HEIF" not in formats():
             raise BadImage("is HEIC, which needs: pip install 'safelight[heic]'") from None
+        if data.startswith(LFS_POINTER):
+            raise BadImage(LFS_ADVICE) from None
         if not data:
             raise BadImage("is empty") from None
         raise BadImage("is not an image of a known format; save it as PNG or JPEG") from None
@@ -147,6 +157,15 @@ def _transform(image: Image.Image) -> tuple[ImageCms.ImageCmsTransform | None, s
         return None, "has a broken colour profile and is taken as sRGB"
 
 
+def _load(image: Image.Image) -> None:
+    """Pillow scales greys of 2 and 4 bits to 8, but not the level that is transparent."""
+    tiles, hidden = getattr(image, "tile", ()), image.info.get("transparency")
+    top = {"L;2": 3, "L;4": 15}.get(str(tiles[0].args)) if image.format == "PNG" and tiles else None
+    image.load()
+    if top and isinstance(hidden, int) and hidden <= top:
+        image.info["transparency"] = hidden * 255 // top
+
+
 def probe(data: bytes, max_pixels: int) -> ImageInfo:
     """Decode the whole image once, since a file that is cut short has a sound header."""
     with _opened(data) as image:
@@ -158,14 +177,15 @@ def probe(data: bytes, max_pixels: int) -> ImageInfo:
         size = image.size
         # Phones put depth maps and thumbnails in further frames of a still picture.
         animated = image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
-        shrunk = image.draft(None, (1, 1))
-        image.load()
+        shrunk = image.draft(None, (_HASHED_SIDE, _HASHED_SIDE))
+        _load(image)
         orientation = _orientation(image)  # after loading: some decoders turn the image themselves
         width, height = size if shrunk else image.size
         notes = ["has several frames; the first is used" if animated else None, _transform(image)[1]]
+        signature = signature_of(_over(*_upright(image, None, managed=True, side=_HASHED_SIDE), "#ffffff"))
     if orientation >= 5:
         width, height = height, width
-    return ImageInfo(width, height, orientation, ", and ".join(filter(None, notes)) or None)
+    return ImageInfo(width, height, orientation, ", and ".join(filter(None, notes)) or None, signature)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
@@ -182,21 +202,29 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return result
 
 
+def _upright(
+    image: Image.Image, orientation: int | None, managed: bool, side: int | None = None
+) -> tuple[Image.Image, Image.Image | None]:
+    """The colours and the alpha of a loaded image; shrunk, if a `side` is all that is needed."""
+    turn = _TURNS.get(orientation or _orientation(image))
+    transform = _transform(image)[0] if managed else None
+    mode = _colour_mode(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bits(image)
+    if has_alpha := image.has_transparency_data:
+        image = image.convert("RGBA")
+    if side and min(image.size) >= 2 * side:
+        image = (image.convert(mode) if image.mode in ("1", "P") else image).reduce(min(image.size) // side)
+    if turn is not None:
+        image = image.transpose(turn)
+    alpha = image.getchannel("A") if has_alpha else None
+    return (transform.apply(image.convert(mode)) if transform else image.convert("RGB")), alpha
+
+
 def _decoded(data: bytes, orientation: int | None, managed: bool) -> tuple[Image.Image, Image.Image | None]:
     with _opened(data) as image:
-        image.load()
-        turn = _TURNS.get(orientation or _orientation(image))
-        transform = _transform(image)[0] if managed else None
-        mode = _colour_mode(image)
-        if image.mode == "F" or image.mode.startswith("I"):
-            image = _eight_bits(image)
-        if turn is not None:
-            image = image.transpose(turn)
-        alpha = None
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            alpha = image.getchannel("A")
-        return (transform.apply(image.convert(mode)) if transform else image.convert("RGB")), alpha
+        _load(image)
+        return _upright(image, orientation, managed)
 
 
 def _over(colour: Image.Image, alpha: Image.Image | None, background: str) -> Image.Image:
@@ -227,10 +255,17 @@ def cover(size: tuple[int, int], width: int, height: int) -> Geometry:
 
 
 def cropped(image: Image.Image, geometry: Geometry, interpolation: str, flip: bool = False) -> np.ndarray:
-    resized = image.resize(geometry[:2], _FILTERS[interpolation])
-    left, top = geometry.left, geometry.top
-    with _without_pillows_limit():
-        pixels = np.asarray(resized.crop((left, top, left + geometry.width, top + geometry.height)))
+    wide, high, left, top, width, height = geometry
+    box = left, top, left + width, top + height
+    if wide > width and high > height and wide * high > 16 * width * height:
+        # An image's own small crop, for which all of it would be enlarged to gigabytes.
+        left_, top_, right, bottom = (np.array(box) * (image.size * 2) / ((wide, high) * 2)).tolist()
+        pixels = np.asarray(
+            image.resize((width, height), _FILTERS[interpolation], (left_, top_, right, bottom))
+        )
+    else:
+        with _without_pillows_limit():
+            pixels = np.asarray(image.resize((wide, high), _FILTERS[interpolation]).crop(box))
     return np.array(pixels[:, ::-1] if flip else pixels)
 
 

@@ -13,11 +13,11 @@ from ..configs.data import ALPHA
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
 from ..configs.text import composed, tidy
-from .readers.rows import as_text, column_name
+from .item_captions import ItemCaptions
+from .readers.leftovers import LABELS
 from .readers.source import Blob, Record, Source, Unusable, is_image, split_suffix
 from .scan_cache import FileInfo, ScanCache
 
-MAX_CAPTION_CHARACTERS = 20_000
 _SHAPE_TOLERANCE = 0.02
 
 
@@ -31,6 +31,7 @@ class Item(NamedTuple):
     original_width: int
     original_height: int
     caption: str
+    """Alternatives are on lines of their own."""
     negative: str
     control: str
     control_blob: str
@@ -66,6 +67,7 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
     dataset = source.dataset
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
+    optional = ["mask"] if "mask" in pairs and source.shares_folder("mask") else []
     records, chosen = list(records), []
     names = (posixpath.basename(composed(record.path)) for record in records if pairs)
     bases = Counter(split_suffix(name)[0] for name in names)
@@ -78,16 +80,21 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
             record = Record(path, fault="has a name that is not valid Unicode; rename it")
         if record.image and not record.fault:
             for role, files in pairs.items():
-                _pair(record, role, files, bases)
+                # As in OneTrainer, an image without a mask beside it is trained whole.
+                _pair(record, role, files, bases, role in optional)
             if not recipe.method.needs_control:
                 record.control = None
             elif not record.control:
                 record.fault = record.fault or f"has no control image; set {source.setting}.control"
         chosen.append(record)
+    if source.moved:
+        source.notes["moved"] = f"Its table names these without their folder: {some(source.moved, 3)}."
     return chosen
 
 
-def _pair(record: Record, role: str, files: dict[str, list[str]], bases: Counter[str]) -> None:
+def _pair(
+    record: Record, role: str, files: dict[str, list[str]], bases: Counter[str], is_optional: bool
+) -> None:
     """Give a record its control or mask, or else a fault. `bases` counts the images of each bare name."""
     path = composed(record.path)
     stem = split_suffix(path)[0]
@@ -99,15 +106,24 @@ def _pair(record: Record, role: str, files: dict[str, list[str]], bases: Counter
         setattr(record, role, Blob(role, found[0]))
     elif found:
         record.fault = f"could have any of {some(found)} as its {role}; keep one"
-    else:
+    elif not is_optional:
         record.fault = f"has no {role} of the same name in the {role} folder"
 
 
 def _by_stem(source: Source, root: str) -> dict[str, list[str]]:
-    files = defaultdict(list)
+    files, label, is_shared = defaultdict(list), LABELS[root], source.shares_folder(root)
     for name in sorted(filter(is_image, source.files(root))):
-        files[composed(name)].append(name)
-        files[split_suffix(composed(name))[0]].append(name)
+        stem = split_suffix(composed(name))[0]
+        if stem.lower().endswith(label):
+            files[stem[: -len(label)]].append(name)
+        elif not is_shared:
+            files[composed(name)].append(name)
+            files[stem].append(name)
+    if is_shared and not files:
+        raise UserError(
+            f"{source.setting}.{root} is the images' own folder, so each would be its own {root}. "
+            f"Give another folder, or put a NAME{label}.png beside each image."
+        )
     return files
 
 
@@ -116,24 +132,43 @@ def blobs_of(records: Iterable[Record]) -> Iterator[tuple[Blob, bool]]:
     for record in records:
         if not record.fault:
             yield from ((blob, False) for blob in (record.image, record.control, record.mask) if blob)
-            if isinstance(record.caption, Blob):
-                yield record.caption, True
+            yield from ((text, True) for text in (record.caption, record.sidecar) if isinstance(text, Blob))
 
 
 class ItemMaker:
     def __init__(
         self, index: int, source: Source, cache: ScanCache, recipe: Recipe, forgotten: Collection[str]
     ) -> None:
-        self._index, self._source, self._cache, self._recipe = index, source, cache, recipe
+        self._index, self._source, self._cache = index, source, cache
+        self._captions = ItemCaptions(source, recipe)
         self._forgotten = forgotten
         self.forgotten: list[Problem] = []
         """Skipped on purpose, and so not among the problems that can fail a run."""
-        self._uncaptioned: list[str] = []
-        self._blank: list[str] = []
         self.items: list[Item] = []
+        self.signatures: dict[str, bytes] = {}
+        """By digest, where they are known."""
         self.problems: list[Problem] = []
 
-    def add(self, record: Record) -> None:
+    def add_all(self, records: list[Record]) -> None:
+        for record in records:
+            if record.sidecar and not record.fault:
+                self._captions.read_sidecar(record, self._cache[record.sidecar].text)
+        self._captions.weigh_lists(records)
+        for record in records:
+            self._add(record)
+        self._captions.conclude(len(self.items))
+        crops = [composed(path).replace("\\", "/") for path in self._source.dataset.crops]
+        if crops and (unknown := set(crops) - {composed(item.path) for item in self.items}):
+            self._source.notes["crops"] = (
+                f"These crops name no image: {some(sorted(unknown), 3)}. Use the paths that `inspect` shows."
+            )
+        if guessed := [problem.path for problem in self.problems if "save it as UTF-8" in problem.message]:
+            self._source.notes["encoding"] = (
+                f"The text of {some(guessed, 3)} is not UTF-8. If it looks wrong, "
+                f'set {self._source.setting}.encoding, such as "gbk", "shift_jis" or "cp1251".'
+            )
+
+    def _add(self, record: Record) -> None:
         notes = list(record.notes)
         try:
             if record.fault:
@@ -150,15 +185,6 @@ class ItemMaker:
         else:
             self.problems += [Problem(self._index, record.path, note, skipped=False) for note in notes]
 
-    def check_captions(self) -> None:
-        lacking = self._uncaptioned + (self._blank if len(self._blank) == len(self.items) else [])
-        if lacking:
-            raise UserError(
-                f"{self._source.setting}: there is no caption for {some(lacking)}. "
-                "Give each one, as a .txt file of the same name or in the table, "
-                'or add caption = "a photo of ..." to the dataset.'
-            )
-
     def _info(self, blob: Blob, notes: list[str], what: str = "") -> FileInfo:
         info = self._cache[blob]
         about = f"has a {what}, {blob.file}, that " if what else ""
@@ -173,7 +199,10 @@ class ItemMaker:
         image = self._info(blob, notes)
         control = self._companion(record.control, image, notes, "control")
         mask = (ALPHA, "", 1) if dataset.mask == ALPHA else self._companion(record.mask, image, notes, "mask")
-        caption = self._caption(record, notes)
+        own = record.caption
+        own = self._info(own, notes, "caption file").text if isinstance(own, Blob) else own
+        caption = self._captions.of(record, own, notes)
+        self.signatures.update({image.digest: image.signature} if image.signature else {})
         negative = tidy(record.negative or dataset.negative or "")
         picture = (image.digest, blob.encode(), image.width, image.height)
         repeats, is_class = record.repeats * dataset.repeats, self._source.is_class
@@ -197,41 +226,3 @@ class ItemMaker:
             f"is {image.width}×{image.height}, but its {role} {blob.file} is {info.width}×{info.height}; "
             "give both the same shape"
         )
-
-    def _caption(self, record: Record, notes: list[str]) -> str:
-        dataset = self._source.dataset
-        own = record.caption
-        if isinstance(own, Blob):
-            own = self._info(own, notes, "caption file").text
-        text = (own or "").strip()
-        text = tidy(text.partition("\n")[0] if dataset.lines == "first" else text)
-        fallback = record.fallback if dataset.caption is None else dataset.caption
-        text = text or tidy(fallback or "")
-        if dataset.template:
-            text = self._templated(dataset.template, record, text)
-        if len(text) > MAX_CAPTION_CHARACTERS:
-            raise Unusable(f"has a caption longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters")
-        if re.search("[\ud800-\udfff]", text + (record.negative or "")):
-            raise Unusable("has a caption that is not valid Unicode")
-        if control := re.search("[\0-\x1f\x7f-\x9f]", text):
-            notes.append(f"has the control character U+{ord(control[0]):04X} in its caption; remove it")
-        if not text and fallback is None and not self._recipe.captions.trigger:
-            (self._uncaptioned if own is None else self._blank).append(record.path)
-            notes.append("has an empty caption, and is trained without one")
-        return text
-
-    def _templated(self, template: str, record: Record, caption: str) -> str:
-        folder, name = posixpath.split(record.path)
-        known = {"stem": split_suffix(name)[0], "folder": posixpath.basename(folder), **record.fields}
-        known["caption"] = caption
-
-        def value(match: re.Match[str]) -> str:
-            if (name := column_name(match[1])) not in known:
-                raise UserError(
-                    f"{self._source.setting}.template: {record.path} has no {match[0]}, "
-                    f"only {some(sorted(filter(None, known)), 12)}. Correct the template."
-                )
-            return as_text(known[name]) or ""
-
-        # One pass, and no str.format: braces in a caption are text.
-        return tidy(re.sub(r"\{([\w -]+)\}", value, template)).strip(", ")

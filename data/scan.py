@@ -16,12 +16,16 @@ from ..store.forgotten import forgotten_images
 from ..store.keys import digest_lines, key_of
 from ..store.results import Store
 from . import images
+from .dataset import falls_in, is_held_out
+from .duplicates import near_duplicates
+from .item_captions import TO_GENERATE
 from .items import Item, ItemMaker, Problem, blobs_of, chosen_records
 from .readers import read_records
-from .readers.source import Blob, Source
+from .readers.source import Source
 from .scan_cache import ScanCache, read_memo, scan_cache_name, write_memo
 
 VERSION = 1
+_READING = 1  # raise it when the same files can give other items, so that the listings alone are not trusted
 _DISTRUSTED = "distrusted"
 _TYPES = {int: pa.int64(), str: pa.string(), bool: pa.bool_()}
 
@@ -55,10 +59,20 @@ class ScanResult:
     problems: pa.Table
     opened: int
     """The items whose files had to be read."""
+    near_duplicates: list[list[str]]
+    """The digests in each group."""
+
+
+def _decides_sides(recipe: Recipe) -> bool:
+    groups = recipe.validation.group_duplicates and recipe.validation.share
+    return bool(groups or any(dataset.held_out for dataset in recipe.datasets))
 
 
 def scan_rules(recipe: Recipe) -> dict[str, Any]:
+    sides = [recipe.validation.share, recipe.validation.group_duplicates]
     return {
+        **({"validation": sides} if _decides_sides(recipe) else {}),
+        **({"autocaption": True} if recipe.autocaption else {}),
         "version": VERSION,
         "decoding": images.VERSION,
         "max_pixels": recipe.scan.max_pixels,
@@ -68,7 +82,7 @@ def scan_rules(recipe: Recipe) -> dict[str, Any]:
 
 
 def items_of(table: pa.Table) -> list[Item]:
-    return list(map(Item, *(column.to_pylist() for column in table.columns)))
+    return list(map(Item, *(column.to_pylist() for column in table.select(Item._fields).columns)))
 
 
 def _distrusted(store: Store) -> list[str]:
@@ -81,8 +95,20 @@ def distrust(store: Store, location: str) -> None:
 
 
 class Scanner:
-    def __init__(self, recipe: Recipe, sources: list[Source], store: Store, *, force: bool = False) -> None:
-        """With `force`, nothing is taken from earlier scans."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        sources: list[Source],
+        store: Store,
+        *,
+        force: bool = False,
+        compare_all: bool = False,
+    ) -> None:
+        """With `force`, nothing is taken from earlier scans. With `compare_all`, images that release 0.1
+        scanned are decoded again, so that near-duplicates are found among them too.
+        """
+        self._compare_all = compare_all or (recipe.validation.group_duplicates and _decides_sides(recipe))
+        self._reading = [_READING, recipe.captions.trigger, recipe.captions.keep_separator]
         self._recipe, self._sources, self._store, self._force = recipe, sources, store, force
         for source in sources:
             source.check()
@@ -112,43 +138,75 @@ class Scanner:
         """The last scan's summary, if the listings alone show that it still holds."""
         if self._force or self._distrusted:
             return None
+        memo = self._last_scan()
+        return memo["summary"] if memo.get("reading") == self._reading else None
+
+    def _last_scan(self) -> dict[str, Any]:
+        """Its memo, if it was of these same files."""
         memo = json.loads(read_memo(self._store.folder, self._memo) or "{}")
-        return memo["summary"] if self._fingerprint and memo.get("fingerprint") == self._fingerprint else None
+        return memo if self._fingerprint and memo.get("fingerprint") == self._fingerprint else {}
 
     def scan(self, progress: Callable[[int, int], None]) -> ScanResult:
         items: list[Item] = []
         problems: list[Problem] = []
-        datasets, opened = [], 0
+        datasets, opened, signatures = [], 0, dict[str, bytes]()
         for index, source in enumerate(self._sources):
-            layout, maker, read = self._scan_source(index, source, progress)
+            layout, maker, read = self._scan_source(index, source, progress, signatures)
             skipped = [f"{problem.path} {problem.message}" for problem in maker.problems if problem.skipped]
-            datasets.append(
-                {"layout": layout, "items": len(maker.items), "skipped": len(skipped), "why": skipped[:20]}
-            )
+            counts = {
+                "layout": layout,
+                "items": len(maker.items),
+                "skipped": len(skipped),
+                "why": skipped[:20],
+            }
+            datasets.append(counts | {"notes": source.notes, "offers": source.offers})
             items += maker.items
             problems += maker.problems + maker.forgotten
             opened += read
         problems += _duplicates(items)
-        summary = {
+        table, groups = table_of(Item, items), near_duplicates(signatures)
+        if _decides_sides(self._recipe):
+            table = table.append_column("held_out", pa.array(_sides(items, groups, self._recipe), pa.bool_()))
+        summary: dict[str, Any] = {
             "datasets": datasets,
             "items": len(items),
             "rules": self._rules,
             "forgotten": len(self._forgotten),
-            **digests_of(items, problems),
+            "trigger": self._recipe.captions.trigger
+            if any("trigger" in s.offers for s in self._sources)
+            else None,
+            "uncaptioned": sum(TO_GENERATE in i.caption for i in items) if self._recipe.autocaption else 0,
+            **digests_of(items, problems, _moved(table, self._recipe.validation.share)),
         }
+        summary["notes"] = [*self._corrections(summary), *_near_duplicate_notes(items, groups, self._recipe)]
         if self._store.exists and self._fingerprint and not any(source.strayed for source in self._sources):
-            memo = {"fingerprint": self._fingerprint, "summary": summary}
+            memo = {"fingerprint": self._fingerprint, "reading": self._reading, "summary": summary}
             write_memo(self._store.folder, self._memo, json.dumps(memo).encode())
         if self._distrusted:
             self._store.folder.remove(f"memo/{_DISTRUSTED}")
-        return ScanResult(summary, table_of(Item, items), table_of(Problem, problems), opened)
+        return ScanResult(summary, table, table_of(Problem, problems), opened, groups)
+
+    def _corrections(self, summary: dict[str, Any]) -> list[str]:
+        last = self._last_scan()
+        if (
+            not last
+            or last.get("reading", [0])[0] == _READING
+            or last["summary"]["pairs"] == summary["pairs"]
+        ):
+            return []
+        return [
+            f"An earlier release misread these same files, as {last['summary']['items']:,} items. They now "
+            f"give {summary['items']:,}, with other images or captions, so training starts again."
+        ]
 
     def _scan_source(
-        self, index: int, source: Source, progress: Callable[[int, int], None]
+        self, index: int, source: Source, progress: Callable[[int, int], None], signatures: dict[str, bytes]
     ) -> tuple[str, ItemMaker, int]:
         layout, found = read_records(source)
-        records = chosen_records(source, found, self._recipe)
-        cache = ScanCache(source, self._store.folder, self._recipe.scan.max_pixels, self._distrusted)
+        records, max_pixels = chosen_records(source, found, self._recipe), self._recipe.scan.max_pixels
+        cache = ScanCache(
+            source, self._store.folder, max_pixels, self._distrusted, self._forgotten, self._compare_all
+        )
         if self._force:
             cache.clear()
         try:
@@ -156,36 +214,64 @@ class Scanner:
         finally:
             if self._store.exists:  # also when interrupted, so that the next scan resumes from here
                 cache.save()
-        maker = ItemMaker(index, source, cache, self._recipe, self._forgotten)
-        for record in records:
-            maker.add(record)
-        maker.check_captions()
         changed = {
-            record.path
-            for record in records
-            if any(
-                isinstance(b, Blob) and b in opened
-                for b in (record.image, record.caption, record.control, record.mask)
-            )
+            record.path for record in records if opened and any(b in opened for b, _ in blobs_of([record]))
         }
+        maker = ItemMaker(index, source, cache, self._recipe, self._forgotten)
+        maker.add_all(records)
+        if not source.is_class:
+            signatures.update(maker.signatures)
         return layout, maker, sum(item.path in changed for item in maker.items)
 
 
 def _duplicates(items: Iterable[Item]) -> list[Problem]:
     first: dict[str, Item] = {}
+    message = "is an exact duplicate of {}; both are trained"
     return [
-        Problem(
-            item.dataset,
-            item.path,
-            f"is an exact duplicate of {first[item.image].path}; both are trained",
-            False,
-        )
+        Problem(item.dataset, item.path, message.format(first[item.image].path), False)
         for item in items
         if first.setdefault(item.image, item) is not item
     ]
 
 
-def digests_of(items: Sequence[Item], problems: Sequence[Problem]) -> dict[str, str]:
+def _near_duplicate_notes(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> list[str]:
+    if not groups:
+        return []
+    paths = {item.image: item.path for item in reversed(items)}
+    shown = [some([paths[image] for image in group], 3, " ≈ ") for group in groups]
+    note = f"Near-duplicates: {some(shown, 3, '; ')}. `safelight inspect --out FILE` shows them."
+    if recipe.validation.share and not recipe.validation.group_duplicates:
+        note += " Set validation.group_duplicates = true to keep each group on one side of the split."
+    return [note]
+
+
+def _sides(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> list[bool]:
+    """Whether each item is held out. A new copy never moves an image that was trained on to validation."""
+    whole = {item.image for item in items if not item.is_class and recipe.datasets[item.dataset].held_out}
+    held_out = whole | {item.image for item in items if falls_in(recipe.validation.share, item.image)}
+    for group in groups if recipe.validation.group_duplicates else ():
+        if not whole.isdisjoint(group):
+            held_out.update(group)
+        elif not held_out.issuperset(group):
+            held_out.difference_update(group)
+    return [not item.is_class and item.image in held_out for item in items]
+
+
+def _moved(items: pa.Table, share: float) -> list[str]:
+    """The images that are not on the side that `share` alone gives them."""
+    if "held_out" not in items.column_names:
+        return []
+    by_share = is_held_out(items.drop_columns("held_out"), share)
+    return sorted(set(items["image"].filter(pa.array(by_share != is_held_out(items, share))).to_pylist()))
+
+
+def table_digests(items: pa.Table, recipe: Recipe) -> dict[str, str]:
+    return digests_of(items_of(items), [], _moved(items, recipe.validation.share))
+
+
+def digests_of(
+    items: Sequence[Item], problems: Sequence[Problem], moved: Sequence[str] = ()
+) -> dict[str, str]:
     """Each later stage is keyed on the one that covers what it reads, and no more."""
     pictures = [
         f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
@@ -194,11 +280,11 @@ def digests_of(items: Sequence[Item], problems: Sequence[Problem]) -> dict[str, 
     captions = [f"{item.is_class:d} {item.caption}" for item in items]
     pairs = (f"{p} {item.repeats} {c}" for item, p, c in zip(items, pictures, captions, strict=True))
     return {
-        "files": digest_lines(json.dumps(row) for row in (*items, *problems)),
+        "files": digest_lines(json.dumps(row) for row in (*items, *problems, *moved)),
         "images": digest_lines(sorted({item.image for item in items})),
         "pictures": digest_lines(sorted(set(pictures))),
         "captions": digest_lines(sorted(set(captions))),
-        "pairs": digest_lines(sorted(pairs)),
+        "pairs": digest_lines([*sorted(pairs), *moved]),
     }
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..configs.text import decode_text
 from ..store.folder import Folder
@@ -29,6 +30,8 @@ class FileInfo(NamedTuple):
     text: str | None = None
     warning: str | None = None
     fault: str | None = None
+    signature: bytes | None = None
+    """Empty for a forgotten image, and None where release 0.1 scanned it."""
 
 
 def read_memo(home: Folder, name: str) -> bytes | None:
@@ -45,11 +48,36 @@ def write_memo(home: Folder, name: str, data: bytes) -> None:
 
 def scan_cache_name(source: Source, max_pixels: int) -> str:
     roots = {name: folder.url for name, folder in source.roots.items()}
-    return f"files-{key_of([roots, source.single, max_pixels, images.VERSION, images.formats()])}"
+    rules = [roots, source.single, max_pixels, images.VERSION, images.formats()]
+    return f"files-{key_of([*rules, *filter(None, [source.dataset.encoding])])}"
+
+
+def forget_signatures(home: Folder, forgotten: Collection[str]) -> None:
+    """Remove from every scan cache what it holds of these images' pixels."""
+    for name in (name.removeprefix("memo/") for name in home.walk("memo") if name.startswith("memo/files-")):
+        if (raw := read_memo(home, name)) and "signature" in (table := table_from(raw)).column_names:
+            is_forgotten = pc.is_in(table["digest"], pa.array(list(forgotten), pa.string()))
+            if pc.any(is_forgotten).as_py():
+                blanked = pc.if_else(is_forgotten, b"", table["signature"].cast(pa.binary()))
+                write_memo(
+                    home,
+                    name,
+                    table_bytes(table.drop_columns("signature").append_column("signature", blanked)),
+                )
 
 
 class ScanCache:
-    def __init__(self, source: Source, home: Folder, max_pixels: int, distrusted: Collection[str]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        home: Folder,
+        max_pixels: int,
+        distrusted: Collection[str],
+        forgotten: Collection[str],
+        needs_signatures: bool,
+    ) -> None:
+        self._forgotten, self._needs_signatures = forgotten, needs_signatures
+        self._by_digest: dict[str, FileInfo] = {}
         self._source, self._home, self._max_pixels, self._distrusted = source, home, max_pixels, distrusted
         self._name = scan_cache_name(source, max_pixels)
         self._wanted: set[str] = set()
@@ -69,6 +97,8 @@ class ScanCache:
         """Open those of the (blob, is text) pairs that have changed, and return them."""
         self._wanted = {blob.encode() for blob, _ in wanted}
         stale = [(blob, is_text) for blob, is_text in dict(wanted).items() if not self._is_fresh(blob)]
+        if stale:  # an image that has only moved, or whose shard has changed elsewhere, is not decoded again
+            self._by_digest = {i.digest: i for i in self._known.values() if i.digest and self._will_do(i)}
         batches = [stale[start : start + _BATCH] for start in range(0, len(stale), _BATCH)]
         if len(stale) < 1000:  # few files are likely large ones, each worth a thread
             batches = [[pair] for pair in stale]
@@ -84,12 +114,17 @@ class ScanCache:
             pool.shutdown(cancel_futures=True)
         return {blob for blob, _ in stale}
 
+    def _will_do(self, info: FileInfo) -> bool:
+        return not (self._needs_signatures and info.digest and not info.fault and info.signature is None)
+
     def _is_fresh(self, blob: Blob) -> bool:
         known = self._known.get(blob.encode())
-        if not (known and known.fingerprint):
+        if not (known and known.fingerprint and self._will_do(known)):
             return False
-        if self._distrusted and self._source.location(blob) in self._distrusted:
-            return False
+        if self._distrusted:
+            file = (self._source.zip_member(blob) or [blob.file])[0]
+            if self._source.location(blob._replace(file=file)) in self._distrusted:
+                return False
         stat = self._source.stat(blob)
         return stat is not None and stat.fingerprint == known.fingerprint
 
@@ -107,14 +142,22 @@ class ScanCache:
             data = self._source.read(blob)
         except (FileNotFoundError, PermissionError) as error:
             return FileInfo("", fault=f"cannot be read ({error.strerror or type(error).__name__})")
-        try:
-            if is_text:
-                text, warning = decode_text(data)
-                return FileInfo(stat.fingerprint, text=text, warning=warning)
-            width, height, orientation, warning = images.probe(data, self._max_pixels)
-            return FileInfo(stat.fingerprint, digest(data), width, height, orientation, warning=warning)
         except ValueError as error:
             return FileInfo(stat.fingerprint, fault=str(error))
+        own = "" if is_text else digest(data)
+        if known := self._by_digest.get(own):
+            return known._replace(fingerprint=stat.fingerprint)
+        try:
+            if is_text:
+                if data.startswith(images.LFS_POINTER):
+                    raise ValueError(images.LFS_ADVICE)
+                text, warning = decode_text(data, self._source.dataset.encoding)
+                return FileInfo(stat.fingerprint, text=text, warning=warning)
+            width, height, orientation, warning, signature = images.probe(data, self._max_pixels)
+            signature = b"" if own in self._forgotten else signature
+            return FileInfo(stat.fingerprint, own, width, height, orientation, None, warning, None, signature)
+        except ValueError as error:
+            return FileInfo(stat.fingerprint, own, fault=str(error))
 
     def _is_current(self, name: str, info: FileInfo) -> bool:
         """Whether a blob that this scan left out, as another recipe's filter may not, is as it was."""

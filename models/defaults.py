@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..configs.errors import UserError
+from ..configs.errors import UserError, some
 from ..configs.method import KINDS, Token
 from ..configs.recipe import Recipe
 from .files.headers import read_header
@@ -105,12 +105,24 @@ def embedding_names(path: str, model: BaseModelInfo) -> dict[str, tuple[str, int
     """For each text encoder, its tensor in an embedding file, and the number of vectors."""
     tensors = read_header(on_this_machine(path, "method.tokens.file"), "method.tokens.file").tensors
     encoders = model.family.encoders
-    names = list(tensors) if len(encoders) == 1 else ["clip_l", "clip_g"]
-    shapes = [[1, *tensors[name]["shape"]][-2:] for name in names if name in tensors]
-    widths = [model.components[encoder].config["hidden_size"] for encoder in encoders]
-    if [width for _, width in shapes] != widths or len({count for count, _ in shapes}) != 1:
+    shapes = {name: [1, *entry["shape"]][-2:] for name, entry in tensors.items() if entry["shape"]}
+    found = {}
+    for encoder, usual in zip(encoders, ("clip_l", "clip_g"), strict=False):
+        width = model.components[encoder].config["hidden_size"]
+        fitting = [name for name, shape in shapes.items() if shape[1] == width]
+        named = [name for name in fitting if name in (usual, encoder, "emb_params")]
+        if len(named or fitting) > 1:
+            raise UserError(
+                f"method.tokens.file: in {path}, any of {some(fitting)} could be the embedding of {encoder}. "
+                f"Name that one {usual}."
+            )
+        for name in named or fitting:
+            found[encoder] = name, shapes[name][0]
+    names, counts = ({entry[index] for entry in found.values()} for index in (0, 1))
+    is_half = len(encoders) == 1 and "clip_g" in shapes  # SDXL's clip_l has SD1's width
+    if len(names) != len(encoders) or len(counts) != 1 or is_half:
         raise UserError(f"method.tokens.file: {path} is no embedding for this {model.family.title} model.")
-    return {encoder: (name, shapes[0][0]) for encoder, name in zip(encoders, names, strict=True)}
+    return found
 
 
 def _vectors(token: Token, model: BaseModelInfo) -> int:

@@ -1,4 +1,4 @@
-"""Finding the models that score images. One that cannot be had is no failure: its scores are missing."""
+"""Finding the models that score or caption images. One that cannot be had comes back as `missing`."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _from_hub(name: str, setting: str, listener: DownloadListener | None) -> Pat
     repository = Repository(name, None, setting)
     repository.fetch_configs("")
     names = repository.names_in("")
-    indexes = [file for file in names if ".safetensors.index." in file]
+    indexes = [file for file in names if ".safetensors.index." in file or file.endswith(".jinja")]
     repository.fetch([*indexes, *one_variant(names, [None])], listener)
     repository.remember()
     return repository.folder
@@ -80,6 +80,8 @@ def find_scorer(location: str, setting: str, digests: Digests, listener: Downloa
         return Scorer(setting, missing=str(error))
     except OSError as error:
         return Scorer(setting, missing=f"{setting}: {location} cannot be read ({error.strerror}).")
-    names = sorted(file.name for file in path.glob("*") if file.suffix in (".safetensors", ".json", ".txt"))
+    names = sorted(
+        file.name for file in path.glob("*") if file.suffix in (".safetensors", ".json", ".txt", ".jinja")
+    )
     files = {name: digests.of_file(Folder(str(path)), name) for name in names}
     return Scorer(setting, str(path), key_of(files))

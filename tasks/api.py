@@ -28,9 +28,9 @@ def scan(recipe: RecipeLike, priors: ReferenceLike | None = None, *, force: bool
     return run_in_task("scan", recipe, [priors] if priors else [], force)
 
 
-@stage_task("caption", "cpu")
+@stage_task("caption", "gpu")
 def caption(recipe: RecipeLike, items: ReferenceLike, *, force: bool = False) -> Reference:
-    """Pass the items on with the captions that they have."""
+    """Generate the captions that items lack, if the recipe has `[autocaption]`."""
     return run_in_task("caption", recipe, [items], force)
 
 

@@ -16,17 +16,18 @@ from ..configs.recipe import Recipe
 from ..configs.text import composed
 from ..data.cache_entries import entry_keys
 from ..data.dataset import examples_of
+from ..data.scan_cache import forget_signatures
 from ..store import gc
 from ..store.compaction import Compactor, caches
 from ..store.folder import Folder
 from ..store.forgotten import add_forgotten, forgotten_images
 from ..store.journal import is_live, records
 from ..store.local_cache import cache_home
-from ..store.promotions import Promotions, history_name
+from ..store.promotions import Promotions, histories, history_name
 from ..store.results import Store
 from .lineage import Lineages, save_lineages
 
-_FROM_IMAGES = ("latents", "samples", "features")  # the caches that hold pixels, or what is computed of them
+_FROM_IMAGES = ("latents", "samples", "features", "captions")  # pixels, or what is computed of them
 
 
 def _table(store: Store, stages: dict[str, Any], kinds: Sequence[str], name: str) -> pa.Table | None:
@@ -110,21 +111,31 @@ def _drop_entries(store: Store, forgotten: Collection[str]) -> int:
 
 
 def _files_to_delete(store: Store, forgotten: Collection[str]) -> list[str]:
-    """Reports, previews and evaluations of the runs that may have had the images, and unfinished writes."""
+    """Reports, previews, captions and evaluations that may show the images, and unfinished writes."""
     clean: dict[str, bool] = {}
     evaluations: dict[str, bool] = {}
-    shown = []
+    captions: dict[str, bool] = {}
+    shown, selections = [], set()
     for name, record in records(store):
         stages = record["stages"]
         if (scan := str([stages.get(kind, {}).get("key") for kind in ("select", "scan")])) not in clean:
             items = _table(store, stages, ["select", "scan"], "items.arrow")
             clean[scan] = items is not None and set(forgotten).isdisjoint(items["image"].to_pylist())
         shown += [] if clean[scan] else [name.removesuffix("json")]
+        if entry := stages.get("caption"):
+            items = None if entry["key"] in captions else _table(store, stages, ["caption"], "items.arrow")
+            captions.setdefault(
+                entry["key"], items is not None and set(forgotten).isdisjoint(items["image"].to_pylist())
+            )
+        if "select" in stages and not clean[scan]:  # it may have been made of generated captions
+            selections.add(stages["select"]["key"])
         if entry := stages.get("evaluate"):
             evaluations[entry["key"]] = evaluations.get(entry["key"], True) and clean[scan]
     walk, packs = store.folder.walk, store.folder.walk("packs")
     indexed = {name.partition(".")[0] for name in packs if name.endswith(".arrow")}
     return [
+        *(name for name in walk("results/caption") if not captions.get(name.split("/")[2])),
+        *(name for name in walk("results/select") if name.split("/")[2] in selections),
         *(name for name in walk("runs") if name.startswith(tuple(shown)) and not name.endswith(".json")),
         *(name for name in walk("results/evaluate") if not evaluations.get(name.split("/")[2])),
         *(name for name in packs if name.partition(".")[0] not in indexed),
@@ -143,6 +154,9 @@ def forget(store: Store, digests: Collection[str]) -> int:
     save_lineages(store, again=True)
     forgotten = forgotten_images(store)
     gc.delete(store, _files_to_delete(store, forgotten))
+    forget_signatures(store.folder, forgotten)
+    current = {version["lineage"] for history in histories(store) for version in history.versions}
+    gc.delete(store, set(store.folder.walk("lineage")) - current)
     dropped = _drop_entries(store, forgotten)
     store.digests.save()
     for copies in (

@@ -142,9 +142,13 @@ class Lineages:
 
 def saved(store: Store, lineage: Lineage) -> dict[str, Any]:
     """Write the lineage's table, and return the fields that its version holds."""
-    data = table_bytes(lineage.images.combine_chunks(), compressed=True)
+    forgotten, images = forgotten_images(store), lineage.images
+    captions = pc.if_else(
+        pc.is_in(images["digest"], pa.array(list(forgotten), pa.string())), "", images["caption"]
+    )
+    images = images.set_column(images.column_names.index("caption"), "caption", captions)
+    data = table_bytes(images.combine_chunks(), compressed=True)
     store.folder.write(name := f"lineage/{digest(data)}.arrow", data)
-    forgotten = forgotten_images(store)
     # What is not known in full may hold the image.
     has_seen = bool(forgotten) and (len(lineage.seen(forgotten)) > 0 or not lineage.complete)
     return {**lineage._asdict(), "images": len(lineage.images), "lineage": name, "saw_forgotten": has_seen}

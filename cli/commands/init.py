@@ -60,11 +60,14 @@ def init(
     answer: dict[str, Any],
     text_encoders: Sequence[str] = (),
     vae: str | None = None,
+    autocaption: bool = False,
 ) -> None:
     from ...models.sources import IncompleteModel
     from ...tasks.tools.first_recipe import first_recipe
 
     check_is_new(recipe)
+    if caption and autocaption:
+        raise UserError("--caption and --autocaption cannot go together. Keep one.")
     if contains(photos := absolute(photos), str(recipe.absolute())):
         raise UserError(
             f"{recipe} would lie among the photos, where nothing is ever written. "
@@ -78,7 +81,7 @@ def init(
         display.working("looking")
         model, choices = _model_table(source, text_encoders, vae)
         try:
-            text, found = first_recipe(photos, model, spell, caption, display)
+            text, found = first_recipe(photos, model, spell, caption, display, autocaption)
         except IncompleteModel as error:
             raise UserError(
                 f"{error} They were not found in ComfyUI's folders near it: give --text-encoder and --vae."
@@ -91,7 +94,7 @@ def init(
     for line in found[1:]:
         say(line, "yellow")
     name = quoted(recipe)
-    commands = f"inspect {name} --previews previews", f"doctor {name}", f"run {name}"
+    commands = f"inspect {name} --out dataset.html", f"doctor {name}", f"run {name}"
     say("\n  safelight ".join([f"Wrote {recipe}. Next:", *commands]))
 
 

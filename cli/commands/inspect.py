@@ -8,6 +8,8 @@ from typing import Any
 from ...configs import Recipe, UserError
 from ...tasks.engine.session import Session
 from ...tasks.stages.scan import ScanStage, problem_line
+from ...tasks.tools.caption_files import write_captions
+from ...tasks.tools.dataset_page import write_page
 from ...tasks.tools.inspection import inspect, scanned
 from ..output.terminal import Display, out, say, table
 
@@ -16,12 +18,26 @@ _SHOWN_CAPTION = 160
 _BAR = 30
 
 
-def inspect_recipe(recipe: Recipe, previews: Path | None, answer: dict[str, Any], *, quiet: bool) -> None:
+def inspect_recipe(
+    recipe: Recipe,
+    previews: Path | None,
+    answer: dict[str, Any],
+    *,
+    quiet: bool,
+    page: Path | None = None,
+    captions: bool = False,
+) -> None:
     with Display() as display:
         display.working("reading")
-        stage, context = scanned(Session(recipe, display, planning=True))
-        answer.update(inspect(context, previews), status="done")
-    if not quiet and (answer["items"] or answer["problems"]):
+        stage, context = scanned(Session(recipe, display, planning=True), compare_all=bool(page))
+        answer.update(inspect(stage, context, previews), status="done")
+        if page and answer["items"]:
+            write_page(context, answer, page.absolute())
+            answer["page"] = str(page.absolute())
+        if captions:
+            answer["caption_files"], notes = write_captions(stage)
+            answer["notes"] += notes
+    if not quiet:
         _show(answer)
     if refusal := _refusal(stage, has_items=bool(answer["items"])):
         answer["refusal"] = refusal
@@ -72,8 +88,15 @@ def _show(found: dict[str, Any]) -> None:
             f"{sum(cropped) / len(items):.1%} on average and {max(cropped):.0%} at most; "
             f"{sum(item['enlarged'] for item in items):,} are enlarged."
         )
-    say(f"\nProblems: {len(found['problems']):,}" if found["problems"] else "No problems.", "bold")
+    for note in found["notes"]:
+        say(note, "yellow")
+    if items or found["problems"]:
+        say(f"\nProblems: {len(found['problems']):,}" if found["problems"] else "No problems.", "bold")
     for problem in found["problems"]:
         say(problem_line(problem), "yellow")
     if found["contact_sheet"]:
         say(f"\nContact sheet: {found['contact_sheet']}")
+    if "page" in found:
+        say(f"\nPage: {found['page']}")
+    if "caption_files" in found:
+        say(f"\nWrote {len(found['caption_files']):,} caption files beside their images.")

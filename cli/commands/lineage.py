@@ -16,7 +16,7 @@ from ..output.terminal import out, say, table
 _SHOWN_IMAGES = 50
 _REMAINS = (
     "Still there: the image's file; the checkpoints and exported files of the versions that learnt from "
-    "it; its path, digest and caption in the store's records, and that caption's embedding; samples in "
+    "it; its path, digest and own caption in the store's records; its caption's embedding; samples in "
     "Prefect's artifacts; and other machines' local caches, until `forget` runs there too."
 )
 

@@ -13,16 +13,19 @@ from .source import Blob, Record, Source, is_image, split_suffix
 
 CAPTION_SUFFIXES = ("txt", "caption")  # the first that is there wins
 # Years and numbers with leading zeros are how people sort albums, not repeat counts.
-_REPEATS = re.compile(r"([1-9]\d{0,2})_(.*)")
+REPEATS = re.compile(r"([1-9]\d{0,2})_(.*)")
 
 
 def _top_folder(source: Source, name: str) -> str:
-    own = posixpath.basename(source.roots["data"].url.replace("\\", "/"))
+    own, name = (
+        posixpath.basename(source.roots["data"].url.replace("\\", "/")),
+        name.removeprefix(source.base),
+    )
     return own if "/" not in name else name.partition("/")[0]
 
 
 def looks_like_kohya(source: Source, names: list[str]) -> bool:
-    return any(map(_REPEATS.fullmatch, {_top_folder(source, name) for name in names if is_image(name)}))
+    return any(map(REPEATS.fullmatch, {_top_folder(source, name) for name in names if is_image(name)}))
 
 
 def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
@@ -32,7 +35,7 @@ def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
         stem, suffix = split_suffix(name)
         if suffix in SUFFIXES:
             images[composed(stem)].append(name)
-        elif suffix in CAPTION_SUFFIXES:
+        elif suffix in (*CAPTION_SUFFIXES, "json"):
             captions[composed(stem), suffix] = name
     for stem, sharing in images.items():
         for name in sharing:
@@ -44,11 +47,13 @@ def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
                 others = ", ".join(other for other in sharing if other != name)
                 notes.append(f"shares {found[0]} with {others}")
             caption = Blob("data", found[0]) if found else None
-            yield Record(name, Blob("data", name), caption, notes=tuple(notes))
+            described = not found and (captions.get((composed(name), "json")) or captions.get((stem, "json")))
+            sidecar = Blob("data", described) if described else None
+            yield Record(name, Blob("data", name), caption, sidecar, notes=tuple(notes))
 
 
 def read_kohya_folders(source: Source, names: list[str]) -> Iterator[Record]:
-    pattern = re.compile(r"(\d{1,4})_(.*)") if source.dataset.format == "kohya" else _REPEATS
+    pattern = re.compile(r"(\d{1,4})_(.*)") if source.dataset.format == "kohya" else REPEATS
     for record in read_folder(source, names):
         if match := pattern.fullmatch(_top_folder(source, record.path)):
             record.repeats, record.fallback = max(1, int(match[1])), match[2] or None

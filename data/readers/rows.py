@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -68,6 +69,21 @@ def as_text(value: Any) -> str | None:
     return None if value is None or isinstance(value, dict | bytes) else str(value)
 
 
+def as_caption(row: Mapping[str, Any], column: str) -> str | tuple[str, ...] | None:
+    """A list stays one, as it may hold alternatives; but not one that is called tags."""
+    if isinstance(value := row.get(column), list) and column != "tags":
+        return tuple(filter(None, map(as_text, value)))
+    return as_text(value)
+
+
+def json_row(text: str) -> dict[str, Any]:
+    """Raises ValueError for anything but a JSON object."""
+    try:
+        return {column_name(name): value for name, value in json.loads(text).items()}
+    except (AttributeError, RecursionError):
+        raise ValueError("no object") from None
+
+
 def row_record(
     source: Source,
     row: Mapping[str, Any],
@@ -87,9 +103,8 @@ def row_record(
         return source.locate(reference, file) if reference and reference.strip() else None
 
     record = Record(label, fields=row if source.dataset.template else {})
-    record.caption, record.negative = (
-        as_text(row.get(columns.get(role, ""))) for role in ("caption", "negative")
-    )
+    record.caption = as_caption(row, columns["caption"]) if "caption" in columns else None
+    record.negative = as_text(row.get(columns["negative"])) if "negative" in columns else None
     named = row.get(columns["image"])
     if isinstance(named, str) and named.strip() and not has_credentials(named):
         record.path = posixpath.join(posixpath.dirname(file), named.strip().replace("\\", "/"))

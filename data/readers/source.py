@@ -6,17 +6,18 @@ import functools
 import os
 import posixpath
 import re
-import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...configs.data import ALPHA, Dataset
-from ...configs.errors import UserError
+from ...configs.errors import UserError, some
 from ...configs.locations import absolute, contains, has_credentials, is_url
 from ...configs.text import composed
 from ...store.folder import Folder, Stat
 from ..images import SUFFIXES
+from .containers import Containers
 
 MAX_IMAGE_BYTES = 2**30
 MAX_TEXT_BYTES = 2**20  # a caption file, a row of a table, or a text member of a tar
@@ -49,7 +50,9 @@ class Record:
 
     path: str
     image: Blob | None = None
-    caption: str | Blob | None = None
+    caption: str | tuple[str, ...] | Blob | None = None
+    sidecar: Blob | None = None
+    """A JSON file that may hold the caption."""
     fallback: str | None = None
     """Used if there is neither a caption nor one in the recipe."""
     negative: str | None = None
@@ -86,8 +89,16 @@ class Source:
         """Whether it has used a file that no listing shows."""
         self._listings: dict[str, dict[str, Stat]] = {}
         self._spellings: dict[str, dict[str, str]] = {}
-        self._cells: dict[tuple[str, str], tuple[int, Any]] = {}
-        self._lock = threading.Lock()
+        self._by_name: dict[str, dict[str, list[str]]] = {}
+        self._containers = Containers()
+        self.notes: dict[str, str] = {}
+        """What was used and left out, by topic. Unlike problems, notes are in no key."""
+        self.offers: dict[str, Any] = {}
+        """Settings that `init` would add for it."""
+        self.base = ""
+        """The folder inside it, with a closing slash, from which its layout starts."""
+        self.moved: list[str] = []
+        """Files that a table names without their folder."""
 
     @functools.cached_property
     def single(self) -> str | None:
@@ -127,6 +138,21 @@ class Source:
                     ) from None
         return self._listings[root]
 
+    def unzipped(self, archives: list[str]) -> list[str]:
+        """Add the members of zip files to the listing, as `a.zip/b.png`, and return those names."""
+        listing, names = self.files(), []
+        for archive in archives:
+            for member, size in self._containers.members(self.roots["data"], archive).items():
+                if not any(map(is_junk, member.split("/"))):
+                    names.append(name := f"{archive}/{member}")
+                    listing[name] = listing[archive]._replace(size=size)
+        return sorted(names)
+
+    def shares_folder(self, role: str) -> bool:
+        """Whether the control or mask folder is the images' own."""
+        own, other = self.roots.get("images", self.roots["data"]).url, self.roots[role].url
+        return contains(own, other) and contains(other, own)
+
     def own_files(self) -> list[str]:
         """The dataset's files in order, without those of a control or mask folder that lies inside it."""
         data = self.roots["data"].url
@@ -155,16 +181,38 @@ class Source:
         return self._unlisted(root, name)
 
     def _unlisted(self, root: str, name: str) -> Blob:
-        self.strayed = True
         if self.roots[root].stat(name):
+            self.strayed = True
             return Blob(root, name)
-        if root == "data" and self.single and len(self.files()) == 1:  # perhaps its accents differ
-            listing = self.roots[root].walk(skip=is_junk)
-            self._listings[root] = listing
-            self._spellings[root] = {composed(known): known for known in listing}
-            if known := self._spellings[root].get(composed(name)):
-                return Blob(root, known)
+        if root not in self._by_name:
+            self._index(root)
+        if known := self._spellings[root].get(composed(name)):
+            return Blob(root, known)
+        folder, base = posixpath.split(composed(name))
+        fits = [
+            other
+            for other in self._by_name[root].get(base, ())
+            if composed(other).startswith(f"{folder}/".lstrip("/"))
+            or composed(other).endswith(f"/{folder}/{base}")
+        ]
+        if len(fits) == 1:
+            self.moved.append(fits[0])
+            return Blob(root, fits[0])
+        self.strayed = True  # the file may yet appear where no listing looks
+        if fits:
+            raise Unusable(
+                f"names {name}, which could be any of {some(fits)}; set {self.setting}.images to the folder"
+            )
         raise Unusable(f"names {name}, which does not exist")
+
+    def _index(self, root: str) -> None:
+        if root == "data" and self.single:
+            self.strayed = True
+            self._listings[root] |= self.roots[root].walk(skip=is_junk)
+        self._spellings[root] = {composed(known): known for known in self.files(root)}
+        self._by_name[root] = defaultdict(list)
+        for known in self.own_files() if root == "data" else sorted(self.files(root)):
+            self._by_name[root][composed(posixpath.basename(known))].append(known)
 
     def _outside(self, reference: str, start: str, root: str) -> Blob:
         location, home = absolute(reference, start), self.roots[root].url
@@ -195,29 +243,15 @@ class Source:
         folder, name = self._place(blob)
         return folder.stat(name)
 
+    def zip_member(self, blob: Blob) -> tuple[str, str] | None:
+        """The zip file that holds a blob, and its name in there."""
+        match = blob.root == "data" and re.fullmatch(r"(.*?\.zip)/(.*)", blob.file, re.IGNORECASE | re.DOTALL)
+        return (match[1], match[2]) if match and self.stat(Blob("data", match[1])) else None
+
     def read(self, blob: Blob) -> bytes:
         folder, name = self._place(blob)
         if blob.column:
-            return self._cell(folder, blob)
+            return self._containers.cell(folder, name, blob.column, blob.start)
+        if member := self.zip_member(blob):
+            return self._containers.member(folder, *member, blob.size)
         return folder.read(name, blob.start, blob.size if blob.size >= 0 else None)
-
-    def _cell(self, folder: Folder, blob: Blob) -> bytes:
-        import pyarrow.parquet as pq
-
-        with self._lock:  # a row group is decoded whole, so the last one of each column is kept
-            first, cells = self._cells.get((blob.file, blob.column), (0, ()))
-            if not first <= blob.start < first + len(cells):
-                with folder.open(blob.file) as file:
-                    parquet, first = pq.ParquetFile(file), 0
-                    for group in range(parquet.num_row_groups):
-                        rows = parquet.metadata.row_group(group).num_rows
-                        if blob.start < first + rows:
-                            cells = parquet.read_row_group(group, [blob.column])[blob.column]
-                            break
-                        first += rows
-                    else:
-                        return b""
-                self._cells = {key: kept for key, kept in self._cells.items() if key[0] == blob.file}
-                self._cells[blob.file, blob.column] = first, cells
-            value = cells[blob.start - first].as_py()
-        return (value.get("bytes") if isinstance(value, dict) else value) or b""

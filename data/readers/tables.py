@@ -12,9 +12,9 @@ from typing import Any
 
 from ...configs.errors import UserError
 from ...configs.text import decode_text
-from ..images import SUFFIXES
-from .rows import as_text, candidates, choose_columns, column_name, column_notes, row_record
-from .source import MAX_TEXT_BYTES, Record, Source, Unusable, is_image, split_suffix
+from ..images import LFS_ADVICE, LFS_POINTER, SUFFIXES
+from .rows import as_text, candidates, choose_columns, column_name, column_notes, json_row, row_record
+from .source import MAX_TEXT_BYTES, Blob, Record, Source, Unusable, is_image, split_suffix
 
 TABLE_SUFFIXES = ("csv", "tsv", "jsonl", "ndjson")
 MAX_TABLE_BYTES = 2 * 2**30
@@ -32,9 +32,11 @@ def _text(source: Source, file: str) -> tuple[str, tuple[str, ...]]:
     if source.files()[file].size > MAX_TABLE_BYTES:
         raise _refusal(source, file, None, "is over 2 GiB; split it, or use Parquet")
     try:
-        text, warning = decode_text(source.roots["data"].read(file))
+        text, warning = decode_text(source.read(Blob("data", file)), source.dataset.encoding)
     except ValueError as error:
-        raise _refusal(source, file, None, str(error)) from None
+        raise _refusal(source, file, None, f"{error}, or set {source.setting}.encoding") from None
+    if text.startswith(LFS_POINTER.decode()):
+        raise _refusal(source, file, None, LFS_ADVICE)
     return text, (warning,) if warning else ()
 
 
@@ -88,8 +90,8 @@ def _json_rows(source: Source, file: str, text: str) -> Rows:
             raise _refusal(source, file, line, "is over 1 MiB long; write one JSON object on each line")
         if content := content.strip().lstrip("\ufeff"):
             try:
-                yield line, {column_name(name): value for name, value in json.loads(content).items()}
-            except (ValueError, AttributeError, RecursionError):
+                yield line, json_row(content)
+            except ValueError:
                 raise _refusal(source, file, line, "is not a JSON object; write one on each line") from None
 
 
@@ -110,10 +112,20 @@ def read_tables(source: Source, names: list[str]) -> Iterator[Record]:
 
 def has_image_column(source: Source, file: str) -> bool:
     """Whether a table that merely lies in a folder is a list of its images."""
-    start = source.roots["data"].read(file, 0, 2**16).replace(b"\0", b"").decode("latin-1")
+    start = source.read(Blob("data", file, 0, 2**16)).replace(b"\0", b"").decode("latin-1")
     breaks = str.maketrans(dict.fromkeys(_DELIMITERS + '"{:\r\xef\xbb\xbf\xff\xfe', "\n"))
     cells = start.translate(breaks).split("\n")
     return bool(set(candidates(source, "image")) & set(map(column_name, cells)))
+
+
+def is_other_json(source: Source, file: str) -> bool:
+    """Whether a file with the name of kohya's metadata is something else, such as an album's description."""
+    try:
+        is_small = source.files()[file].size <= MAX_TEXT_BYTES
+        content = json.loads(_text(source, file)[0]) if is_small else {}
+    except (UserError, ValueError, RecursionError):
+        return False  # the reader says what is wrong
+    return not isinstance(content, dict) or not all(isinstance(entry, dict) for entry in content.values())
 
 
 def _with_suffix(source: Source, reference: str, file: str) -> str:

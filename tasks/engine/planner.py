@@ -17,6 +17,8 @@ def plan_stage(session: Session, name: str, references: Sequence[Reference] = ()
     if reason := stage.skip_reason():
         return stage.skipped(reason)
     try:
+        if context.summary.get("uncaptioned") and name not in ("caption", "bucket", "latents"):
+            raise Pending("follows caption")
         stage.prepare()
         decision = stage.decide()
         # Class images that have yet to be generated leave every later key open.

@@ -12,6 +12,7 @@ from ...configs.locations import contains, is_url
 from ...configs.method import KINDS, export_path
 from ...configs.recipe import Recipe
 from ...models.files.headers import read_header
+from ...models.files.lora_names import DOWN, lora_names
 from ...models.files.weights import on_this_machine
 from ...store.folder import Folder
 
@@ -75,13 +76,8 @@ def _check_inputs_survive(recipe: Recipe) -> None:
 
 def _check_starting_lora(location: str, rank: int) -> None:
     tensors = read_header(on_this_machine(location, "method.init"), "method.init").tensors
-    ranks = [
-        entry["shape"][0]
-        for name, entry in tensors.items()
-        if name.endswith(("lora_down.weight", "lora_A.weight"))
-    ]
-    if not ranks:
-        raise UserError(f"method.init: {location} holds no LoRA. Give a kohya or diffusers LoRA file.")
+    names = lora_names(tensors, location, "method.init")
+    ranks = [tensors[name]["shape"][0] for spelt, name in names.items() if spelt.endswith(DOWN)]
     is_fused = any("qkv." in name or "_linear1." in name for name in tensors)  # then only torch can tell
     if max(ranks) > rank and not is_fused:
         raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...configs.errors import SafelightError, Stale, some
+from ...configs.errors import SafelightError, Stale, UserError, some
 from ...configs.recipe import Recipe
 from ...store.leases import Lease
 from ...store.results import Result
@@ -60,6 +60,11 @@ def _check_upstream(context: StageContext, unchecked: list[str]) -> None:
     for name in STAGES[context.stage].reads:
         if name not in lineage and not STAGES[name](context).skip_reason():
             context.result(name)  # which names what is missing
+    if context.summary.get("uncaptioned") and context.stage not in ("caption", "select"):
+        raise UserError(
+            f"{context.stage} was given items whose captions have yet to be generated. "
+            "Pass them through `caption` first, or remove [autocaption]."
+        )
     for name in unchecked:
         result = context.result(name)
         session.journal.keep(result)
@@ -88,6 +93,8 @@ def _build(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work
 
 
 def memory_advice(recipe: Recipe, stage: str) -> str:
+    if stage == "caption":
+        return "caption ran out of memory. Choose a smaller autocaption.model, or close other programs."
     train, method = recipe.train, recipe.method
     has_frozen_denoiser = not method.trains_base and stage not in ("latents", "text")
     remedies = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import pyarrow as pa
@@ -55,6 +56,12 @@ def _shown(value: object) -> object:
     return inert(value) if type(value) is str else value  # a subclass is markup
 
 
+def rendered(template: str, **values: Any) -> str:
+    """A page in which every value stays text."""
+    environment = jinja2.Environment(autoescape=True, finalize=_shown, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(Path(__file__).with_name(template).read_text("utf-8")).render(values)
+
+
 def write_report(context: StageContext, outcome: Outcome) -> str:
     """Write the report beside the run's record, and return its location."""
     evaluation = context.upstream.evaluation
@@ -63,9 +70,8 @@ def write_report(context: StageContext, outcome: Outcome) -> str:
     problems = scanned.sort_by([("skipped", "descending")]).slice(0, _PROBLEMS).to_pylist()
     has_unfit = context.result("bucket").info["problems"]
     unfit = bucket_problems(context, context.table("bucket", "problems")) if has_unfit else []
-    environment = jinja2.Environment(autoescape=True, finalize=_shown, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
-    page = template.render(
+    page = rendered(
+        "report.html",
         name=context.recipe.name,
         model=context.model.label,
         method=context.recipe.method.kind.replace("_", " "),

@@ -12,7 +12,7 @@ from ...configs.data import Buckets
 from ...configs.errors import UserError
 from ...data import buckets
 from ...models.defaults import default_step
-from ...store.keys import digest_lines
+from ...store.keys import digest_lines, key_of
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
 from ..engine.context import StageContext
@@ -32,8 +32,14 @@ def _notes(context: StageContext, problems: pa.Table) -> list[str]:
     return problem_notes(named, len(named))
 
 
+def _own_crops(context: StageContext) -> dict[str, buckets.Box]:
+    datasets = context.recipe.datasets
+    return buckets.own_crops(context.items(), datasets) if any(d.crops for d in datasets) else {}
+
+
 def bucket_inputs(context: StageContext) -> dict[str, Any]:
     settings = context.recipe.buckets.keyed("interpolation", "flip", "background")
+    settings |= {"crops": key_of(crops)} if (crops := _own_crops(context)) else {}
     return {"version": buckets.VERSION, "images": context.summary["images"], **settings}
 
 
@@ -54,13 +60,15 @@ class BucketStage(Stage):
 
     @functools.cached_property
     def _bucketing(self) -> buckets.Bucketing:
-        return buckets.assign_buckets(self.context.items(), self.recipe.buckets)
+        return buckets.assign_buckets(self.context.items(), self.recipe.buckets, _own_crops(self.context))
 
     def _geometry(self) -> dict[str, Any]:
         """The default settings, and a digest of the crops if those settings would give others."""
         own = self.recipe.buckets
         default = Buckets(resolution=own.size, step=default_step(own.size))
-        if own.keyed("interpolation", "flip", "background") == default.keyed():
+        if own.keyed("interpolation", "flip", "background") == default.keyed() and not _own_crops(
+            self.context
+        ):
             return {"step": default.step}
         views = self._bucketing.views
         if views.equals(buckets.assign_buckets(self.context.items(), default).views):

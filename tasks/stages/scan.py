@@ -47,17 +47,29 @@ class ScanStage(Stage):
     reads = ("priors",)
     _scanned: ScanResult | None = None
 
-    def list_files(self) -> None:
+    def list_files(self, *, compare_all: bool = False) -> None:
         """Find the summary, which takes a scan only if the listings have changed."""
         self._sources = self.context.sources()
         self._scanner = Scanner(
-            self.recipe, self._sources, self.store, force=bool(self.context.min_generation)
+            self.recipe,
+            self._sources,
+            self.store,
+            force=bool(self.context.min_generation),
+            compare_all=compare_all,
         )
         self.summary = self._scanner.unchanged_summary() or self.scan().summary
 
     def scan(self) -> ScanResult:
         self._scanned = self._scanned or self._scanner.scan(self.context.progress)
         return self._scanned
+
+    def findings(self) -> list[str]:
+        """What the datasets hold that is not used, or not as it stands."""
+        datasets = zip(self._sources, self.summary["datasets"], strict=True)
+        notes = [
+            f"{source.setting}: {note}" for source, found in datasets for note in found["notes"].values()
+        ]
+        return notes + self.summary["notes"]
 
     def check_data(self) -> None:
         """Judged on every run, since the settings that it depends on are in no key."""
@@ -66,6 +78,8 @@ class ScanStage(Stage):
 
     def prepare(self) -> None:
         self.list_files()
+        for note in self.findings():
+            self.context.note(note)
         self.check_data()
         self.context.session.journal.keep_memos(self._scanner.memos)
 
@@ -80,9 +94,11 @@ class ScanStage(Stage):
             "datasets": len(self.context.sources()),
             "forgotten": len(forgotten_images(self.store)),
         }
+        now["trigger word"] = summary.get("trigger") and self.recipe.captions.trigger
         return changes(
             {
                 **summary["rules"],
+                "trigger word": summary.get("trigger"),
                 "datasets": len(summary["datasets"]),
                 "forgotten": summary.get("forgotten", 0),
             },
@@ -105,6 +121,9 @@ class ScanStage(Stage):
         return self.estimate()
 
     def outputs(self, result: Result | None) -> dict[str, Any]:
-        datasets = [{n: v for n, v in found.items() if n != "why"} for found in self.summary["datasets"]]
+        datasets = [
+            {n: v for n, v in found.items() if n not in ("why", "notes", "offers")}
+            for found in self.summary["datasets"]
+        ]
         unsaved = {} if result else {"scan/items": self.scan().items, "scan/problems": self.scan().problems}
-        return {"summary": {**self.summary, "datasets": datasets}, "unsaved": unsaved}
+        return {"summary": {**self.summary, "datasets": datasets, "notes": []}, "unsaved": unsaved}

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...configs.errors import UserError, some
+from ...data.item_captions import TO_GENERATE
 from ...data.readers.source import Blob
-from ...data.scan import digests_of, items_of
+from ...data.scan import table_digests
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
 from ..engine.context import StageContext
@@ -24,13 +26,17 @@ def items_table(context: StageContext) -> pa.Table:
     items, sources = context.items(), context.sources()
     items = items.filter([not is_class for is_class in items["is_class"].to_pylist()])
     blobs = zip(items["dataset"].to_pylist(), map(Blob.decode, items["image_blob"].to_pylist()), strict=True)
-    locations = [sources[index].location(blob) if blob.size < 0 else None for index, blob in blobs]
+    locations = [
+        None if blob.size >= 0 or sources[index].zip_member(blob) else sources[index].location(blob)
+        for index, blob in blobs
+    ]
     columns = {
         "dataset": items["dataset"],
         "path": items["path"],
         "location": pa.array(locations, pa.string()),
     }
-    return pa.table(columns | {shown: items[name] for name, shown in _COLUMNS.items()})
+    columns |= {shown: items[name] for name, shown in _COLUMNS.items()}
+    return pa.table(columns | {"caption": pc.replace_substring(items["caption"], TO_GENERATE, "")})
 
 
 class SelectStage(Stage):
@@ -69,7 +75,7 @@ class SelectStage(Stage):
             [keep or row in self._wanted for row, keep in zip(rows, classes, strict=True)]
         )
         check_tokens(self.recipe, lambda: self._items)
-        digests = digests_of(items_of(self._items), [])
+        digests = table_digests(self._items, self.recipe)
         self._summary = {**self.context.summary, "items": len(self._items), **digests}
 
     def inputs(self) -> dict[str, Any]:

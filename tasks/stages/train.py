@@ -15,7 +15,7 @@ from ...configs.data import Buckets
 from ...configs.errors import UserError
 from ...data import cache_entries, images
 from ...data.buckets import VERSION as BUCKETS_VERSION
-from ...data.scan import digests_of, items_of
+from ...data.scan import table_digests
 from ...models.files.weights import component_digest, parameter_count
 from ...store.keys import changes, digest, key_of
 from ...store.leases import Lease
@@ -97,7 +97,7 @@ class TrainStage(Stage):
         if not len(unfit := problems.filter(problems["skipped"])["image"]):
             return context.summary["pairs"]
         used = context.items().filter(pc.invert(pc.is_in(context.items()["image"], unfit.combine_chunks())))
-        return digests_of(items_of(used), [])["pairs"]
+        return table_digests(used, self.recipe)["pairs"]
 
     def _own_inputs(self) -> dict[str, Any]:
         recipe, context = self.recipe, self.context
@@ -113,6 +113,8 @@ class TrainStage(Stage):
                 background=recipe.buckets.background.lower(),
             )
             buckets, share = geometry_inputs(context) | pixels.keyed(), validation_share(context)
+        elif any(dataset.crops for dataset in recipe.datasets):
+            buckets = geometry_inputs(context) | buckets
         if recipe.captions.varies and not recipe.caches_text:
             captions["variants"] = "endless"
         return {

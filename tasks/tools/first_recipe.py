@@ -15,14 +15,17 @@ import tomlkit
 from tomlkit.items import AoT, Table
 
 from ...configs import load_recipe
+from ...configs.data import Autocaption
+from ...data.readers.folders import REPEATS
 from ...models.info import BaseModelInfo
 from ...trainer.worker.requests import DescribeDevice, DeviceInfo, Job
 from ..engine.context import StageContext
 from ..engine.outcomes import Observer
 from ..engine.session import Session
+from ..stages.scan import ScanStage
 from .inspection import scanned
 
-_UNCAPTIONED = "\ue000uncaptioned"  # a private-use character, which no real caption starts with
+_UNCAPTIONED = "\ue001uncaptioned"  # a private-use character, which no real caption starts with
 _NO_NOUNS = ("", "photos", "images", "img", "pictures", "data", "dataset", "train")
 _MANY = 60  # from here on, a tenth held out is enough to judge by
 
@@ -40,7 +43,9 @@ def _noun(photos: str) -> str:
     return "subject" if noun in _NO_NOUNS else noun
 
 
-def _look(photos: str, model: Mapping[str, Any], observer: Observer) -> tuple[StageContext, DeviceInfo]:
+def _look(
+    photos: str, model: Mapping[str, Any], observer: Observer
+) -> tuple[ScanStage, StageContext, DeviceInfo]:
     """Scan the photos, and find the GPU's name and size."""
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
@@ -53,7 +58,7 @@ def _look(photos: str, model: Mapping[str, Any], observer: Observer) -> tuple[St
         stage.check_data()
         job = Job(recipe=context.recipe, model=context.model)
         with contextlib.closing(context.session.worker) as worker:
-            return context, worker.call(DescribeDevice(), job, lambda _: None)
+            return stage, context, worker.call(DescribeDevice(), job, lambda _: None)
 
 
 def _table(**settings: Any) -> Table:
@@ -66,18 +71,32 @@ def _table(**settings: Any) -> Table:
     return table
 
 
+def _commented_out(why: str, tables: Mapping[str, Any]) -> str:
+    lines = [f"{why}, uncomment:", *filter(None, tomlkit.dumps(tables).split("\n"))]
+    return "\n" + "".join(f"# {line}\n" for line in lines)
+
+
 def first_recipe(
     photos: str,
     files: Mapping[str, Any],
     spell: Callable[[str], str],
     caption: str | None,
     observer: Observer,
+    autocaption: bool = False,
 ) -> tuple[str, list[str]]:
     """The recipe's text, and what was found. `files` is its `[model]`; `spell` writes a location for it."""
-    context, gpu = _look(photos, files, observer)
+    scan, context, gpu = _look(photos, files, observer)
     model, items, gib = context.model, context.items().to_pydict(), gpu.gib or 0
     count, named_by_folder = len(items["path"]), context.summary["datasets"][0]["layout"] == "kohya"
-    bare = 0 if named_by_folder else items["caption"].count(_UNCAPTIONED)
+    bare, dataset = items["caption"].count(_UNCAPTIONED), scan.summary["datasets"][0]
+    if named_by_folder and not autocaption:
+        rows = zip(items["caption"], items["path"], strict=True)
+        is_own_folder = REPEATS.fullmatch(Path(photos).name)
+        bare = sum(
+            text == _UNCAPTIONED and not (is_own_folder or any(map(REPEATS.fullmatch, path.split("/")[:-1])))
+            for text, path in rows
+        )
+    offers, generates = dataset["offers"], autocaption and bare > 0
     sizes = zip(items["original_width"], items["original_height"], strict=True)
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
     why = f"the images are smaller than the model's {model.resolution}"
@@ -91,6 +110,13 @@ def first_recipe(
 
     hardware = f"{gpu.name}, {gib:.0f} GiB" if gib else "no usable GPU" if gpu.problem else "no GPU"
     found = [f"{count:,} images, {count - bare:,} with captions; {model.family.title}; {hardware}."]
+    applied = {"trigger", "unescape", "keep_separator", *(["masks"] if "mask" in offers else [])}
+    found += [note for topic, note in dataset["notes"].items() if topic not in applied]
+    found += scan.summary["notes"]
+    if "mask" in offers:
+        found.append("The -masklabel files are used as loss masks. Remove mask to train on whole images.")
+    if bare and not generates:
+        found.append(f"To have a model write the {bare:,} missing captions, run init with --autocaption.")
     if problems := len(context.table("scan", "problems")):
         found.append(f"{problems:,} problems in the images; `safelight inspect` lists them.")
     if gpu.problem:
@@ -108,13 +134,33 @@ def first_recipe(
     recipe["model"] = {
         name: spell(v) if isinstance(v, str) else list(map(spell, v)) for name, v in files.items()
     }
-    own_caption = caption if bare else None, "for images without a .txt file; prompt with it"
-    recipe["datasets"] = AoT([_table(path=spell(photos), caption=own_caption)])
+    first = _table(
+        path=spell(photos),
+        caption=(
+            caption if bare and not generates else None,
+            "for images without a .txt file; prompt with it",
+        ),
+        mask=(spell(photos) if "mask" in offers else None, "the -masklabel files"),
+        unescape=(offers.get("unescape"), "the backslashes before brackets are not trained"),
+    )
+    held_out = (
+        [_table(path=spell(photos), split=offers["held_out"], held_out=True)] if "held_out" in offers else []
+    )
+    recipe["datasets"] = AoT([first])
+    trigger = "sks" if generates or "trigger" in offers else None
+    separator = "|||" if "keep_separator" in offers else None
+    if trigger or separator:
+        recipe["captions"] = _table(
+            trigger=(trigger, "in every caption; prompt with it"), keep_separator=separator
+        )
+    if generates:
+        recipe["autocaption"] = _table(model=(Autocaption().local_model, "for images without a .txt file"))
     if resolution != model.resolution:
         recipe["buckets"] = _table(resolution=(resolution, why))
     if is_large:
         share = min(0.1, round(100 / count, 6))
-        recipe["validation"] = _table(share=(share, "held out, to find the checkpoint before overfitting"))
+        why = "held out, to find the checkpoint before overfitting"
+        recipe["validation"] = _table(share=(share, why), group_duplicates=True)
     recipe["method"] = _table(kind="lora", rank=32 if is_large else 16)
     toy_rate = tomlkit.value("2e-3"), "for a toy model; a real one wants about 1e-4"
     recipe["train"] = _table(
@@ -123,6 +169,16 @@ def first_recipe(
         learning_rate=toy_rate if model.is_toy else tomlkit.value("1e-4"),
         float8=(least <= gib < ample or None, "halves the frozen weights, to fit this GPU"),
     )
-    if bare == count:
+    if bare == count and not generates:
         recipe["evaluate"] = _table(prompts=[caption, f"{caption} on a beach"])
-    return tomlkit.dumps(recipe), found
+    offered: list[tuple[str, dict[str, Any]]] = (
+        [("To measure the validation loss on that split", {"datasets": AoT(held_out)})] if held_out else []
+    )
+    if prior := offers.get("prior"):
+        table = {"path": spell(f"{photos}/{prior['path']}"), "prompt": prior["prompt"]}
+        offered.append(("To train on the class images too", {"prior": table}))
+    if bare and not generates:
+        offered.append(
+            ("To have the missing captions written (then set captions.trigger)", {"autocaption": {}})
+        )
+    return tomlkit.dumps(recipe) + "".join(_commented_out(*offer) for offer in offered), found

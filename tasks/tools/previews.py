@@ -23,17 +23,17 @@ _SHEET_COLUMNS = 6
 _SHEET_CELL = 192
 
 
-def _make_folder(context: StageContext, folder: Path) -> None:
+def make_folder(context: StageContext, folder: Path, flag: str) -> None:
     for source in context.sources():
         if not source.single and any(contains(root.url, str(folder)) for root in source.roots.values()):
             raise UserError(
-                f"--previews: {folder} lies inside a dataset, and would become part of it. Choose another."
+                f"{flag}: {folder} lies inside a dataset, and would become part of it. Choose another."
             )
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(
-            f"--previews: {folder} cannot be made ({error.strerror}). Choose another folder."
+            f"{flag}: {folder} cannot be made ({error.strerror}). Choose another folder."
         ) from None
 
 
@@ -45,7 +45,7 @@ def _contact_sheet(crops: list[np.ndarray], names: list[str]) -> np.ndarray:
 
 def write_previews(context: StageContext, folder: Path, items: list[dict[str, Any]]) -> str:
     """Adds each preview's location to its item, and returns the contact sheet's."""
-    _make_folder(context, folder)
+    make_folder(context, folder, "--previews")
     pixels = PixelReader(context.recipe, context.sources(), context.model.vae_scale_factor)
 
     def write(numbered: tuple[int, Example]) -> np.ndarray:

@@ -1,11 +1,7 @@
-import csv
-import io
 import json
-import tarfile
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from dataset_files import as_arrow, as_csv, as_jsonl, as_parquet, as_tar, as_zip, png, write
 from project import picture
 
 from safelight.configs import UserError
@@ -13,44 +9,6 @@ from safelight.configs import UserError
 CAPTIONS = ["a red star", "a café, with; marks", 'a "blue" square']
 NAMES = [f"images/{index}.png" for index in range(3)]
 ROWS = [{"file_name": name, "text": text} for name, text in zip(NAMES, CAPTIONS, strict=True)]
-
-
-def png(seed):
-    buffer = io.BytesIO()
-    picture(seed).save(buffer, "PNG")
-    return buffer.getvalue()
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def as_csv(rows, **options):
-    text = io.StringIO()
-    csv.writer(text, **options).writerows([list(rows[0]), *(row.values() for row in rows)])
-    return text.getvalue()
-
-
-def as_jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def as_parquet(columns):
-    sink = io.BytesIO()
-    pq.write_table(pa.table(columns), sink, row_group_size=2)
-    return sink.getvalue()
-
-
-def as_tar(members):
-    sink = io.BytesIO()
-    with tarfile.open(fileobj=sink, mode="w") as tar:
-        for name, content in members:
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            tar.addfile(info, io.BytesIO(content))
-    return sink.getvalue()
 
 
 IMAGES = {name: png(index) for index, name in enumerate(NAMES)}
@@ -100,6 +58,26 @@ LAYOUTS = {
         | {"a.parquet": as_parquet({"image": [{"bytes": None, "path": n} for n in NAMES], "text": CAPTIONS})},
     ),
     "webdataset": ("webdataset", "", {"0.tar": as_tar(MEMBERS[:2]), "1.tar": as_tar(MEMBERS[2:])}),
+    "tar in any order": ("webdataset", "", {"0.tar": as_tar(MEMBERS[::2] + MEMBERS[:0:-2])}),
+    "zip": ("folder", "/a.zip", {"a.zip": as_zip(IMAGES | SIDECARS | {"__MACOSX/._0.png": b"x"})}),
+    "table in a zip": ("table", "", {"a.ZIP": as_zip(IMAGES | {"metadata.csv": as_csv(ROWS)})}),
+    "json beside images": (
+        "folder",
+        "",
+        IMAGES
+        | {name.replace("txt", "json"): json.dumps({"Caption": text}) for name, text in SIDECARS.items()},
+    ),
+    "save_to_disk": (
+        "arrow",
+        "",
+        {
+            "train/data-00000-of-00001.arrow": as_arrow(
+                {"image": [{"bytes": png(n), "path": None} for n in range(3)], "text": CAPTIONS}
+            ),
+            "train/cache-0f.arrow": as_arrow({"indices": [0]}),
+            "train/state.json": "{}",
+        },
+    ),
     "webdataset with json": ("webdataset", "/0.tar", {"0.tar": as_tar(JSON_MEMBERS)}),
 }
 
@@ -210,9 +188,14 @@ def test_a_file_that_no_listing_shows_is_still_watched(project):
         ("metadata.jsonl", '{"file_name": "a.png"}\n{"file_name":\n', "line 2: is not a JSON object"),
         ("metadata.jsonl", "[" * 2**21, "line 1: is over 1 MiB"),
         ("a.parquet", "PAR1 nonsense", "cannot be read as Parquet"),
+        ("a.zip", "PK nonsense", "cannot be read as a zip"),
+        *(
+            (name, "version https://git-lfs.github.com/spec/v1\n", "Git LFS")
+            for name in ("a.parquet", "a.tar", "metadata.csv")
+        ),
         ("a.tar", as_tar(MEMBERS)[:1024], "not an intact, uncompressed tar"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_broken_file_is_named_with_its_line(project, name, content, message):
     write(project.data, {name: content})

@@ -168,7 +168,9 @@ class Project:
         return scanned(self.open(planning=True, **changes))[1]
 
     def inspect(self, previews=False, **changes):
-        return inspect(self.scanned(**changes), self.root / "previews" if previews else None)
+        return inspect(
+            *scanned(self.open(planning=True, **changes)), self.root / "previews" if previews else None
+        )
 
     def captions(self, **changes):
         return {item["path"]: item["caption"] for item in self.inspect(**changes)["items"]}

@@ -37,7 +37,11 @@ KEYED = {
     **each("datasets", include=["00*"], exclude=["00*"], mask="alpha"),
     **each("datasets", {"dataset": {"path": "bare"}, "captions": {"trigger": "x"}}, caption="y"),
     **each("datasets", {"dataset": {"path": "kohya"}}, format="folder"),
-    **each("datasets", {"dataset": {"control": "others"}, "method": {"kind": "lllite"}}, control="data"),
+    **each("datasets", {"dataset": {"control": "others"}, "method": {"kind": "lllite"}}, control="controls"),
+    **each("datasets", crops={"00.png": [0, 0, 40, 40]}),
+    **each("datasets", {"dataset": {"path": "used", "caption": "x"}}, split="all", include_all=True),
+    **each("datasets", {"dataset": {"path": "used"}}, lists="alternatives", encoding="cp1251", unescape=True),
+    **each("captions", {"dataset": {"path": "used"}}, keep_separator="|||"),
     **each("datasets", TABLE, images="others"),
     **each("datasets.columns", TABLE, image="b", caption="b", mask="b"),
     **each("datasets", OWN_PROMPTS, negative="x"),
@@ -56,7 +60,7 @@ KEYED = {
     **each("method", {"method": {"text_encoders": True}}, text_encoder_learning_rate=0.5),
     **each("method", PIVOTAL, vector_shuffle=True, vector_dropout=0.5, embedding_decay=1, embedding_norm=1),
     **each("method", PIVOTAL, embedding_steps=1, embedding_learning_rate=1, continue_embeddings=True),
-    **each("method", {"dataset": {"control": "data"}, "method": {"kind": "lllite"}}, control_dim=2),
+    **each("method", {"dataset": {"control": "others"}, "method": {"kind": "lllite"}}, control_dim=2),
     **each(
         "method.tokens", {**PIVOTAL, "captions": {"trigger": "<a> <b>"}}, token="<b>", init="red", vectors=2
     ),
@@ -81,6 +85,9 @@ KEYED = {
 KEYED_BY_CONTENT = """model.text_encoders model.configs model.revision model.variant method.tokens.file
 model.training_adapter model.evaluate_on
 evaluate.subject_model evaluate.prompt_model evaluate.prompts.control train.start_from compare_with""".split()
+# Their own tests show these to change a key: they need a captioner, a second dataset, or copies.
+KEYED_ELSEWHERE = """autocaption.model autocaption.endpoint autocaption.prompt autocaption.max_new_tokens
+datasets.held_out validation.group_duplicates""".split()
 ROUNDING_ONLY = each(
     "train",
     executor="eager",
@@ -92,6 +99,7 @@ ROUNDING_ONLY = each(
 ) | each("cache", latents=False)
 NO_EFFECT = {
     **each("datasets", allow_outside=True),
+    **each("autocaption", key_variable="A", batch_size=1, concurrency=1, timeout=1, retries=0),
     **each("cache", local_gb=1),
     **each("train", sample_every=1, tensorboard="logs"),
     **each("cluster", address="localhost:1", ray="auto", shard_items=1),
@@ -111,7 +119,9 @@ def settings(section=Recipe, prefix=""):
 
 
 def test_every_setting_is_accounted_for_once():
-    assert sorted([*KEYED, *KEYED_BY_CONTENT, *ROUNDING_ONLY, *NO_EFFECT, *PUBLISHING]) == sorted(settings())
+    assert sorted(
+        [*KEYED, *KEYED_BY_CONTENT, *KEYED_ELSEWHERE, *ROUNDING_ONLY, *NO_EFFECT, *PUBLISHING]
+    ) == sorted(settings())
 
 
 def changed(setting, value):
@@ -136,8 +146,15 @@ def varied(tmp_path_factory):
         project.add_image(
             f"../others/{index:02d}.png", 10 + index, "x", (110, 40) if index == 3 else (64, 64)
         )
+    for path in project.data.glob("*.png"):
+        project.add_image(f"../controls/{path.name}", 20, None, (110, 40) if path.stem == "03" else (64, 64))
     project.add_image("../bare/a.png", 0)
     project.add_image("../kohya/2_star/a.png", 0, "x")
+    project.add_image("../used/train/a.png", 0).with_suffix(".json").write_text(
+        '{"text": ["é ||| a", "\\\\(b"]}', "utf-8"
+    )
+    for seed, name in enumerate(["train/a-masklabel.png", "test/a.png"], 1):
+        project.add_image(f"../used/{name}", seed)
     (project.root / "rows.csv").write_text("file,text,control,b\n00.png,x,00.png,01.png\n")
     save_file({"a.lora_A.weight": np.zeros((1, 1), np.float32)}, project.root / "lora.safetensors")
     shutil.copytree(MINIATURES / "sd15/vae", project.root / "vae")

@@ -156,7 +156,7 @@ class Family(ABC):
         yield KohyaPlace(f"lora_{component}_{path}".replace(".", "_"))
         yield from (KohyaPlace(f"{component}.{inner}{path}") for inner in ("", "text_model."))
         if component == self.denoiser:
-            yield KohyaPlace(f"lora_unet_{path}".replace(".", "_"))
+            yield from (KohyaPlace(f"lora_unet_{path}".replace(".", "_")), KohyaPlace(path))
             for place in (self.original_place(path), KohyaPlace(path)):
                 yield place._replace(name=f"diffusion_model.{place.name}")
 

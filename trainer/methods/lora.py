@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import peft
@@ -23,15 +23,22 @@ def adapted_layers(network: nn.Module) -> Iterator[tuple[str, peft.tuners.lora.L
 
 
 def targets(family: Family, name: str, network: nn.Module) -> list[str]:
-    chosen = family.recipe.method.targets
-    if not chosen or name != family.denoiser:
-        return list(family.lora_layers(network))
+    """By default, the family's layers and any others that the starting file adapts."""
+    method = family.recipe.method
+    chosen, usual = method.targets, list(family.lora_layers(network))
+    if name != family.denoiser or not (chosen or method.init):
+        return usual
     # Only layers inside the blocks have a name in kohya's format.
     layers = [
         path
         for path, module in network.named_modules()
         if isinstance(module, nn.Linear | nn.Conv2d) and re.search(f"block|{family.spec.blocks}", path)
     ]
+    if method.init and not chosen:
+        file = LoraFile(on_this_machine(method.init, "method.init"), "method.init")
+        return usual + [
+            path for path in layers if path not in usual and file.find(family.lora_places(name, path))
+        ]
     if unknown := [end for end in chosen if not any(f".{path}".endswith(f".{end}") for path in layers)]:
         raise UserError(
             f"method.targets: no layer's name ends in {some(unknown)}. Try to_q, to_k, to_v, to_out.0."
@@ -87,8 +94,23 @@ class Lora(Part):
                 up = up.float().reshape(len(b), len(down), *b.shape[2:])
                 b[:, : len(down)] = up * (scale / layer.scaling["default"])
         if file.unused:
-            examples = some(sorted(file.unused), 2)
             raise UserError(
-                f"method.init: {path} has tensors that this recipe would drop, such as {examples}. "
-                "Set method.conv, method.text_encoders or method.targets to cover them."
+                f"method.init: {path} has tensors that this recipe would drop, such as "
+                f"{some(sorted(file.unused), 2)}. {self._remedy(file.unused)}"
             )
+
+    def _remedy(self, unused: Iterable[str]) -> str:
+        spec = self.family.spec
+        if not self.settings.text_encoders and any(
+            re.match(r"lora_te|text_encoder", name) for name in unused
+        ):
+            if spec.text.is_trainable:
+                return "They are the text encoders': set method.text_encoders = true."
+            return (
+                f"They are the text encoders', which stay frozen for {spec.title}. Use a file without them."
+            )
+        if self.settings.targets:
+            return "Remove method.targets, and all of its layers are trained."
+        return (
+            f"They are of another model, or of layers outside {spec.title}'s blocks, which are not adapted."
+        )

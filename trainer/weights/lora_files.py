@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterable
@@ -13,8 +14,7 @@ from torch import Tensor
 
 from ...configs.errors import UserError
 from ...models.files.headers import read_header
-
-_HALVES = (("lora_down.weight", "lora_up.weight"), ("lora_A.weight", "lora_B.weight"))
+from ...models.files.lora_names import ALPHA, DOWN, UP, lora_names
 
 
 class KohyaPlace(NamedTuple):
@@ -42,29 +42,50 @@ class LoraLayer(NamedTuple):
 
 class LoraFile:
     def __init__(self, path: Path | str, setting: str) -> None:
-        self._path, self._setting = path, setting
-        self._tensors = {name: t for name, t in load_file(path).items() if not name.startswith("bundle_emb.")}
-        self._config = json.loads(read_header(path).metadata.get("lora_adapter_metadata", "{}"))
-        self.unused = set(self._tensors)
+        self._path, self._setting, header = path, setting, read_header(path)
+        self._names = lora_names(header.tensors, path, setting)
+        try:
+            self._config = dict(json.loads(header.metadata.get("lora_adapter_metadata", "{}")))
+        except (ValueError, TypeError, RecursionError):
+            raise UserError(
+                f"{setting}: {path} has a damaged lora_adapter_metadata. Save it again."
+            ) from None
+        self.unused = set(self._names.values())
         """The tensors that no layer has taken."""
 
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return load_file(self._path)
+
+    def find(self, places: Iterable[KohyaPlace]) -> KohyaPlace | None:
+        """The first of a layer's places that has a LoRA."""
+        return next((p for p in places if p.name + DOWN in self._names and p.name + UP in self._names), None)
+
+    def _scale(self, component: str, name: str, rank: int) -> float:
+        """From an alpha beside the layer, as ComfyUI reads it, or else in the header, as diffusers does."""
+        prefix, path = f"{component}.", "." + name.removeprefix(f"{component}.")
+        config = {key.removeprefix(prefix): value for key, value in self._config.items()}
+        # PEFT takes these keys for regular expressions. They are paths in practice, and a user's is not run.
+        patterns = (config.get("alpha_pattern") or {}).items()
+        listed = (alpha for key, alpha in patterns if path.endswith("." + key.replace("\\", "").lstrip("^")))
+        own = self._names.get(name + ALPHA)
+        alpha = self._tensors[own] if own else next(listed, config.get("lora_alpha", rank))
+        return float(alpha) / rank ** (0.5 if config.get("use_rslora") else 1)
+
     def take(self, component: str, places: Iterable[KohyaPlace], shape: tuple[int, ...]) -> LoraLayer | None:
-        """The LoRA of a layer with a weight of that shape, from the first of its places that has one."""
-        for place in places:
-            for halves in _HALVES:
-                names = [f"{place.name}.{end}" for end in (*halves, "alpha")]
-                down, up, alpha = map(self._tensors.get, names)
-                if down is None or up is None:
-                    continue
-                self.unused -= set(names)
-                up, rank = up[place.own_rows], len(down)
-                if (len(up), down.shape[1:].numel()) != (shape[0], math.prod(shape[1:])):
-                    raise UserError(
-                        f"{self._setting}: {self._path} was made for a model of other shapes. "
-                        "Check model.source."
-                    )
-                root = 0.5 if self._config.get(f"{component}.use_rslora") else 1
-                alpha = self._config.get(f"{component}.lora_alpha", rank) if alpha is None else alpha
-                own = up.any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
-                return LoraLayer(down[own], up[:, own], float(alpha) / rank**root)
-        return None
+        """The LoRA of a layer with a weight of that shape."""
+        if not (place := self.find(places)):
+            return None
+        self.unused -= {self._names.get(place.name + end) for end in (DOWN, UP, ALPHA)}
+        down, up = (self._tensors[self._names[place.name + end]] for end in (DOWN, UP))
+        up = up[place.own_rows]
+        if (len(up), up.shape[1:].numel(), down.shape[1:].numel()) != (
+            shape[0],
+            len(down),
+            math.prod(shape[1:]),
+        ):
+            raise UserError(
+                f"{self._setting}: {self._path} was made for a model of other shapes. Check model.source."
+            )
+        own = up.flatten(1).any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
+        return LoraLayer(down[own], up[:, own], self._scale(component, place.name, len(down)))

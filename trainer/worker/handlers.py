@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import loop
-from ..encoding import caching
+from ..encoding import caching, captioning
 from ..export import exporter
 from ..sampling import inference, sampler
 from ..validation import scoring
@@ -16,6 +16,7 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.DescribeMachine: diagnostics.describe_machine,
     requests.DescribeDevice: device_checks.describe_device,
     requests.CheckDevice: device_checks.check_device,
+    requests.CaptionImages: captioning.caption_images,
     requests.CacheLatents: caching.cache_latents,
     requests.CacheText: caching.cache_text,
     requests.GenerateSamples: sampler.generate_samples,

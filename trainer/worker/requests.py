@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args
 from pydantic import BaseModel, TypeAdapter
 
 from ...configs.recipe import Recipe
+from ...data.autocaption import Uncaptioned
 from ...data.images import Geometry
 from ...data.items import Item
 from ...models.info import BaseModelInfo
@@ -77,6 +78,13 @@ class DescribeDevice(Request[DeviceInfo]):
 @dataclass
 class CheckDevice(Request[None]):
     will_train: bool
+
+
+@dataclass
+class CaptionImages(Request[list[str]]):
+    folder: str
+    namespace: str
+    entries: dict[str, Uncaptioned]
 
 
 class LatentEntry(NamedTuple):

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from pathlib import Path
+import re
 from typing import Any
 
 from ..data import ALPHA
 from ..errors import UserError
-from .options import SHARED_BY_DATASETS, location, whole
-from .reading import read_tables, sample_prompts
+from .common import Find
+from .reading import prompt_lines, read_tables, sample_prompts
 from .report import ImportReport
+from .sd_scripts_options import SHARED_BY_DATASETS
+from .values import location, whole
 
-Find = Callable[[Any], Path]
-_OF_A_SUBSET = (
-    "conditioning_data_dir alpha_mask masked_loss caption_extension caption_prefix caption_suffix".split()
-)
+_OF_A_SUBSET = """conditioning_data_dir alpha_mask masked_loss caption_extension caption_prefix
+caption_suffix enable_wildcard""".split()
 
 
 def _subsets(report: ImportReport, find: Find) -> list[dict[str, Any]]:
@@ -24,6 +23,8 @@ def _subsets(report: ImportReport, find: Find) -> list[dict[str, Any]]:
         tables = read_tables(find(file))
         for option in ("train_data_dir", "reg_data_dir", "in_json"):
             report.skip(option, "the dataset's file overrides it")
+        if not isinstance(tables.get("datasets", []), list):
+            raise UserError(f"{file} is no dataset file of sd-scripts, which has [[datasets]].")
         return [
             {
                 **given,
@@ -40,18 +41,26 @@ def _subsets(report: ImportReport, find: Find) -> list[dict[str, Any]]:
         "num_repeats": report.take("dataset_repeats", "datasets.repeats"),
     }
     subsets = [{**given, "image_dir": folder, **{n: v for n, v in extras.items() if v}}] if folder else []
+    report.options |= (
+        {} if folder else {name: value for name, value in given.items() if name != "caption_extension"}
+    )
     if folder := report.take("reg_data_dir", "prior.path"):
         named = [path.name.partition("_")[2] for path in sorted(find(folder).glob("[0-9]*_*"))]
         subsets.append({"image_dir": folder, "is_reg": True, "class_tokens": named[0] if named else None})
     return subsets
 
 
-def _dataset(subset: ImportReport, needs_control: bool) -> dict[str, Any]:
+def _dataset(subset: ImportReport, needs_control: bool, is_listed: bool) -> dict[str, Any]:
     folder = subset.take("image_dir", "datasets.path")
     metadata = subset.take("metadata_file", "datasets.path")
     if not (folder or metadata):
         raise UserError("A subset in the dataset's file has no image_dir. Add one.")
     subset.settings.update(path=location(metadata or folder), lines="first")
+    if subset.is_on("enable_wildcard", "datasets.lines"):
+        subset.settings["lines"] = "alternatives"
+        subset.unsupported["{a|b} in captions"] = "only whole lines are alternatives"
+    if is_listed and not metadata and re.search(r"(^|/)\d+_[^/]*/?$", subset.settings["path"]):
+        subset.settings["format"] = "folder"  # with a dataset's file, the number in the name does not count
     if metadata and folder:
         subset.settings["images"] = location(folder)
     subset.carry("num_repeats", "repeats", whole)
@@ -84,7 +93,7 @@ def import_datasets(report: ImportReport, find: Find, needs_control: bool) -> No
             for name in (*SHARED_BY_DATASETS, *_OF_A_SUBSET):
                 subset.options.pop(name, None)  # inherited, and accounted for with the subject's images
         else:
-            datasets.append(_dataset(subset, needs_control))
+            datasets.append(_dataset(subset, needs_control, "dataset_config" in report.carried))
         for name, value in subset.options.items():
             if name not in SHARED_BY_DATASETS:
                 report.options[name] = value
@@ -100,17 +109,20 @@ def import_datasets(report: ImportReport, find: Find, needs_control: bool) -> No
     if "dataset_config" not in report.carried:  # these stood in for options that are entered already
         for name in ("image_dir", "metadata_file", "num_repeats", "is_reg", "class_tokens"):
             report.carried.pop(name, None)
-    if not datasets:
-        raise UserError("The settings name no images. Add --train_data_dir or --dataset_config.")
+            report.not_needed.pop(name, None)
     report.options |= shared
     report.put("datasets", datasets)
 
 
-def import_prompts(report: ImportReport, find: Find, needs_control: bool) -> None:
-    if not (file := report.take("sample_prompts", "evaluate.prompts")):
+def import_prompts(report: ImportReport, find: Find, needs_control: bool, *, inline: bool = False) -> None:
+    if not (given := report.take("sample_prompts", "evaluate.prompts")):
+        return
+    if not inline and not find(given).is_file():
+        report.refuse("sample_prompts", "its file is not there")
+        report.notes.append(f"{given} is not there, so the dataset's captions are the sample prompts.")
         return
     prompts, seeds = [], []
-    for options in sample_prompts(find(file)):
+    for options in prompt_lines(given) if inline else sample_prompts(find(given)):
         one = ImportReport(options, {"prompt": options.pop("prompt", "")})
         for option, setting, convert in (
             ("negative_prompt", "negative", str),

@@ -5,31 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-
-def flag(value: Any) -> bool:
-    return str(value).lower() not in ("false", "0", "none", "")
-
-
-def whole(value: Any) -> int:
-    if (number := float(value)) != int(number):
-        raise ValueError(value)
-    return int(number)
-
-
-def location(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(value)
-    return value.replace("\\", "/")
-
-
-def sides(value: Any) -> int | list[int]:
-    numbers = [whole(part) for part in (value if isinstance(value, list) else str(value).split(","))]
-    return numbers[0] if len(set(numbers)) == 1 else numbers
-
-
-def precision(value: Any) -> str:
-    return {"no": "float32", "float": "float32", "fp16": "float16", "bf16": "bfloat16"}[value]
-
+from .report import by_name
+from .values import flag, location, precision, sides, whole
 
 CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "pretrained_model_name_or_path": ("model.source", location),
@@ -48,6 +25,7 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "flip_aug": ("buckets.flip", flag),
     "shuffle_caption": ("captions.shuffle", flag),
     "keep_tokens": ("captions.keep_tags", whole),
+    "keep_tokens_separator": ("captions.keep_separator", str),
     "caption_dropout_rate": ("captions.dropout", float),
     "caption_tag_dropout_rate": ("captions.tag_dropout", float),
     "max_token_length": ("captions.max_tokens", whole),
@@ -62,7 +40,6 @@ CARRIED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "gradient_accumulation_steps": ("train.accumulation", whole),
     "learning_rate": ("train.learning_rate", float),
     "unet_lr": ("train.learning_rate", float),
-    "lr_warmup_steps": ("train.warmup", whole),
     "max_grad_norm": ("train.max_grad_norm", float),
     "min_snr_gamma": ("train.min_snr_gamma", float),
     "noise_offset": ("train.noise_offset", float),
@@ -100,15 +77,40 @@ _NOT_NEEDED = {
         "save_state save_state_on_train_end save_last_n_epochs_state save_last_n_steps_state"
     ),
     "exports are always safetensors": "save_model_as use_safetensors",
-    "the family is read from the model": "v2 sdxl",
+    "the family is read from the model": "v2 sdxl sdxl_checkbox",
     "the export's title is the recipe's name": "metadata_title",
     "the base model is always sampled beside the checkpoints": "sample_at_first",
+    "they only describe the file or the log": (
+        "training_comment metadata_author metadata_description metadata_license metadata_tags log_prefix "
+        "log_tracker_name log_config"
+    ),
     "credentials never go in a recipe": "huggingface_token wandb_api_key",
 }
-NOT_NEEDED = {name: why for why, names in _NOT_NEEDED.items() for name in names.split()}
+NOT_NEEDED = by_name(_NOT_NEEDED)
 
 # sd-scripts reads these from a dataset's file, for each dataset or subset; a recipe has one value for all.
 SHARED_BY_DATASETS = (
     "resolution batch_size enable_bucket min_bucket_reso max_bucket_reso bucket_reso_steps bucket_no_upscale "
-    "flip_aug shuffle_caption keep_tokens caption_dropout_rate caption_tag_dropout_rate validation_split"
+    "flip_aug shuffle_caption keep_tokens keep_tokens_separator caption_dropout_rate "
+    "caption_tag_dropout_rate "
+    "validation_split"
 ).split()
+
+# sd-scripts' defaults, where they ask for nothing that a recipe would not do.
+NEUTRAL = {
+    "loss_type": "l2",
+    "lr_scheduler_power": 1,
+    "lr_scheduler_num_cycles": 1,
+    "guidance_scale": 1,
+    "model_prediction_type": "raw",
+    "network_multiplier": 1,
+    "train_blocks": "all",
+    "caption_separator": ",",
+}
+# Options that only have an effect beside another.
+NEEDS = {
+    "multires_noise_discount": "multires_noise_iterations",
+    "ip_noise_gamma_random_strength": "ip_noise_gamma",
+    "noise_offset_random_strength": "noise_offset",
+    "adaptive_noise_scale": "noise_offset",
+}

@@ -1,4 +1,4 @@
-"""From all of a run's options to a recipe's settings."""
+"""From the options of kohya's sd-scripts to a recipe's settings."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import re
 from typing import Any
 
 from ..errors import UserError
-from .datasets import Find, import_datasets, import_prompts
-from .options import CARRIED, NOT_NEEDED, flag, location, whole
-from .reading import training_file
+from .common import FLOWS, Find, finish, import_optimizer, unsupported_model
 from .report import ImportReport
+from .sd_scripts_datasets import import_datasets, import_prompts
+from .sd_scripts_options import CARRIED, NEEDS, NEUTRAL, NOT_NEEDED
+from .values import flag, is_off, location, whole
 
 _SCHEDULES = {
     "constant": "constant",
@@ -17,7 +18,6 @@ _SCHEDULES = {
     "linear": "linear",
     "cosine": "cosine",
 }
-_OPTIMIZERS = {"adamw": "adamw", "adamw8bit": "adamw8bit", "adafactor": "adafactor", "prodigy": "prodigy"}
 # Where sd-scripts' defaults are not a recipe's, they are written out.
 _DEFAULTS = {"train.learning_rate": 2e-6, "train.steps": 1600}
 _LORA_DEFAULTS = {"method.rank": 4, "method.alpha": 1.0}
@@ -29,12 +29,22 @@ def _kind(script: str, options: dict[str, Any]) -> str:
         return "lllite"
     if "textual_inversion" in script or "token_string" in options:
         return "textual_inversion"
-    if re.search(r"control_?net|sd3|lumina|hunyuan", script):
-        raise UserError(
-            f"{script} trains something that Safelight does not: "
-            "it has SD1/2, SDXL, FLUX and Anima, and LLLite for control."
-        )
+    if re.search(r"control_?net|sd3|lumina|hunyuan|leco", f"{script} {options.get('network_module')}"):
+        raise unsupported_model(f"with {script or options['network_module']}")
     return "lora" if "network" in script or options.keys() & {"network_module", "network_dim"} else "full"
+
+
+def _family(script: str, options: dict[str, Any], kind: str) -> str:
+    """As far as the options tell. It decides which of them apply; a run goes by the model's files."""
+    code = f"{script} {options.get('network_module')}"
+    model = f"{code} {options.get('pretrained_model_name_or_path')}".lower()
+    if "anima" in code or options.get("qwen3"):
+        return "anima"
+    if "flux" in code or options.get("t5xxl") or ("flux" in model and kind == "lora"):
+        return "flux"
+    if re.search("xl|pony|illustrious", model) or kind == "lllite" or flag(options.get("sdxl")):
+        return "sdxl"
+    return "sd2" if flag(options.get("v2")) else "sd1"
 
 
 def _spread_arguments(report: ImportReport) -> None:
@@ -72,20 +82,29 @@ def _lora(report: ImportReport) -> None:
     for setting, value in _LORA_DEFAULTS.items():
         report.put(setting, value)
     module = report.take("network_module", "method.kind", "networks.lora")
-    if not re.fullmatch(r"networks\.lora(_flux|_anima)?", str(module)):
+    if module == "lycoris.kohya" and report.options.get("network_args algo", "lora") in ("lora", "locon"):
+        report.take("network_args algo", "method.kind")
+    elif not re.fullmatch(r"networks\.lora(_flux|_anima)?", str(module)):
         report.refuse("network_module", "a plain LoRA is trained instead")
-    if report.is_on("network_args conv_dim", "method.conv, at method.rank"):
+    if not is_off(conv := report.take("network_args conv_dim", "method.conv")):
         report.put("method.conv", True)
+        if str(conv) != str(report.options.get("network_dim", 4)):
+            report.notes.append(f"The convolutions get method.rank like the rest, and not a rank of {conv}.")
 
 
 def _text_encoders(report: ImportReport, kind: str, text_is_frozen: bool) -> None:
+    if isinstance(rates := report.options.get("text_encoder_lr"), list):
+        report.options["text_encoder_lr"] = rates[0] if rates else None
     if kind == "lora":
         trains_text = not (
             report.is_on("network_train_unet_only", "method.text_encoders")
             or flag(report.options.get("cache_text_encoder_outputs"))
-            or text_is_frozen
             or str(report.options.get("text_encoder_lr")) in ("0", "0.0")
         )
+        if trains_text and text_is_frozen:
+            trains_text = False
+            if not is_off(report.options.get("text_encoder_lr")):
+                report.refuse("text_encoder_lr", "this family's text encoders stay frozen")
     else:
         trains_text = kind == "full" and report.is_on("train_text_encoder", "method.text_encoders")
     for option in ("text_encoder_lr", "learning_rate_te", "learning_rate_te1"):
@@ -101,19 +120,14 @@ def _text_encoders(report: ImportReport, kind: str, text_is_frozen: bool) -> Non
             )
 
 
-def _training(report: ImportReport, kind: str) -> None:
+def _training(report: ImportReport) -> None:
     if report.is_on("use_8bit_adam", "train.optimizer"):
-        report.options["optimizer_type"] = "AdamW8bit"
-        source = "use_8bit_adam"
-    else:
-        source = "optimizer_type"
-    if str(report.options.get("optimizer_type")).lower() == "adamw8bit" and kind != "full":
-        report.carried[source] = report.options.pop("optimizer_type")
-        report.skip(source, "an adapter's optimizer state is small, so plain AdamW is used")
-    report.carry("optimizer_type", "train.optimizer", lambda name: _OPTIMIZERS[name.lower()])
-    if "optimizer_args weight_decay" in report.options:
-        decay = report.take("optimizer_args weight_decay", "train.weight_decay")
-        report.put("train.weight_decay", float(decay))
+        report.skip("optimizer_type", "use_8bit_adam overrides it")
+        report.options["use_8bit_adam"] = "AdamW8bit"
+    option = "use_8bit_adam" if "use_8bit_adam" in report.options else "optimizer_type"
+    if str(report.options.get(option)).lower() == "adafactor":
+        report.options.setdefault("optimizer_args relative_step", True)
+    import_optimizer(report, option, "optimizer_args ")
     if (
         report.options.get("lr_scheduler") == "cosine_with_restarts"
         and str(report.options.get("lr_scheduler_num_cycles", 1)) == "1"
@@ -124,40 +138,62 @@ def _training(report: ImportReport, kind: str) -> None:
     report.carry("lr_scheduler", "train.schedule", _SCHEDULES.__getitem__)
     if report.options.keys() & {"min_timestep", "max_timestep"}:
         ends = (("min_timestep", 0), ("max_timestep", 1000))
-        timesteps = [whole(report.take(name, "train.timestep_range", end)) for name, end in ends]
-        report.put("train.timestep_range", timesteps)
+        timesteps = [whole(report.take(name, "train.timestep_range") or end) for name, end in ends]
+        if timesteps != [0, 1000]:
+            report.put("train.timestep_range", timesteps)
     if str(report.options.get("log_with", "tensorboard")) == "tensorboard":
         report.take("log_with", "train.tensorboard")
         report.carry("logging_dir", "train.tensorboard", location)
+    elif is_off(report.options["log_with"]):
+        report.skip("logging_dir", "it is off")
 
 
-def translate(script: str, options: dict[str, Any], launcher: list[str], find: Find) -> ImportReport:
-    """`find` gives the path of a file that the options name."""
-    in_file = training_file(find(options["config_file"])) if "config_file" in options else {}
-    given = in_file | options
-    report = ImportReport(given)
-    kind = _kind(script, given)
-    model = f"{script} {given.get('pretrained_model_name_or_path')} {given.get('network_module')}".lower()
-    is_anima = script.startswith("anima_") or "qwen3" in given or "lora_anima" in model
-    if "qwen3" in given:
-        report.put("model.text_encoders", [location(report.take("qwen3", "model.text_encoders"))])
+def _warmup(report: ImportReport) -> None:
+    """Below 1 it is a share of the steps."""
+    given, steps = report.options.get("lr_warmup_steps"), report.get("train.steps")
+    if not is_off(given) and (share := float(given or 0)) < 1:
+        if not steps:
+            why = f"train.warmup counts steps; set it to {share:.0%} of those that `safelight plan` shows"
+            return report.refuse("lr_warmup_steps", why)
+        report.options["lr_warmup_steps"] = round(share * steps)
+    return report.carry("lr_warmup_steps", "train.warmup", whole)
+
+
+def _model_files(report: ImportReport, family: str) -> None:
+    names = {"anima": ["qwen3"], "flux": ["clip_l", "t5xxl"]}.get(family, [])
+    if files := [location(file) for name in names if (file := report.take(name, "model.text_encoders"))]:
+        report.put("model.text_encoders", files)
+    report.carry("ae", "model.vae", location)
+    if family == "flux":
+        report.skip("max_token_length", "FLUX goes by t5xxl_max_token_length")
+
+
+def translate(
+    script: str, options: dict[str, Any], launcher: list[str], find: Find, *, from_gui: bool = False
+) -> ImportReport:
+    report = ImportReport(dict(options))
+    kind = _kind(script, options)
+    family = _family(script, options, kind)
+    _model_files(report, family)
     report.take("config_file", "each of its options")
     _spread_arguments(report)
     for setting, value in _DEFAULTS.items():
         report.put(setting, value)
     import_datasets(report, find, kind == "lllite")
-    import_prompts(report, find, kind == "lllite")
-    _method(report, kind, "flux" in model or is_anima)
-    _training(report, kind)
+    import_prompts(report, find, kind == "lllite", inline=from_gui)
+    _method(report, kind, family in FLOWS)
+    _training(report)
     if not report.is_on("enable_bucket", "buckets"):
         report.put("buckets.single", True)
-    if is_anima or re.search("xl|flux|pony|illustrious", model) or kind == "lllite" or flag(given.get("v2")):
+    if family != "sd1":
         report.skip("clip_skip", "only SD1 has a choice of layer")
     report.carry("clip_skip", "captions.clip_skip", whole)
     if "prior" in report.settings:  # sd-scripts takes one mean over both kinds of image, to the same ratio
         report.carry("prior_loss_weight", "prior.weight", float)
     else:
         report.skip("prior_loss_weight", "there are no class images")
+    for option in (option for option, other in NEEDS.items() if is_off(report.options.get(other))):
+        report.skip(option, "it is off")
     for option, (setting, convert) in CARRIED.items():
         report.carry(option, setting, convert)
     for winner, loser, option in (
@@ -166,15 +202,13 @@ def translate(script: str, options: dict[str, Any], launcher: list[str], find: F
     ):
         if winner in report.settings["train"] and report.settings["train"].pop(loser, None):
             report.skip(option, f"train.{winner} is set")
-    for option, value in list(report.options.items()):
-        if option in NOT_NEEDED or value in (False, "", 0):
-            report.skip(option, NOT_NEEDED.get(option, "it is off"))
-        else:
-            report.refuse(option, "it has no equivalent")
+    _warmup(report)
+    report.account_for_rest(NOT_NEEDED, NEUTRAL)
     for option in launcher:
-        report.not_needed[f"{option} (the launcher's)"] = (
-            "no launcher is needed; [cluster] sets the number of GPUs"
-        )
-    if "source" not in report.settings.get("model", {}):
+        why = "no launcher is needed; [cluster] sets the number of GPUs"
+        report.not_needed[f"{option} (the launcher's)"] = why
+    if not from_gui and not report.get("datasets"):
+        raise UserError("The settings name no images. Add --train_data_dir or --dataset_config.")
+    if not from_gui and not report.get("model.source"):
         raise UserError("The settings name no model. Add --pretrained_model_name_or_path.")
-    return report
+    return finish(report, family)

@@ -1,4 +1,4 @@
-"""Reading sd-scripts' inputs: command lines, TOML and JSON files, and files of sample prompts."""
+"""Reading command lines, files of settings, and sample prompts."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from ..errors import UserError
 from ..text import decode_text
 
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\\ (?!-)|\S)+""")
+_MAX_OPTIONS = 20_000
+_MAX_YAML = 2**18  # its parser is slow
 _PROMPT_FLAGS = {
     "n": "negative_prompt",
     "w": "width",
@@ -32,24 +34,59 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UserError(
             f"{path} cannot be read ({error.strerror}). "
-            "Run this where you ran sd-scripts, or correct its path."
+            "Run this where you ran the trainer, or correct its path."
         ) from None
     except ValueError as error:
         raise UserError(f"{path} {error}.") from None
 
 
-def read_tables(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+def _count(value: Any, left: int) -> int:
+    """YAML's references can make a short file hold billions of values."""
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        if (left := _count(item, left - 1)) < 0:
+            raise ValueError(f"it holds more than {_MAX_OPTIONS:,} values")
+    return left
+
+
+def read_settings(path: Path) -> Any:
+    import yaml
+
+    text, kind = (
+        read_text(path),
+        {".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "TOML"),
+    )
     try:
-        return dict(json.loads(text)) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid {path.suffix[1:].upper()}: {error}.") from None
+        if kind == "YAML" and (len(text) > _MAX_YAML or text.count("<<") > 16):
+            raise ValueError("it is too long, or merges too many tables")
+        parse: Any = {"JSON": json.loads, "YAML": yaml.safe_load, "TOML": tomllib.loads}[kind]
+        _count(content := parse(text), _MAX_OPTIONS)
+    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a token
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path} is not valid YAML: line {line}: {error.problem}.") from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is not valid {kind}: {error}.") from None
+    return content
 
 
-def training_file(path: Path) -> dict[str, Any]:
-    """Its sections are only for the eye."""
+def read_tables(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_settings(path), dict):
+        raise UserError(f"{path} holds no table of settings. Give the trainer's main file.")
+    return content
+
+
+def flattened(tables: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With dotted names."""
     options: dict[str, Any] = {}
-    for name, value in read_tables(path).items():
+    for name, value in tables.items():
+        is_table = isinstance(value, dict) and value
+        options |= flattened(value, f"{prefix}{name}.") if is_table else {f"{prefix}{name}": value}
+    return options
+
+
+def training_file(tables: dict[str, Any]) -> dict[str, Any]:
+    """The sections of sd-scripts' file are only for the eye."""
+    options: dict[str, Any] = {}
+    for name, value in tables.items():
         options.update(value if isinstance(value, dict) else {name: value})
     return options
 
@@ -97,8 +134,14 @@ def sample_prompts(path: Path) -> list[dict[str, Any]]:
     if path.suffix.lower() == ".toml":
         shared = dict(read_tables(path).get("prompt", {}))
         return [{**shared, **subset} for subset in shared.pop("subset", [])]
+    if path.suffix.lower() == ".json":
+        return [dict(each) if isinstance(each, dict) else {"prompt": each} for each in read_settings(path)]
+    return prompt_lines(read_text(path))
+
+
+def prompt_lines(lines: str) -> list[dict[str, Any]]:
     prompts = []
-    for line in map(str.strip, read_text(path).splitlines()):
+    for line in map(str.strip, lines.splitlines()):
         if line and not line.startswith("#"):
             text, *flags = line.split(" --")
             pairs = (flag.partition(" ") for flag in flags)

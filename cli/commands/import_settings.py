@@ -1,0 +1,134 @@
+"""The `import` and `import-kohya` commands."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from ...configs import UserError, load_recipe
+from ...configs.data import ALPHA
+from ...configs.errors import some
+from ...configs.importers import ai_toolkit, kohya_gui, onetrainer, reading, sd_scripts
+from ...configs.importers.report import ImportReport
+from ...configs.importers.values import location
+from ...configs.locations import is_hub_id, is_url
+from ...configs.text import inert
+from ..output.shell import quoted
+from ..output.terminal import out, say, table
+from .init import check_is_new, relative_to
+
+_LOCATIONS = (
+    "source text_encoders vae training_adapter path images control mask to init file tensorboard".split()
+)
+_FILES = (".toml", ".json", ".yaml", ".yml")
+
+
+def _words(arguments: list[str]) -> list[str]:
+    """The first argument's command, then the further flags, which win."""
+    first, *flags = arguments
+    if first == "-":
+        return reading.command_words(sys.stdin.read()) + flags
+    if not flags and re.search(r"(^|\s)--\w", first):
+        return reading.command_words(first)
+    if re.search(r"\s--\w", first):
+        return reading.command_words(first) + flags
+    if first.lower().endswith(_FILES) and not first.startswith("--"):
+        return ["--config_file", first, *flags]
+    if flags and not first.lower().endswith((".sh", ".bat", ".cmd", ".ps1", ".txt")):
+        return arguments
+    return reading.command_words(reading.read_text(Path(first))) + flags
+
+
+def _rebased(value: Any, folder: Path, name: str = "") -> Any:
+    """A trainer's paths start from the working folder, and a recipe's from its own."""
+    if isinstance(value, dict):
+        is_token = "token" in value
+        return {
+            key: item if is_token and key == "init" else _rebased(item, folder, key)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_rebased(item, folder, name) for item in value]
+    if (
+        name not in _LOCATIONS
+        or not isinstance(value, str)
+        or value == ALPHA
+        or is_url(value)
+        or re.match(r"/|~|[a-zA-Z]:/|miniature:", value)
+    ):
+        return value
+    on_hub = (
+        name in ("source", "vae")
+        and is_hub_id(value)
+        and not value.endswith(".safetensors")
+        and not os.path.exists(value)
+    )
+    return value if on_hub else relative_to(value, folder)
+
+
+def _translated(arguments: list[str]) -> ImportReport:
+    script, flags, launcher = reading.command_line(_words(arguments))
+    file = Path(location(flags["config_file"])) if "config_file" in flags else None
+    beside = file.parent if file else Path()
+
+    def find(name: Any) -> Path:
+        """Also near the settings' file, for settings that were copied from another machine."""
+        path = Path(location(name))
+        places = (path, beside / path, beside.absolute().parent / path, beside / path.name)
+        return next((found for found in places if os.path.exists(found)), path)
+
+    tables, others = reading.read_tables(file) if file else {}, flags.copy()
+    others.pop("config_file", None)
+    if ai_toolkit.is_job(tables):
+        return ai_toolkit.translate(tables, others, find)
+    if onetrainer.is_config(tables):
+        return onetrainer.translate(tables, others, find)
+    if file and file.suffix.lower() == ".json" and kohya_gui.is_gui_file(tables):
+        return kohya_gui.translate(tables, others, find)
+    if isinstance(tables.get("datasets"), list):  # sd-scripts' dataset file, given by itself
+        return sd_scripts.translate(script, {"dataset_config": str(file)} | others, launcher, find)
+    return sd_scripts.translate(script, reading.training_file(tables) | flags, launcher, find)
+
+
+def _show(report: ImportReport) -> None:
+    """What changes results comes first."""
+    for title, entries in (("Not carried over", report.unsupported), ("Carried over", report.carried)):
+        if entries:
+            out.print(table((title, ""), entries.items()))
+            say()
+    by_reason = defaultdict(list)
+    for option, why in report.not_needed.items():
+        by_reason[why].append(option)
+    if off := by_reason.pop("it is off", []):
+        say(f"Off, or without effect: {some(off, 3)}.", "dim")
+    for why, options in by_reason.items():
+        say(f"Not needed, as {why}: {some(options, 4)}.", "dim")
+    for note in report.notes:
+        say(note, "yellow")
+
+
+def import_settings(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> None:
+    check_is_new(recipe)
+    try:
+        report = _translated(arguments)
+    except (ValueError, TypeError, AttributeError, KeyError, OverflowError) as error:
+        raise UserError(
+            f"These are not settings that their trainer would take ({error}). Check that value."
+        ) from None
+    settings = _rebased(report.settings, recipe.parent)
+    load_recipe(settings)
+    left_out = (f"Not carried over: {name}, as {why}." for name, why in report.unsupported.items())
+    lines = [f"Imported from {report.tool}.", *report.notes, *left_out]
+    head = "".join(f"# {inert(' '.join(line.split()))}\n" for line in lines)
+    recipe.parent.mkdir(parents=True, exist_ok=True)
+    recipe.write_text(f"{head}\n{tomlkit.dumps(settings)}", "utf-8")
+    answer.update(status="done", recipe=str(recipe.absolute()), tool=report.tool, notes=report.notes)
+    answer.update(carried_over=report.carried, not_needed=report.not_needed, unsupported=report.unsupported)
+    _show(report)
+    say(f"Wrote {recipe}. Next: safelight plan {quoted(recipe)}")

@@ -1,0 +1,1 @@
+"""Turning other trainers' settings into a recipe. Private. Nothing in the input is executed."""

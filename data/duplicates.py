@@ -1,0 +1,61 @@
+"""Near-duplicates: copies of a picture that were resized or saved again."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from PIL import Image
+
+_HASH_BYTES = 8
+_MAX_BITS = 6  # so two near hashes share at least two of their eight bytes
+_MAX_COLOUR = 10
+_NEIGHBOURS = 64  # bounds the work where thousands of images look alike
+
+
+def signature_of(image: Image.Image) -> bytes:
+    """The 64-bit pHash, which sees no colour, and the picture at 4×4."""
+    import imagehash
+
+    colours = image.resize((4, 4), Image.Resampling.BOX)
+    return np.packbits(imagehash.phash(image).hash).tobytes() + colours.tobytes()
+
+
+def _candidates(hashes: np.ndarray, mask: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pairs of the sorted hashes that agree in the bits of `mask` (Manku et al. 2007)."""
+    order = np.argsort(hashes & np.uint64(mask), kind="stable")
+    keys, starts = hashes[order] & np.uint64(mask), np.arange(len(order))
+    for gap in range(1, _NEIGHBOURS + 1):
+        starts = starts[starts + gap < len(keys)]
+        starts = starts[keys[starts] == keys[starts + gap]]
+        if not len(starts):
+            return
+        yield order[starts], order[starts + gap]
+
+
+def near_duplicates(signatures: Mapping[str, bytes]) -> list[list[str]]:
+    """The groups of two or more names whose signatures are linked by near ones."""
+    if len(signatures) < 2:
+        return []
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    numbers = {signature: number for number, signature in enumerate(sorted(set(signatures.values())))}
+    table = np.frombuffer(b"".join(numbers), np.uint8).reshape(len(numbers), -1)
+    hashes = np.ascontiguousarray(table[:, :_HASH_BYTES]).view(np.uint64)[:, 0]
+    colours, groups = table[:, _HASH_BYTES:].astype(np.int16), np.arange(len(table))
+    for first, second in itertools.combinations(range(_HASH_BYTES), 2):
+        links = [np.empty((2, 0), int)]
+        for a, b in _candidates(hashes, 255 << 8 * first | 255 << 8 * second):
+            near = (np.bitwise_count(hashes[a] ^ hashes[b]) <= _MAX_BITS) & (groups[a] != groups[b])
+            a, b = a[near], b[near]
+            links.append(groups[np.stack([a, b])[:, abs(colours[a] - colours[b]).max(1) <= _MAX_COLOUR]])
+        if (ends := np.hstack(links)).size:
+            graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(table),) * 2)
+            groups = connected_components(graph, directed=False)[1][groups]
+    members, labels = defaultdict(list), groups.tolist()
+    for name, signature in signatures.items():
+        members[labels[numbers[signature]]].append(name)
+    return [names for names in members.values() if len(names) > 1]

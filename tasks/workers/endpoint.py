@@ -1,0 +1,123 @@
+"""Asking an OpenAI-compatible endpoint for captions."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from typing import Any
+
+import httpx
+import numpy as np
+from PIL import Image
+
+from ...configs.data import Autocaption
+from ...configs.errors import SafelightError, UserError, some
+from ...data.autocaption import cleaned
+from ...data.images import thumbnail_url
+from .redaction import redacted
+
+FIRST_DELAY = 1.0
+_LONGEST_DELAY = 60.0
+_TRANSIENT = (408, 409, 425, 429)
+
+
+class NoCaption(Exception):
+    """One image got none. The message goes on from "the endpoint"."""
+
+
+class Endpoint:
+    """Threads can share one. Its key is read from the environment, and only ever goes into a header."""
+
+    def __init__(self, settings: Autocaption) -> None:
+        self._settings, self._key = settings, os.environ.get(settings.key_variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(
+                f"autocaption: {settings.key_variable} holds characters that no key has. Set it anew."
+            )
+        self._closed = threading.Event()
+        try:
+            self._client = httpx.Client(
+                base_url=(settings.endpoint or "").removesuffix("/chat/completions"),
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                timeout=settings.timeout,
+                limits=httpx.Limits(max_connections=settings.concurrency),
+            )
+        except httpx.InvalidURL as error:
+            raise UserError(f"autocaption.endpoint is no valid URL ({error}). Correct it.") from None
+        self._model = settings.model
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+    def choose_model(self) -> None:
+        """Without a name in the recipe: the only one that it lists. A server that lists none needs none."""
+        names = []
+        with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError, RecursionError):
+            names = (
+                [] if self._model else [str(each["id"]) for each in self._client.get("models").json()["data"]]
+            )
+        if len(names) > 1:
+            raise UserError(f"autocaption.model: the endpoint has {some(names, 8)}. Name the one to use.")
+        self._model = self._model or next(iter(names), None)
+
+    def _told(self, response: httpx.Response) -> str:
+        text = response.text.replace(self._key, "***") if self._key else response.text
+        return f"answered {response.status_code} {redacted(' '.join(text[:2000].split()))[:200]}".strip()
+
+    def caption(self, image: Image.Image) -> str:
+        settings = self._settings
+        picture = {
+            "type": "image_url",
+            "image_url": {"url": thumbnail_url(np.asarray(image), max(image.size))},
+        }
+        body = {
+            **({"model": self._model} if self._model else {}),
+            "messages": [{"role": "user", "content": [picture, {"type": "text", "text": settings.prompt}]}],
+            "max_tokens": settings.max_new_tokens,
+            "temperature": 0,
+        }
+        for attempt in range(settings.retries + 1):
+            delay, is_last = FIRST_DELAY * 2**attempt, attempt == settings.retries
+            try:
+                response = self._client.post("chat/completions", json=body)
+            except httpx.RequestError as error:
+                if is_last and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                    raise SafelightError(
+                        f"autocaption.endpoint: {settings.endpoint} cannot be reached "
+                        f"({redacted(str(error))}). Start the server, or correct the URL."
+                    ) from None
+                is_slow = isinstance(error, httpx.TimeoutException)
+                why = f"gave no answer{f' within {settings.timeout:g} s' * is_slow}"
+            else:
+                if response.is_success and (text := _caption_in(response)):
+                    return text
+                why = "gave an empty caption" if response.is_success else self._refusal(response)
+                if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                    delay = max(delay, float(asked))
+            if is_last or self._closed.wait(min(delay, _LONGEST_DELAY)):
+                break
+        raise NoCaption(why)
+
+    def _refusal(self, response: httpx.Response) -> str:
+        """Why it failed, if another try could do better."""
+        status, settings = response.status_code, self._settings
+        if status in _TRANSIENT or response.is_server_error:
+            return self._told(response)
+        if status in (400, 413, 415, 422):  # perhaps this image alone
+            raise NoCaption(self._told(response))
+        fix = "Check the URL, which usually ends in /v1, and autocaption.model"
+        if status in (401, 403):
+            fix = f"Put its key in the environment variable {settings.key_variable}"
+        raise UserError(f"autocaption.endpoint: {settings.endpoint} {self._told(response)}. {fix}.")
+
+
+def _caption_in(response: httpx.Response) -> str:
+    try:
+        choice = response.json()["choices"][0]
+        content: Any = choice["message"]["content"]
+        text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
+    return cleaned(text, is_cut=choice.get("finish_reason") == "length")

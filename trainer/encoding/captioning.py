@@ -1,0 +1,89 @@
+"""Writing captions with a vision-language model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+from PIL import Image
+
+from ...configs.errors import UserError
+from ...data.autocaption import as_entry, cleaned
+from ...data.scan import sources_of
+from ...store.packs import ItemCache
+from ..device import Runtime, free_memory, is_out_of_memory
+from ..worker.context import WorkerContext
+from ..worker.requests import CaptionImages
+
+
+class Captioner:
+    def __init__(self, context: WorkerContext, folder: str) -> None:
+        assert context.recipe.autocaption
+        self._settings, runtime = context.recipe.autocaption, Runtime.of(context.recipe)
+        options = {"local_files_only": True, "trust_remote_code": False}
+        try:
+            self._processor = transformers.AutoProcessor.from_pretrained(folder, **options)
+            question = [{"type": "image"}, {"type": "text", "text": self._settings.prompt}]
+            self._prompt = self._processor.apply_chat_template(
+                [{"role": "user", "content": question}], add_generation_prompt=True
+            )
+            model = transformers.AutoModelForImageTextToText.from_pretrained(
+                folder, use_safetensors=True, dtype=runtime.cache_dtype, **options
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise UserError(
+                f"autocaption.model: {self._settings.local_model} cannot be used ({cause}). "
+                "Choose a vision-language model with a chat template, or serve this one as an endpoint."
+            ) from None
+        self._model, self._max_batch_size = model.eval().to(runtime.device), self._settings.batch_size
+        self._processor.tokenizer.padding_side = "left"
+
+    @torch.no_grad()
+    def _generate(self, images: Sequence[Image.Image]) -> list[str]:
+        inputs = self._processor(
+            text=[self._prompt] * len(images),
+            images=[[image] for image in images],
+            padding=True,
+            return_tensors="pt",
+        ).to(self._model.device, self._model.dtype)
+        ids = self._model.generate(**inputs, do_sample=False, max_new_tokens=self._settings.max_new_tokens)
+        answers, special = ids[:, inputs["input_ids"].shape[1] :], self._processor.tokenizer.all_special_ids
+        return [
+            cleaned(self._processor.decode(row, skip_special_tokens=True), is_cut=row[-1] not in special)
+            for row in answers.tolist()
+        ]
+
+    def captions(self, images: Sequence[Image.Image]) -> list[str]:
+        """In smaller batches from then on, if one does not fit."""
+        found: list[str] = []
+        while len(found) < len(images):
+            try:
+                found += self._generate(images[len(found) :][: self._max_batch_size])
+            except RuntimeError as error:
+                if self._max_batch_size == 1 or not is_out_of_memory(error):
+                    raise
+                self._max_batch_size //= 2
+                free_memory()
+        return found
+
+
+def caption_images(context: WorkerContext, request: CaptionImages) -> list[str]:
+    """Returns the paths of the images that the model had nothing to say about."""
+    assert context.recipe.autocaption
+    captioner, sources = Captioner(context, request.folder), sources_of(context.recipe, None)
+    cache, keys = ItemCache(context.store, "captions", request.namespace), list(request.entries)
+    size, empty = context.recipe.autocaption.batch_size, []
+    for start in range(0, len(keys), size):
+        batch = {key: request.entries[key] for key in keys[start : start + size]}
+        texts = captioner.captions([entry.picture(sources) for entry in batch.values()])
+        with cache.writer() as writer:
+            for (key, entry), text in zip(batch.items(), texts, strict=True):
+                if text:
+                    writer.add(key, as_entry(text), entry.image)
+                else:
+                    empty.append(entry.path)
+        context.progress(start + len(batch), len(keys))
+        context.end_if_stopped()
+    return empty
