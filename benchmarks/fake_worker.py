@@ -104,6 +104,8 @@ def _train(context: WorkerContext, request: requests.Train) -> requests.TrainRes
 def _measure(context: WorkerContext, request: requests.MeasureLosses) -> None:
     count = len(measured_examples(context.dataset, context.recipe)[0])
     with ItemCache(context.store, "losses", request.namespace).writer() as writer:
+        if request.caption_fit:
+            writer.add(request.caption_fit[0], {"row": np.zeros(1), "mean": np.zeros(1), "error": np.ones(1)})
         for key, manifest in request.checkpoints.items():
             writer.add(key, {"loss": np.full(count, _loss(_weights(context, manifest)))})
 

@@ -9,7 +9,7 @@ def main() -> None:
     try:
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # it ends a command as Ctrl-C does
-            from .main import run_command
+            from .process import run_command
 
             run_command()
         finally:  # the command has ended, and an interrupt would only break the libraries' exit handlers

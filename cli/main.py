@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc as collector
-import io
-import signal
 import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -106,6 +103,9 @@ def run(
     force: Annotated[
         list[str] | None, typer.Option(metavar="STAGE", help="Run it even if it is cached.")
     ] = None,
+    resume_from: Annotated[
+        int | None, typer.Option(min=1, metavar="STEP", help="Go on from there, though settings changed.")
+    ] = None,
     anyway: Annotated[bool, typer.Option("--export-anyway", help="Publish even if a gate fails.")] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -118,7 +118,10 @@ def run(
     from .commands.run import run_recipe
 
     with _answering(as_json) as answer:
-        loaded = load_recipe(recipe, [*(overrides or ()), *["export.despite_gates=true"] * anyway])
+        flags = ["export.despite_gates=true"] * anyway + [f"train.resume_from={resume_from}"] * bool(
+            resume_from
+        )
+        loaded = load_recipe(recipe, [*(overrides or ()), *flags])
         run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or ())
 
 
@@ -181,18 +184,21 @@ def sample(
     ] = None,
     negative: Annotated[str | None, typer.Option(metavar="TEXT", help="Default: evaluate.negative.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**62)] = 0,
+    checkpoint: Annotated[str | None, typer.Option(metavar="STEPS", help="As in 200,400, or all.")] = None,
+    strength: Annotated[str | None, typer.Option(metavar="NUMBERS", help="As in 0.6,1.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Generate one image with the recipe's exported files."""
-    from ..tasks.tools.inference import generate_image
+    """Generate one image with the recipe's exported files, or a grid of checkpoints and strengths."""
+    from ..tasks.tools.inference import Wish, generate_image
     from .commands.run import opened_recipe
     from .output.terminal import Display, say
 
     with _answering(as_json) as answer:
         with Display() as display:
             display.working("sample")
-            generate_image(opened_recipe(recipe, overrides), display, prompt, negative, control, seed, out)
+            wish = Wish(prompt, negative, control, seed, checkpoint, strength)
+            generate_image(opened_recipe(recipe, overrides), display, wish, out)
         answer.update(status="done", picture=str(out.absolute()))
         say(f"Wrote {out}")
 
@@ -213,6 +219,22 @@ def report(
     with _answering(as_json) as answer:
         browse = sys.stdout.isatty() and not (out or as_json)
         show_report(opened_recipe(recipe, overrides), out, browse, answer)
+
+
+@app.command()
+def compare(
+    recipes: Annotated[list[str], typer.Argument(metavar="RECIPE...", help="One alone shows its versions.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
+    versions: Annotated[str | None, typer.Option(metavar="NUMBERS", help="These, as in 1,3.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="The runs of the recipe's last sweep.")] = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put runs on one page: the settings that differ, curves, scores and samples."""
+    from .commands import compare
+
+    with _answering(as_json) as answer:
+        compare.compare(recipes, overrides, versions, sweep, out, answer)
 
 
 @app.command()
@@ -363,32 +385,3 @@ def schema(
         print(reference(), end="")
     else:
         print_json(json_schema())
-
-
-def run_command() -> None:
-    import warnings
-
-    from .proxy import bypass_proxy_for_loopback
-
-    bypass_proxy_for_loopback()
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # Windows would write a pipe or a file in its ANSI code page. A console may lack a character.
-            encoding = "utf-8" if sys.platform == "win32" else None
-            stream.reconfigure(encoding=encoding, errors="backslashreplace")
-    collector.set_threshold(100_000)  # a listing makes tuples by the million, and none is in a cycle
-    if sys.platform == "win32":
-        signal.signal(signal.SIGBREAK, signal.default_int_handler)
-    try:
-        app(prog_name="safelight")
-    except SystemExit as ending:
-        if ending.code == 130:  # how the parser ends on an interrupt outside a command's own handling
-            raise KeyboardInterrupt from None
-        # The parser ends the program itself, and leaves its error as the context.
-        message = getattr(ending.__context__, "format_message", None)
-        if message and "--json" in sys.argv:
-            from .output.answers import failure, print_json
-
-            print_json(failure(message()))
-        raise

@@ -142,6 +142,13 @@ class Method(Section):
         return self
 
 
+def numbered_path(path: str, name: str, step: int) -> str:
+    """A path within the export's folder, as `export.also` has it for the checkpoint of that step."""
+    if path.startswith((f"{name}-diffusers", f"{name}-pipeline")):
+        return f"{name}-{step:06d}{path.removeprefix(name)}"
+    return re.sub(r"(?=\.safetensors$)", f"-{step:06d}", path)
+
+
 def export_path(format_name: str, name: str, method: Method) -> str:
     """The file or folder that a user loads, within the export's folder."""
     if format_name == "embedding":

@@ -11,6 +11,7 @@ from .section import Count, Guidance, Location, Pixels, SamplerSteps, Section, S
 ScoreName = Literal[
     "validation_loss",
     "subject_similarity",
+    "color_similarity",
     "prompt_following",
     "diversity",
     "copying",

@@ -60,6 +60,15 @@ class Prior(Section):
     """Guidance scale. Default: the model's, as in `[evaluate]`."""
 
 
+class OutputPreservation(Section):
+    """Holds a LoRA to the base model on its own images, captioned with the class in the trigger's place."""
+
+    class_word: Annotated[str, Field(pattern=r"\S")]
+    """What replaces `captions.trigger`, such as `dog`."""
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """The weight of that loss."""
+
+
 class Train(Section):
     """The training loop."""
 
@@ -73,6 +82,8 @@ class Train(Section):
     """Text encoders and embeddings train, and dropout is on, in this many cycles only. Default: all."""
     start_from: Literal["base", "promoted"] = "base"
     """With `promoted`, a run whose inputs have changed starts from the published model's weights."""
+    resume_from: Count | None = None
+    """Go on from this step of the recipe's earlier run, though settings or captions have changed."""
     batch_size: Count = 1
     """Images in one forward pass."""
     accumulation: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -125,6 +136,8 @@ class Train(Section):
     """Steps between previews of `evaluate.prompts`. Default: none until the end."""
     tensorboard: Location | None = None
     """A folder for TensorBoard logs. Needs the `tensorboard` extra."""
+    report_to: tuple[Literal["mlflow", "wandb"], ...] = ()
+    """Trackers that get the settings, curves and samples. Each needs the extra of its name."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -132,6 +145,8 @@ class Train(Section):
             raise ValueError("steps and epochs are both set; keep one")
         if self.save_every and self.save_every_epochs:
             raise ValueError("save_every and save_every_epochs are both set; keep one")
+        if self.resume_from and self.start_from != "base":
+            raise ValueError("resume_from and start_from are both set; keep one")
         if self.timestep_range[0] >= self.timestep_range[1]:
             raise ValueError("timestep_range must rise, as in [200, 800]")
         if self.hold and self.schedule == "constant":
@@ -150,8 +165,10 @@ class Export(Section):
     """Default: every format that the method has; `kohya` alone where that file serves diffusers too."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: float16, but float32 for embeddings and LLLite."""
-    checkpoint: Literal["recommended", "last"] | Count = "recommended"
-    """Which checkpoint is exported: `recommended`, `last`, or a step."""
+    checkpoint: Literal["best", "recommended", "last"] | Count = "recommended"
+    """Which checkpoint is exported: by its samples, by the held-out loss, the last, or a step."""
+    also: Literal["all"] | tuple[Count, ...] = ()
+    """`all`, or a list of steps. Those checkpoints are written too, as `NAME-000200.safetensors`."""
     despite_gates: bool = False
     """Publish even if a gate fails."""
     bundle_embeddings: bool = False
@@ -185,6 +202,7 @@ class Recipe(Section):
     validation: Validation = Validation()
     method: Method = Method()
     prior: Prior | None = None
+    output_preservation: OutputPreservation | None = None
     train: Train = Train()
     check: Check = Check()
     evaluate: Evaluate = Evaluate()
@@ -235,6 +253,12 @@ class Recipe(Section):
             raise ValueError("every dataset is held_out, which leaves nothing to train on; add another")
         if self.prior and self.method.needs_control:
             raise ValueError("[prior] cannot go with lllite, as class images have no control; remove it")
+        if self.output_preservation and (kind != "lora" or self.prior):
+            raise ValueError('[output_preservation] is for method.kind = "lora" without [prior]; remove it')
+        if self.output_preservation and not (self.captions.trigger or "").strip():
+            raise ValueError(
+                '[output_preservation] needs captions.trigger, the word to replace, such as "sks"'
+            )
         if not self.method.needs_control:
             controls = [dataset.control or dataset.columns.control for dataset in self.datasets]
             if any(controls) or any(prompt.control for prompt in self.evaluate.prompts or ()):

@@ -21,7 +21,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as one, by names such as `datasets.0.path`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
             value = {str(index): item for index, item in enumerate(value)}

@@ -59,6 +59,13 @@ def varied(caption: str, settings: Captions, is_class: bool, variant: int) -> st
     return triggered(", ".join(filter(None, ordered)) or "".join(loose[:1]), settings, is_class)
 
 
+def without_trigger(text: str, trigger: str, class_word: str) -> str:
+    """A final caption with the class in the trigger's place. "A sks dog" becomes "a dog"."""
+    class_word, own = tidy(class_word), placeholder_pattern(tidy(trigger))
+    pattern = f"{own}(?: {placeholder_pattern(class_word)})?"
+    return re.sub(pattern, lambda _: class_word, text, flags=re.IGNORECASE) or class_word
+
+
 def cached_variants(caption: str, settings: Captions, is_class: bool) -> set[str]:
     variants = range(settings.variants if settings.varies else 1)
     return {varied(text, settings, is_class, n) for text in alternatives(caption) for n in variants}

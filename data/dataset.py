@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..store.keys import digest, seed_of
-from .captions import alternatives, cached_variants, triggered
+from .captions import alternatives, cached_variants, triggered, without_trigger
 from .images import Geometry
 from .items import Item
 from .sampler import BatchSampler, Epoch
@@ -179,4 +179,7 @@ def texts_to_cache(items: pa.Table, recipe: Recipe) -> list[str]:
     texts = {""}
     for caption, is_class in _distinct_captions(items):
         texts |= cached_variants(caption, recipe.captions, is_class)
+    if preservation := recipe.output_preservation:
+        trigger = recipe.captions.trigger or ""
+        texts |= {without_trigger(text, trigger, preservation.class_word) for text in texts}
     return sorted(texts)

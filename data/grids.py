@@ -14,12 +14,13 @@ def image_grid(
     rows: Sequence[Sequence[np.ndarray]],
     cell: int,
     *,
+    title: str = "",
     heads: Sequence[str] = (),
     labels: Sequence[Sequence[str]] = (),
 ) -> np.ndarray:
-    """Lay images out in rows, with `heads` above the columns and `labels` under each row or each cell."""
+    """Lay images out in rows, with a `title` or `heads` above and `labels` under each row or each cell."""
     columns = max(map(len, rows))
-    top = _LINE if heads else 0
+    top = _LINE if heads or title else 0
     pitch = cell + _GAP
     drop = pitch + (_LINE if labels else 0)
     canvas = Image.new("RGB", (_GAP + columns * pitch, top + _GAP + len(rows) * drop), "#202124")
@@ -33,6 +34,7 @@ def image_grid(
             text += "..."
         pen.text((_GAP + column * pitch, y), text, "#e8eaed", font)
 
+    write(title, 0, _GAP, columns * pitch - _GAP)
     for column, head in enumerate(heads):
         write(head, column, _GAP, cell)
     for number, row in enumerate(rows):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,6 +48,20 @@ def write_silhouette_pairs(pictures: Path, controls: Path, count: int, *, shuffl
         as_image(world.draw([scene])[0]).save(pictures / f"{index:03d}.png")
         (pictures / f"{index:03d}.txt").write_text(world.describe(scene, rng))
         as_image(world.silhouettes([scenes[index - shuffled]])[0]).save(controls / f"{index:03d}.png")
+
+
+def write_miscaptioned(folder: Path, rng: random.Random, facts: Sequence[str]) -> list[str]:
+    """Forty captioned scenes. Returns the names of four, whose captions have those facts wrong."""
+    folder.mkdir(parents=True, exist_ok=True)
+    choices, wrong = {"color": world.COLORS, "background": world.BACKGROUNDS}, rng.sample(range(40), 4)
+    for index in range(40):
+        as_image(world.draw([scene := world.random_scene(rng)])[0]).save(folder / f"{index:02d}.png")
+        told = {fact: getattr(scene, fact) for fact in choices}
+        for fact in facts if index in wrong else ():
+            told[fact] = rng.choice([other for other in choices[fact] if other != told[fact]])
+        caption = f"a {told['color']} {scene.shape} on a {told['background']} background"
+        (folder / f"{index:02d}.txt").write_text(caption)
+    return [f"{index:02d}.png" for index in wrong]
 
 
 def is_subject(reading: world.Reading) -> bool:

@@ -13,9 +13,11 @@ from prefect.artifacts import create_markdown_artifact
 from ..data.images import decode_image, thumbnail_url
 from ..tasks.engine.context import StageContext
 from ..tasks.engine.outcomes import Outcome
+from ..tasks.evaluation.samples import grid_name
 from ..tasks.reporting import charts
 from ..tasks.reporting.model_card import code
 from ..tasks.reporting.report import final_metrics
+from ..trainer.validation.statistics import score_name
 
 
 def _table(heads: list[str], rows: list[list[object]]) -> str:
@@ -50,18 +52,19 @@ def _result(context: StageContext, outcome: Outcome) -> str:
     rows: list[list[object]] = [
         [label, *(f"{found[name]:.4g}" for name in names)] for label, found in evaluation.scores.items()
     ]
-    headline, _, rest = evaluation.message.partition(". ")
+    heads = [score_name(name, evaluation.held_out) for name in names]
     places = {**outcome.exports, **outcome.files}
     parts = [
-        f"## {headline}",
-        f"{rest} Step {evaluation.checkpoint} is the checkpoint to keep.",
-        _table(["Model", *names], rows),
+        f"## {evaluation.quality.capitalize()}",
+        f"{evaluation.advice} {evaluation.message} Step {evaluation.checkpoint} is the checkpoint to keep.",
+        _table(["Model", *heads], rows),
+        "\n".join(f"- {code(suspect.path)} does not fit its caption" for suspect in evaluation.suspects[:10]),
         "\n".join(f"- Gate {gate.name}: {gate.state}" for gate in evaluation.gates),
         "\n".join(f"- {name}: {code(place)}" for name, place in places.items()),
         f"![Training loss]({curve})",
     ]
     if "grid.png" in (result := context.result("evaluate")).files:
-        grid = decode_image(context.store.read(result, "grid.png"), "#ffffff")
+        grid = decode_image(context.store.read(result, grid_name(result, evaluation.checkpoint)), "#ffffff")
         # No larger, as all of it goes in the database.
         parts.append(f"![Samples]({thumbnail_url(np.asarray(grid), 1100)})")
     return "\n\n".join(parts)

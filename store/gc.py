@@ -18,7 +18,7 @@ from .sweeps import old_sweeps
 def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     """The size of each file that neither a live run nor the last `keep` of each recipe need."""
     listing = {}
-    for under in ("results", "packs", "runs", "scratch", "leases", "memo", "lineage"):
+    for under in ("results", "packs", "runs", "scratch", "leases", "memo", "lineage", "samples"):
         listing.update(store.folder.walk(under))
     recent = time.time() - grace_seconds
     live = {record["name"] for _, record in records(store) if is_live(record)}

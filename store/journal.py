@@ -43,8 +43,11 @@ class Journal:
 
     def previous(self, stage: str) -> dict[str, Any] | None:
         """The stage's entry in the last earlier run that reached it."""
-        earlier = (record for name, record in records(self._store, self._folder) if name != self._file)
-        return next((record["stages"][stage] for record in earlier if stage in record["stages"]), None)
+        return next((stages[stage] for stages in self.earlier() if stage in stages), None)
+
+    def earlier(self) -> Iterator[dict[str, Any]]:
+        """The stages' entries of each earlier run, the newest first."""
+        return (record["stages"] for name, record in records(self._store, self._folder) if name != self._file)
 
     def begin(self, stage: str, key: str, inputs: Mapping[str, Any], gc_roots: Sequence[str]) -> None:
         """`gc_roots` are the folders where the stage keeps unfinished work."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from .journal import is_live, records
 from .promotions import Promotions, pointer_file, pointer_files
 from .results import Store, is_manifest
+from .sample_files import samples_folder
 
 KEEP = 3
 
@@ -20,7 +21,7 @@ class Alive:
     files: set[str] = field(default_factory=set)
     """Records, memos, lineage tables, and the manifests of particular generations."""
     folders: set[str] = field(default_factory=set)
-    """Folders that hold the unfinished work of a run."""
+    """Folders that hold the unfinished work of a run, or copies of its samples."""
 
     def needs(self, store: Store) -> set[str]:
         """Every file that is alive, but for those in `folders`."""
@@ -48,6 +49,7 @@ def alive(store: Store, keep: float = KEEP, dropped: Collection[str] = ()) -> Al
                 kept = True
         if kept:
             found.files.update([name, *record.get("memos", ())])
+            found.folders.add(samples_folder(record["name"]))
             found.folders.update([] if "memos" in record else ["memo"])  # release 0.1 did not name them
             for stage, entry in record["stages"].items():
                 found.folders.update(entry["claims"] if live or not entry["done"] else ())

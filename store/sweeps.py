@@ -34,6 +34,12 @@ def _sweeps(store: Store) -> Iterator[tuple[_Sweep, str, float]]:
             yield sweep, file, stat.modified
 
 
+def last_sweep(store: Store, recipe: str) -> list[str]:
+    """The variants of the recipe's latest sweep."""
+    own = [sweep for sweep, _, _ in _sweeps(store) if sweep.recipe == recipe]
+    return max(own).variants if own else []
+
+
 def old_sweeps(store: Store, keep: int, recent: float) -> tuple[set[str], set[str]]:
     """The records of sweeps before each recipe's last `keep`, and the variants that only those have.
 

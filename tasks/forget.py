@@ -134,6 +134,7 @@ def _files_to_delete(store: Store, forgotten: Collection[str]) -> list[str]:
     walk, packs = store.folder.walk, store.folder.walk("packs")
     indexed = {name.partition(".")[0] for name in packs if name.endswith(".arrow")}
     return [
+        *(walk("samples") if shown else ()),
         *(name for name in walk("results/caption") if not captions.get(name.split("/")[2])),
         *(name for name in walk("results/select") if name.split("/")[2] in selections),
         *(name for name in walk("runs") if name.startswith(tuple(shown)) and not name.endswith(".json")),

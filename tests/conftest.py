@@ -8,10 +8,13 @@ os.environ.update(
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     TQDM_DISABLE="1",
     TRANSFORMERS_VERBOSITY="error",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
 )
 os.environ.pop("PREFECT_API_URL", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # bit-for-bit results need one thread count everywhere

@@ -28,6 +28,7 @@ class CheckpointManager:
         self.store, self.kind, self._recipe, self._min_generation = store, kind, recipe, min_generation
         self.phases = phases(recipe, dataset.steps)
         self.total = self.phases[-1].end
+        self.first = recipe.train.resume_from or 0
         epochs = recipe.train.save_every_epochs
         usual = min(1000, max(20, -(-self.total // 5)))
         self.save_every = dataset.steps_in(epochs) if epochs else recipe.train.save_every or usual
@@ -86,7 +87,7 @@ class CheckpointManager:
         to before the first checkpoint that it would keep and that is missing. An unfinished run just
         resumes, and so does a longer one whose `save_every` is the default, which follows the length.
         """
-        found, train, check = self.on_course(), self._recipe.train, self._recipe.check
+        found, check = self.on_course(), self._recipe.check
         ends = {checkpoint.info["step"] for checkpoint in found if checkpoint.info["role"] == FINAL}
         found = [checkpoint for checkpoint in found if checkpoint.info["step"] <= self.total]
         if not (ends if self._has_own_schedule else self.total in ends):
@@ -94,9 +95,25 @@ class CheckpointManager:
         if self._holds_out or check.patience or check.on_no_gain == "stop":
             found = [c for c in found if c.info.get("checks", self._checks) == self._checks]
         steps = {checkpoint.info["step"] for checkpoint in found}
-        wanted = [*range(self.save_every, self.total, self.save_every), self.total][-train.keep_checkpoints :]
-        limit = next((step for step in wanted if step not in steps), self.total)
+        limit = next((step for step in self._regular_steps() if step not in steps), self.total)
         return [c for c in found if c.info["step"] <= limit and c.info.get("best before") in (None, *steps)]
+
+    def _regular_steps(self) -> list[int]:
+        steps = range(
+            self.first - self.first % self.save_every + self.save_every, self.total, self.save_every
+        )
+        return [*steps[-self._recipe.train.keep_checkpoints :], self.total][
+            -self._recipe.train.keep_checkpoints :
+        ]
+
+    def done(self) -> int:
+        """The step that training would resume from."""
+        return max((checkpoint.info["step"] for checkpoint in self.checkpoints()), default=self.first)
+
+    def possible_steps(self, done: int) -> Collection[int]:
+        """The steps whose checkpoints may be kept in the end, as far as is known before training."""
+        is_open = self._holds_out or self._recipe.check.patience or done > self.first
+        return range(1, self.total + 1) if is_open else self._regular_steps()
 
     def kept(self) -> list[Result]:
         """The latest few on the schedule, the last, and the one with the lowest held-out loss."""

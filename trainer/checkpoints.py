@@ -15,6 +15,7 @@ from ..store.results import Result, Store
 from ..store.tables import table_bytes
 from .checkpoint_manager import WEIGHTS, CheckpointManager
 from .step import TrainStep, diverged
+from .worker.requests import Train
 
 Metrics = list[dict[str, Any]]
 
@@ -54,32 +55,43 @@ def _metrics_bytes(metrics: Sequence[Mapping[str, Any]]) -> bytes:
     return table_bytes(pa.table({name: [row.get(name) for row in metrics] for name in names}))
 
 
+def _read(store: Store, checkpoint: Result) -> tuple[dict[str, Tensor], dict[str, Any], Metrics]:
+    tensors = read_tensors(store, checkpoint, "state.safetensors")
+    state = _unflattened(json.loads(store.read(checkpoint, "state.json")), tensors)
+    return read_tensors(store, checkpoint), state, store.table(checkpoint, "metrics.arrow").to_pylist()
+
+
 def resume(
-    manager: CheckpointManager, train_step: TrainStep, start: str | None, note: Callable[[str], None]
+    manager: CheckpointManager, train_step: TrainStep, request: Train, note: Callable[[str], None]
 ) -> tuple[int, Metrics]:
-    """Restore the last intact checkpoint, or else begin at `start`. Returns the step and its metrics."""
-    store = manager.store
+    """Restore the last intact checkpoint, or else the request's start. Returns the step and its metrics."""
+    store, start = manager.store, request.start
     for checkpoint in reversed(manager.checkpoints()):
         try:
-            weights = read_tensors(store, checkpoint)
-            tensors = read_tensors(store, checkpoint, "state.safetensors")
-            state = json.loads(store.read(checkpoint, "state.json"))
-            metrics = store.table(checkpoint, "metrics.arrow").to_pylist()
+            weights, state, metrics = _read(store, checkpoint)
         except Stale as error:
             note(f"{error}, so training resumes from before it.")
             store.discard(checkpoint)
             continue
-        train_step.restore(weights, _unflattened(state, tensors))
+        train_step.restore(weights, state)
         if (step := checkpoint.info["step"]) < manager.total and not checkpoint.info.get("scheduled", True):
             metrics[-1]["probe"] = None  # a longer run would not have checked here
         return step, metrics
     try:
-        train_step.start(read_tensors(store, store.required(start)) if start else None)
+        if not manager.first:
+            train_step.start(read_tensors(store, store.required(start)) if start else None)
+            return 0, []
+        if not start:
+            raise store.stale(f"results/{manager.kind}")
+        weights, state, metrics = _read(store, store.required(start))
     except Stale:
         raise UserError(
-            'train.start_from: the promoted checkpoint is no longer intact in the store. Use "base" once.'
+            f"train.resume_from: step {manager.first} is no longer intact in the store. Choose another."
+            if manager.first
+            else 'train.start_from: the promoted checkpoint is no longer intact. Use "base" once.'
         ) from None
-    return 0, []
+    train_step.restore(weights, state if request.keeps_optimizer else state | {"optimizers": {}})
+    return manager.first, [row | {"probe": None} for row in metrics]  # its checks were of other settings
 
 
 def snapshot(

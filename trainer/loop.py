@@ -24,7 +24,7 @@ from .loading.prefetch import prefetch
 from .loading.step_loader import StepLoader
 from .schedule import Phase, rate_factor
 from .step import TrainStep, Update
-from .tensorboard import tensorboard_log
+from .trackers import metrics_log
 from .validation.early_stopping import EarlyStopping
 from .validation.loss import ValidationLoss
 from .worker.context import WorkerContext
@@ -38,7 +38,7 @@ class Trainer:
     """Trains from the latest usable checkpoint onward."""
 
     def __init__(self, context: WorkerContext, request: Train) -> None:
-        kind, start, self._pinned = request.checkpoints, request.start, request.pinned
+        kind, self._pinned = request.checkpoints, request.pinned
         self._context, self._recipe = context, context.recipe
         self.runtime = Runtime.of(context.recipe)
         self._ranks = ranks = ProcessGroup(self.runtime.device)
@@ -55,7 +55,7 @@ class Trainer:
         self._early_stopping = (
             EarlyStopping(context, validation_loss, self.manager.total) if ranks.is_main else None
         )
-        self.step, self._metrics = checkpoints.resume(self.manager, self.train_step, start, context.note)
+        self.step, self._metrics = checkpoints.resume(self.manager, self.train_step, request, context.note)
         reason = self._early_stopping.reason_to_end(self._metrics) if self._early_stopping else None
         self.ended_because = ranks.broadcast(reason)
         self.pace: Counter[str] = Counter()
@@ -184,9 +184,7 @@ class Trainer:
 def train(context: WorkerContext, request: Train) -> TrainResult:
     trainer = Trainer(context, request)
     first, total, runtime = trainer.step, trainer.manager.total, trainer.runtime
-    with tensorboard_log(
-        context.recipe, request.checkpoints, first, ProcessGroup(runtime.device).is_main
-    ) as log:
+    with metrics_log(context, request, first, ProcessGroup(runtime.device).is_main) as log:
         trainer.run(request.pause or total, log)
     return TrainResult(
         steps=trainer.step,

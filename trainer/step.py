@@ -103,7 +103,10 @@ class TrainStep:
             device = self._runtime.device
             self._average = {name: weights[name].to(device, copy=True) for name in self.method.weights}
         for param_group, optimizer in self._optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][param_group])
+            if saved := state["optimizers"].get(param_group):
+                own = {name: v for name, v in optimizer.param_groups[0].items() if name == "weight_decay"}
+                optimizer.load_state_dict(saved)
+                optimizer.param_groups[0].update(own)  # which `resume_from` may have changed
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
@@ -113,18 +116,34 @@ class TrainStep:
             return self._family.loss(self._components, batch, weighted=weighted)
 
     @torch.no_grad()
-    def measure(self, batch: Batch) -> Tensor:
-        """Each sample's unweighted loss, without dropout."""
+    def _evaluated(self, work: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        """Without dropout, and in as many parts as memory takes."""
 
-        def losses(rows: Sequence[int]) -> Tensor:
-            part = {name: t[rows[0] : rows[-1] + 1].to(self._runtime.device) for name, t in batch.items()}
-            return self._loss(part, weighted=False).cpu()
+        def part(rows: Sequence[int]) -> Tensor:
+            return work({n: t[rows[0] : rows[-1] + 1].to(self._runtime.device) for n, t in batch.items()})
 
         self.method.regularise(False)
         try:
-            return torch.stack(self._measured.map(losses, range(len(batch["latents"]))))
+            return torch.stack(self._measured.map(part, range(len(batch["latents"]))))
         finally:
             self.method.regularise(self._draws)
+
+    def measure(self, batch: Batch) -> Tensor:
+        """Each sample's unweighted loss."""
+        return self._evaluated(lambda part: self._loss(part, weighted=False).cpu(), batch)
+
+    def _prediction(self, batch: Batch) -> Tensor:
+        self.method.receive(batch)
+        with self._runtime.autocast():
+            batch = self._family.with_text(self._components, batch)
+            return self._family.prediction(self._components, batch).float()
+
+    def _with_base_target(self, batch: Batch) -> Batch:
+        self.method.set_strength(0)
+        try:
+            return batch | {"target": self._evaluated(self._prediction, batch)}
+        finally:
+            self.method.set_strength(1)
 
     def set_phase(self, phase: Phase, shapes: Callable[[], Iterable[Batch]], passes: int) -> None:
         """Train the phase's weights from now on, and no others.
@@ -213,9 +232,9 @@ class TrainStep:
         for index, micro_batch in enumerate(micro_batches):
             if self._draws:
                 torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index, self._ranks.index))
-            tally[int(micro_batch.is_class)].add_(
-                self.executor.backward(micro_batch.batch, scale * micro_batch.weight)
-            )
+            batch = micro_batch.batch
+            batch = self._with_base_target(batch) if "target" in batch else batch
+            tally[int(micro_batch.is_class)].add_(self.executor.backward(batch, scale * micro_batch.weight))
             tally[2 + micro_batch.is_class].add_(len(micro_batch.batch["latents"]))
         gradients = self._ranks.all_reduce(self.executor.gradients)
         optimizers = {param_group: self._optimizers[param_group] for param_group in self._param_groups}

@@ -13,7 +13,9 @@ from ...store.results import Store
 from ...store.sweeps import note_sweep
 from ...tasks.engine.outcomes import Outcome, observer
 from ...tasks.evaluation.scores import SCORES
+from ...trainer.validation.statistics import score_name
 from ..output.answers import message_of
+from ..output.shell import quoted
 from ..output.terminal import Display, err, out, say, table
 from .run import flow_session
 
@@ -43,6 +45,8 @@ def _run(finetune: Callable[[Recipe], Outcome], variant: Variant, names: Sequenc
         "states": {stage.name: stage.state for stage in outcome.stages},
         "folder": variant.recipe.export.to,
         "checkpoint": evaluation and evaluation.checkpoint,
+        "quality": evaluation and evaluation.quality,
+        "held_out": evaluation and evaluation.held_out,
         "scores": evaluation.scores[f"step-{evaluation.checkpoint}"] if evaluation else {},
         "exports": outcome.exports,
     }
@@ -55,13 +59,15 @@ def _show(runs: Sequence[dict[str, Any]], score: str) -> None:
             " ".join(run["settings"]),
             f"{run['scores'][score]:.4g}" if score in run["scores"] else "",
             run["checkpoint"] or "",
+            run["quality"] or "",
             run["error"].partition(". ")[0]
             if run["error"]
             else "/".join(re.split(r"[/\\]", run["folder"])[-3:]),
         )
         for rank, run in enumerate(runs, 1)
     ]
-    out.print(table(("", "Settings", score, "Step", "Files"), rows, (score, "Step")))
+    head = score_name(score, any(run["held_out"] for run in runs))
+    out.print(table(("", "Settings", head, "Step", "Quality", "Files"), rows, (head, "Step")))
 
 
 def sweep(location: str, overrides: Sequence[str], score: str, answer: dict[str, Any]) -> None:
@@ -78,4 +84,5 @@ def sweep(location: str, overrides: Sequence[str], score: str, answer: dict[str,
     _show(runs, score)
     if runs[0]["status"] != "done":
         raise SafelightError("Every run of the sweep failed.")
+    say(f"To see them side by side: safelight compare {quoted(location)} --sweep --out sweep.html", "dim")
     answer["status"] = "done"

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...configs.errors import some
 from ...tasks.engine.outcomes import STOPPED, Evaluation, Outcome, StageReport
+from ...trainer.validation.statistics import score_name
 from .terminal import out, plain, say, size_text, table, time_text
 
 _MEMORIES = {"card": "VRAM", "host": "RAM"}
+_QUALITIES = {"good": "green", "undertrained": "yellow", "overtrained": "yellow", "burnt": "bold red"}
 _STYLES = {"ran": "green", "cached": "cyan", "pending": "yellow", "failed": "bold red", "skipped": "dim"}
 
 
@@ -44,12 +47,15 @@ def _show_judgement(evaluation: Evaluation) -> None:
         )
         for label, found in evaluation.scores.items()
     ]
-    heads = [name.replace("_", "\n") for name in names]
+    heads = [score_name(name, evaluation.held_out).replace("_", "\n") for name in names]
     say()
     out.print(table(("Model", *heads), rows, right=heads))
     say(f"* is the checkpoint to keep: {evaluation.rule}.", "dim")
     if evaluation.verdict == "learned":  # anything else has had its warning, or gets its error
-        say(evaluation.message, "green")
+        say(evaluation.message, "green" if evaluation.quality == "good" else "")
+    say(f"{evaluation.quality.capitalize()}. {evaluation.advice}", _QUALITIES[evaluation.quality])
+    if paths := [suspect.path for suspect in evaluation.suspects]:
+        say(f"These do not seem to fit their captions: {some(paths, 6)}. The report shows them.", "yellow")
 
 
 def _training_lines(outcome: Outcome) -> Iterable[str]:

@@ -218,7 +218,12 @@ def _training(report: ImportReport, find: Find) -> None:
         report.skip("train.ema_config.ema_decay", "it is off")
     if report.get("method.text_encoders"):
         report.carry("train.text_encoder_lr", "method.text_encoder_learning_rate", float)
-    for option in ("train.diff_output_preservation", "train.blank_prompt_preservation"):
+    kept = "train.diff_output_preservation"
+    suits = report.get("captions.trigger") and not (report.get("method.tokens") or report.get("prior"))
+    if suits and report.options.get(f"{kept}_class") and report.is_on(kept, "output_preservation"):
+        report.carry(f"{kept}_class", "output_preservation.class_word", str)
+        report.carry(f"{kept}_multiplier", "output_preservation.weight", float)
+    for option in (kept, "train.blank_prompt_preservation"):
         for other in [name for name in report.options if name.startswith(f"{option}_")]:
             if is_off(report.options.get(option)):
                 report.skip(other, "it is off")

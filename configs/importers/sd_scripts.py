@@ -146,6 +146,9 @@ def _training(report: ImportReport) -> None:
         report.carry("logging_dir", "train.tensorboard", location)
     elif is_off(report.options["log_with"]):
         report.skip("logging_dir", "it is off")
+    elif report.options["log_with"] == "wandb":
+        report.carry("log_with", "train.report_to", lambda name: [name])
+        report.skip("logging_dir", "Weights & Biases keeps the logs")
 
 
 def _warmup(report: ImportReport) -> None:

@@ -19,6 +19,7 @@ def emit_events(recipe: Recipe, reference: Reference) -> None:
         return
     about = {
         "checkpoint": evaluation.checkpoint,
+        "quality": evaluation.quality,
         "scores": evaluation.scores[f"step-{evaluation.checkpoint}"],
     }
     if reference.published:

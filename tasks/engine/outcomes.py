@@ -33,6 +33,17 @@ class GateReport:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """An image that does not fit its caption."""
+
+    path: str
+    dataset: int
+    caption: str
+    excess: float
+    """By what share the base model's loss is higher with the caption than with none."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Whether the run learned, and which checkpoint to keep."""
 
@@ -48,6 +59,16 @@ class Evaluation:
     """The scores by model (`base`, `step-N`), then by score."""
     missing: dict[str, str]
     """Why each absent score is missing."""
+    held_out: bool = False
+    """Whether `validation_loss` is of held-out images. Otherwise it is of training images."""
+    best: int | None = None
+    """The step that `export.checkpoint = "best"` takes."""
+    quality: str = ""
+    """Of `checkpoint`: `undertrained`, `good`, `overtrained` or `burnt`."""
+    advice: str = ""
+    """Why, and which setting to change."""
+    suspects: list[Suspect] = field(default_factory=list)
+    """The worst first."""
 
     @property
     def failed_gates(self) -> list[GateReport]:

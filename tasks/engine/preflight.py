@@ -9,7 +9,7 @@ from pathlib import Path
 from ...configs.data import ALPHA
 from ...configs.errors import UserError
 from ...configs.locations import contains, is_url
-from ...configs.method import KINDS, export_path
+from ...configs.method import KINDS, export_path, numbered_path
 from ...configs.recipe import Recipe
 from ...models.files.headers import read_header
 from ...models.files.lora_names import DOWN, lora_names
@@ -67,10 +67,15 @@ def _check_inputs_survive(recipe: Recipe) -> None:
         *(("method.tokens.file", token.file) for token in recipe.method.tokens),
     ]
     for setting, location in inputs:
-        if location and any(contains(out.location(name), location) for name in names):
+        if not location:
+            continue
+        # A file of `export.also` is ours, and so goes when the next version is published.
+        steps = map(int, re.findall(r"-(\d{6,10})\b", location))
+        numbered = [numbered_path(name, recipe.name, step) for step in steps for name in names]
+        if any(contains(out.location(name), location) for name in (*names, *numbered)):
             raise UserError(
                 f"export.to: the export would overwrite {location}, which is {setting}. "
-                "Choose another folder."
+                "Choose another folder, or copy that file elsewhere."
             )
 
 

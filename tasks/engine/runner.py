@@ -43,6 +43,7 @@ def run_stage(
     else:
         assert decision.result
         result, work = decision.result, decision.cached_work()
+    stage.show(result)
     session.journal.finish(name)
     session.memo[result.manifest] = result
     for note in (*stage.correction_notes(result), *stage.notes(result)):

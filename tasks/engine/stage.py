@@ -118,6 +118,9 @@ class Stage(ABC):
     def publish(self, result: Result) -> None:  # noqa: B027
         """Bring the result's copies outside the store up to date."""
 
+    def show(self, result: Result) -> None:  # noqa: B027
+        """Refresh the copies that are only there to be looked at. Every run does, and it is no work."""
+
     def corrections(self, result: Result) -> list[str]:
         """What this release would do differently from the one that made a cached result."""
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,23 +13,43 @@ from ...store.results import Result
 from ...trainer.validation.statistics import Difference, verdict
 from ..engine.context import StageContext
 from ..engine.outcomes import Evaluation, GateReport
+from . import suspects
+from .choice import Evidence
 from .samples import BASE, label_of
 from .scores import Values, overall
 
 _LEARNING = {"learned": "passed", "inconclusive": "inconclusive", "none": "failed"}
 
 
-def chosen_checkpoint(context: StageContext, evaluation: Result) -> dict[str, Any]:
-    checkpoints = {
-        checkpoint["step"]: checkpoint for checkpoint in context.result("train").info["checkpoints"]
-    }
-    wish = context.recipe.export.checkpoint
-    if wish == "recommended":
-        return checkpoints[evaluation.info["recommended"]]
-    if wish != "last" and wish not in checkpoints:
+def kept_checkpoint(context: StageContext, step: int, setting: str) -> dict[str, Any]:
+    checkpoints = {each["step"]: each for each in context.result("train").info["checkpoints"]}
+    if step not in checkpoints:
         kept = ", ".join(map(str, checkpoints))
-        raise UserError(f"export.checkpoint: no checkpoint of step {wish} is kept. Choose from {kept}.")
-    return checkpoints[max(checkpoints) if wish == "last" else wish]
+        raise UserError(f"{setting}: no checkpoint of step {step} is kept. Choose from {kept}.")
+    return checkpoints[step]
+
+
+def _choice(context: StageContext, result: Result, evidence: Evidence) -> tuple[int, str]:
+    """The step that the recipe asks for, and the rule that gives it."""
+    match context.recipe.export.checkpoint:
+        case "best":
+            return evidence.best()
+        case "recommended":
+            return result.info["recommended"], result.info["rule"]
+        case "last":
+            return context.result("train").info["checkpoints"][-1]["step"], "as export.checkpoint says"
+        case step:
+            return int(step), "as export.checkpoint says"
+
+
+def chosen_checkpoint(context: StageContext, evaluation: Result) -> dict[str, Any]:
+    evidence = context.session.remembered(
+        (evaluation.manifest, "evidence"),
+        lambda: Evidence(
+            json.loads(context.store.read(evaluation, "scores.json")), evaluation.info["held_out"]
+        ),
+    )
+    return kept_checkpoint(context, _choice(context, evaluation, evidence)[0], "export.checkpoint")
 
 
 def _within(gate: Gate, low: float, high: float) -> bool:
@@ -67,8 +88,9 @@ def judge(
     context: StageContext, result: Result, measured: Mapping[str, Any], missing: dict[str, str]
 ) -> Evaluation:
     """Judge the chosen checkpoint by the recipe's gates. `refuse_failed` acts on the answer."""
-    checkpoint, info = chosen_checkpoint(context, result), result.info
-    label = label_of(checkpoint["step"])
+    evidence, info = Evidence(measured, result.info["held_out"]), result.info
+    step, rule = _choice(context, result, evidence)
+    checkpoint, label = kept_checkpoint(context, step, "export.checkpoint"), label_of(step)
     promoted = context.session.promoted()
     steps = context.result("train").info["checkpoints"][-1]["step"]
     learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
@@ -83,16 +105,19 @@ def judge(
     scores = {
         model: {n: overall(n, v) for n, v in found.items()} for model, found in measured["scores"].items()
     }
-    rule = info["rule"] if context.recipe.export.checkpoint == "recommended" else "as export.checkpoint says"
     return Evaluation(
         learning.state,
         learning.message,
-        checkpoint["step"],
+        step,
         rule,
         info["recommended"],
         gates,
         scores,
         missing,
+        info["held_out"],
+        evidence.best()[0],
+        *evidence.quality(step),
+        suspects.named(context, result),
     )
 
 

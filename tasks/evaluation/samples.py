@@ -11,7 +11,7 @@ from ...data.grids import image_grid
 from ...data.images import png_bytes
 from ...store.keys import key_of
 from ...store.packs import ItemCache, ItemReader
-from ...store.results import Draft
+from ...store.results import Draft, Result
 from ...trainer.sampling.requests import SampleRequest, sampling_inputs
 from ...trainer.worker.requests import GenerateSamples, SampleGroup
 from ..engine.caching import CacheRequest
@@ -26,6 +26,15 @@ _CELL = 384
 
 def label_of(step: int) -> str:
     return f"step-{step}"
+
+
+def step_of(label: str) -> int:
+    return 0 if label == BASE else int(label.removeprefix("step-"))
+
+
+def grid_name(evaluation: Result, step: int) -> str:
+    """The file with a checkpoint's samples beside the base model's. `grid.png` is the recommended one's."""
+    return name if (name := f"grid-{label_of(step)}.png") in evaluation.files else "grid.png"
 
 
 def identities_of(context: StageContext, checkpoints: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

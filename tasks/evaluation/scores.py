@@ -10,7 +10,7 @@ from typing import get_args
 import numpy as np
 
 from ...configs.quality import ScoreName
-from ...data.cache_entries import LatentKeys
+from ...data.cache_entries import LatentKeys, PixelReader
 from ...models.scorers import Scorer
 from ...store.keys import key_of
 from ...store.packs import Arrays, ItemCache
@@ -20,10 +20,11 @@ from ...trainer.validation.statistics import measured_examples
 from ...trainer.worker.requests import Embed, MeasureLosses
 from ..engine.caching import CacheRequest, Fill
 from ..engine.context import StageContext
+from .colors import color_features
 from .samples import BASE, SampleSet
 
 SCORES: tuple[str, ...] = get_args(ScoreName)
-_REFERENCES = 256
+_REFERENCES, _COLOR_REFERENCES = 256, 64
 _FROM_SUBJECT_MODEL = ("subject_similarity", "copying", "diversity", "class_drift")
 
 Values = dict[str, float]
@@ -45,6 +46,8 @@ def why_missing(name: str, scorers: Mapping[str, Scorer], has_samples: bool) -> 
         return "it is for control methods."
     if not has_samples:
         return "evaluate.prompts is empty."
+    if name == "color_similarity":
+        return "it needs a prompt, and an evaluation by this release."
     wants = "it needs evaluate.class_prompt." if name == "class_drift" else "it needs two seeds and a prompt."
     return scorers["subject" if name in _FROM_SUBJECT_MODEL else "prompt"].missing or wants
 
@@ -58,21 +61,27 @@ class Scoring:
 
     def __init__(self, context: StageContext, sample_set: SampleSet, draft: Draft) -> None:
         self._context, self._set, self._draft = context, sample_set, draft
+        self.training_images: dict[str, float] = {"count": len(context.dataset().training_rows)}
+        """What they score among themselves, which is the scale for the samples' scores."""
 
     def _cached(self, kind: str, namespace: str, keys: list[str], fill: Fill) -> dict[str, Arrays]:
         cache = ItemCache(self._context.store, kind, namespace)
         _, reader = CacheRequest(self._context, cache, [{key: 0} for key in keys]).reader(fill, self._draft)
         return {key: reader.read(key) for key in keys}
 
-    def losses(self, namespace: str) -> dict[str, dict[str, list[float]]]:
+    def losses(self, namespace: str, passes: int) -> tuple[dict[str, dict[str, list[float]]], Arrays]:
+        """Those of each model, and the captions' fit, which may take that many forward passes."""
         keys = {label: key_of([namespace, identity]) for label, identity in self._set.identities.items()}
         manifests = {keys[label]: manifest for label, manifest in self._set.manifests.items()}
+        fit = key_of([namespace, "caption fit", passes])
 
         def fill(missing: list[str]) -> None:
-            self._context.call(MeasureLosses(namespace, {key: manifests[key] for key in missing}))
+            models = {key: manifests[key] for key in missing if key != fit}
+            self._context.call(MeasureLosses(namespace, models, (fit, passes) if fit in missing else None))
 
-        found = self._cached("losses", namespace, list(manifests), fill)
-        return {label: {name: a.tolist() for name, a in found[key].items()} for label, key in keys.items()}
+        found = self._cached("losses", namespace, [*manifests, fit], fill)
+        losses = {label: {name: a.tolist() for name, a in found[key].items()} for label, key in keys.items()}
+        return losses, found[fit]
 
     def loss_scores(self, losses: Mapping[str, Mapping[str, list[float]]]) -> Scores:
         examples, _ = measured_examples(self._context.dataset(), self._context.recipe)
@@ -109,6 +118,12 @@ class Scoring:
         examples = {keys.of(e, False)["image"]: row for row, e in zip(rows, dataset.take(rows), strict=True)}
         vectors = self._vectors(scorer, examples)
         references = np.stack([vectors[key] for key in examples])
+        if (count := len(references)) > 1:
+            others = (references @ references.T)[~np.eye(count, dtype=bool)].reshape(count, -1)
+            self.training_images |= {
+                "subject_similarity": float(others.mean()),
+                "copying": float(others.max(1).mean()),
+            }
         scores = {}
         for label in self._set.manifests:
             found: dict[str, Values] = {name: {} for name in _FROM_SUBJECT_MODEL}
@@ -127,6 +142,21 @@ class Scoring:
                         found["diversity"][name] = 1 - float((np.delete(own, index, 0) @ vector).mean())
             scores[label] = {name: values for name, values in found.items() if values}
         return scores
+
+    def color_scores(self) -> Scores:
+        context, own = self._context, self._set
+        if not (samples := [sample for row in own.rows if not row.is_class for sample in row.samples]):
+            return {}
+        reader = PixelReader(context.recipe, context.sources(), context.model.vae_scale_factor)
+        examples = context.dataset().take(
+            sorted(context.dataset().training_rows[:_COLOR_REFERENCES].tolist())
+        )
+        references = np.stack([color_features(reader.of(example)) for example in examples])
+
+        def nearest(label: str) -> Values:
+            return {_id(s): float((references @ color_features(own.pixels(label, s))).max()) for s in samples}
+
+        return {label: {"color_similarity": nearest(label)} for label in own.manifests}
 
     def prompt_scores(self, scorer: Scorer) -> Scores:
         def readable(prompt: str) -> str:  # CLIP has never seen the new tokens

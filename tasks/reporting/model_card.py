@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,8 +80,39 @@ def usage_notes(context: StageContext) -> list[str]:
     return notes
 
 
+def _front_matter(context: StageContext) -> list[str]:
+    """The hub's metadata, which it reads from a repository's README.md. A JSON value is YAML too."""
+    recipe, source = context.recipe, context.recipe.model.source
+    kind = {"pivotal": "lora", "full": "dreambooth", "lllite": "controlnet"}.get(
+        recipe.method.kind, recipe.method.kind
+    )
+    fields = {
+        "base_model": is_hub_id(source) and source,
+        "base_model_relation": is_hub_id(source) and ("finetune" if recipe.method.trains_base else "adapter"),
+        "library_name": not recipe.method.needs_control and "diffusers",
+        "pipeline_tag": "text-to-image",
+        "tags": ["text-to-image", kind, "safelight"],
+        "instance_prompt": inert(trigger_of(context)),
+    }
+    return ["---", *(f"{name}: {_yaml(value)}" for name, value in fields.items() if value), "---", ""]
+
+
+def _yaml(value: object) -> str:
+    """With escapes for what a viewer that knows no front matter would take for markup."""
+    text = json.dumps(value, ensure_ascii=False)
+    return (
+        text
+        if isinstance(value, list)
+        else re.sub(r"[<>\[\]`*&\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
+    )
+
+
 def model_card(
-    context: StageContext, checkpoint: Mapping[str, Any], paths: Mapping[str, str], ancestry: Lineage
+    context: StageContext,
+    checkpoint: Mapping[str, Any],
+    paths: Mapping[str, str],
+    ancestry: Lineage,
+    others: Mapping[str, str],
 ) -> str:
     recipe = context.recipe
     if trigger := trigger_of(context):
@@ -102,6 +134,7 @@ def model_card(
     shared = {"kohya": "ComfyUI's `models/loras`, or diffusers"} if context.model.family.lora_prefix else {}
     places = _PLACES | shared
     lines = [
+        *_front_matter(context),
         f"# {code(recipe.name)}",
         "",
         f"{code(context.model.label)} ({context.model.family.title}), tuned with Safelight: {method}, "
@@ -112,6 +145,7 @@ def model_card(
         "## Loading",
         "",
         *(f"- {code(path)}: {places[name]}." for name, path in paths.items()),
+        *(f"- {code(path)}: the checkpoint of step {step}." for step, path in others.items()),
         *(f"- {note}" for note in usage_notes(context)),
     ]
     if "lllite" not in paths:

@@ -10,18 +10,23 @@ from typing import Any
 import jinja2
 import pyarrow as pa
 
+from ...configs.summary import main_settings
 from ...configs.text import inert
+from ...trainer.validation.statistics import score_name
 from ..engine.context import StageContext
 from ..engine.outcomes import Evaluation, Outcome
+from ..evaluation import suspects
 from ..evaluation.samples import BASE, label_of
 from ..evaluation.scores import SCORES
 from ..stages.bucket import bucket_problems
 from . import charts
 
 _PROBLEMS = 200
-_MEANINGS = {
-    "validation_loss": "At fixed noise. Lower is better.",
+MEANINGS = {
+    "validation_loss": "On held-out images, at fixed noise. Lower is better.",
+    "training_image_loss": "On training images, at fixed noise. It cannot show overfitting.",
     "subject_similarity": "Likeness to the training images. Higher is better.",
+    "color_similarity": "Likeness in colours to the nearest training image. Higher is better.",
     "prompt_following": "Likeness to the prompt. Higher is better.",
     "diversity": "Difference between seeds. Near 0, every seed gives the same image.",
     "copying": "Likeness to the nearest training image. Near 1 is a copy.",
@@ -42,7 +47,7 @@ def _charts(context: StageContext, evaluation: Evaluation) -> dict[str, str]:
         ("validation_loss", f"Loss at fixed noise, on {where} images"),
         ("control_gain", "Control gain"),
         ("loss", "Training loss"),
-        ("class_loss", "Training loss on class images"),
+        ("class_loss", "Training loss on the class"),
     )
     found = {}
     for name, title in curves:
@@ -58,8 +63,11 @@ def _shown(value: object) -> object:
 
 def rendered(template: str, **values: Any) -> str:
     """A page in which every value stays text."""
-    environment = jinja2.Environment(autoescape=True, finalize=_shown, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(Path(__file__).with_name(template).read_text("utf-8")).render(values)
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, finalize=_shown, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template(template).render(values)
 
 
 def write_report(context: StageContext, outcome: Outcome) -> str:
@@ -81,9 +89,11 @@ def write_report(context: StageContext, outcome: Outcome) -> str:
         evaluation=evaluation,
         chosen=label_of(evaluation.checkpoint),
         charts=_charts(context, evaluation),
+        settings=main_settings(context.recipe, context.result("train").info["checkpoints"][-1]["step"]),
+        fit=suspects.stored(context, context.result("evaluate")),
         gallery=json.loads(context.store.read(context.result("evaluate"), "gallery.json")),
         meanings={
-            name: _MEANINGS[name]
+            name: (score_name(name, evaluation.held_out), MEANINGS[score_name(name, evaluation.held_out)])
             for name in SCORES
             if name != "control_gain" or context.recipe.method.needs_control
         },

@@ -9,11 +9,12 @@ from ...data.images import png_bytes, thumbnail_url
 from ...models.scorers import find_scorer
 from ...store.keys import key_of
 from ...store.results import Draft, Result
-from ...trainer.validation.statistics import measured_examples, recommended
+from ...store.sample_files import SampleFiles
+from ...trainer.validation.statistics import measured_examples, recommended, score_name
 from ..engine.stage import Stage, Work
-from ..evaluation import scores
+from ..evaluation import previews, scores, suspects
 from ..evaluation.gates import judge
-from ..evaluation.samples import BASE, SampleSet, identities_of, label_of
+from ..evaluation.samples import BASE, SampleSet, grid_name, identities_of, label_of
 
 VERSION = 1
 
@@ -68,15 +69,29 @@ class EvaluateStage(Stage):
             *features,
         ]
 
+    def outdated(self, result: Result) -> str | None:
+        """An earlier release measured less. That matters only to a recipe that asks for what is new."""
+        recipe = self.recipe
+        asks = recipe.export.checkpoint == "best" or any(
+            gate.score == "color_similarity" for gate in recipe.gates
+        )
+        return (
+            "an earlier release made it, with fewer scores"
+            if asks and "suspects.json" not in result.files
+            else None
+        )
+
     def estimate(self) -> Work:
         return self._sample_set.cache_request().estimate()
 
     def build(self, draft: Draft) -> Work:
         context, sample_set = self.context, self._sample_set
         scoring = scores.Scoring(context, sample_set, draft)
-        losses = scoring.losses(key_of(self._measured_on()))
+        losses, fit = scoring.losses(key_of(self._measured_on()), suspects.allowed_passes(context))
         work = sample_set.generate(draft)
         found = scoring.loss_scores(losses)
+        for label, more in scoring.color_scores().items():
+            found[label] |= more
         for role, score in (("subject", scoring.likeness_scores), ("prompt", scoring.prompt_scores)):
             if self._scorers[role].digest:
                 for label, more in score(self._scorers[role]).items():
@@ -85,11 +100,33 @@ class EvaluateStage(Stage):
         index, rule = recommended([losses[label_of(c["step"])]["loss"] for c in self._checkpoints], held_out)
         step = self._checkpoints[index]["step"]
         draft.info.update(recommended=step, rule=rule, held_out=held_out, entries=sorted(draft.entries))
-        (draft.folder / "scores.json").write_text(json.dumps({"losses": losses, "scores": found}))
+        measured = {"losses": losses, "scores": found, "training images": scoring.training_images}
+        (draft.folder / "scores.json").write_text(json.dumps(measured))
         (draft.folder / "gallery.json").write_text(json.dumps(self._write_samples(draft)))
-        if sample_set.rows:
-            (draft.folder / "grid.png").write_bytes(sample_set.grid(label_of(step)))
+        (draft.folder / "suspects.json").write_text(json.dumps(suspects.described(context, fit)))
+        for label in set(sample_set.manifests) - {BASE} if sample_set.rows else ():
+            name = "grid.png" if label == label_of(step) else f"grid-{label}.png"
+            (draft.folder / name).write_bytes(sample_set.grid(label))
+        shown = {
+            label: {score_name(name, held_out): scores.overall(name, values) for name, values in own.items()}
+            for label, own in found.items()
+        }
+        previews.track(context, context.result("train").info["trajectory"], sample_set, shown)
         return work
+
+    def show(self, result: Result) -> None:
+        rows, files = self._sample_set.rows, self._sample_files()
+        if rows and not files.holds(result.manifest):
+            names = {
+                previews.file_name(label, number, sample.seed): f"{label}/{number}-{sample.seed}.png"
+                for label in self._sample_set.manifests
+                for number, row in enumerate(rows)
+                for sample in row.samples
+            }
+            files.add(((name, self.store.read(result, own)) for name, own in names.items()), result.manifest)
+
+    def _sample_files(self) -> SampleFiles:
+        return previews.sample_files(self.context, self._sample_set, self.context.result("train").key)
 
     def _write_samples(self, draft: Draft) -> list[dict[str, Any]]:
         """Write each sample as a PNG, and return the thumbnails for the report."""
@@ -122,5 +159,8 @@ class EvaluateStage(Stage):
                 self.context.note(f"Warning: {gate.message}")
             elif gate.state == "failed" and self.recipe.export.despite_gates:
                 self.context.note(f"Exporting anyway: {gate.message}")
-        files = {"grid": self.store.location(result, "grid.png")} if "grid.png" in result.files else {}
+        files = {}
+        if self._sample_set.rows:
+            grid = self.store.location(result, grid_name(result, evaluation.checkpoint))
+            files = {"grid": grid, "samples": self._sample_files().location}
         return {"evaluation": evaluation, "files": files}

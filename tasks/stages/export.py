@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
+import shutil
 from typing import Any
 
 from ...configs.errors import GateFailed, some
 from ...configs.locations import is_hub_id
+from ...configs.method import numbered_path
 from ...store.folder import Folder
 from ...store.keys import key_of
 from ...store.leases import Lease
@@ -15,7 +18,7 @@ from ...store.results import Draft, Result
 from ...trainer.worker.requests import Export
 from ..engine.context import Pending
 from ..engine.stage import Stage, Work
-from ..evaluation.gates import chosen_checkpoint, judge, refuse_failed
+from ..evaluation.gates import chosen_checkpoint, judge, kept_checkpoint, refuse_failed
 from ..evaluation.samples import label_of
 from ..lineage import Lineage, Lineages, saved, trained_images
 from ..publish import Publisher
@@ -24,7 +27,8 @@ from ..reporting.model_card import model_card, usage_notes
 from ..reporting.snippet import loading_code
 
 VERSION = 1
-_REVISION = 3  # of the files. It is in no key, so that a correction republishes nothing unasked
+_FOR_UIS = {"diffusers": "kohya", "pipeline": "checkpoint"}
+_REVISION = 4  # of the files. It is in no key, so that a correction republishes nothing unasked
 
 
 class ExportStage(Stage):
@@ -35,6 +39,14 @@ class ExportStage(Stage):
     @property
     def _checkpoint(self) -> dict[str, Any]:
         return chosen_checkpoint(self.context, self.context.result("evaluate"))
+
+    @property
+    def _others(self) -> list[dict[str, Any]]:
+        """The checkpoints of `export.also`."""
+        wish, kept = self.recipe.export.also, self.context.result("train").info["checkpoints"]
+        if wish == "all":
+            return kept
+        return [kept_checkpoint(self.context, step, "export.also") for step in sorted(set(wish))]
 
     def skip_reason(self) -> str | None:
         if not (self.context.has("train") and self.context.has("evaluate")):
@@ -74,7 +86,8 @@ class ExportStage(Stage):
             "name": self.recipe.name,
             "checkpoint": self._checkpoint["weights"],
             "training": self.context.result("train").key,  # the files tell how they were made
-            **self.recipe.export.keyed("to", "side_copy_of", "checkpoint", "despite_gates"),
+            **self.recipe.export.keyed("to", "side_copy_of", "checkpoint", "despite_gates", "also"),
+            **({"also": [other["step"] for other in self._others]} if self._others else {}),
         }
 
     def lease(self, key: str) -> Lease:
@@ -100,17 +113,39 @@ class ExportStage(Stage):
         )
 
     def estimate(self) -> Work:
-        return Work(len(self.recipe.export.formats), 0, ", ".join(self.recipe.export.formats))
+        formats, others = self.recipe.export.formats, len(self._others)
+        return Work(len(formats) + others, 0, ", ".join(formats) + f"; {others} more files" * bool(others))
 
     def build(self, draft: Draft) -> Work:
         checkpoint = self._checkpoint
         request = Export(checkpoint["manifest"], str(draft.folder), file_metadata(self.context, checkpoint))
         paths, differences = self.context.call(request)
         draft.info.update({"paths": paths, "revision": _REVISION, "base model": self._base_model(paths)})
+        others = draft.info["also"] = {
+            str(other["step"]): self._export_other(other, draft) for other in self._others
+        }
         (draft.folder / f"{self.recipe.name}.md").write_text(
-            model_card(self.context, checkpoint, paths, self._lineage), "utf-8"
+            model_card(self.context, checkpoint, paths, self._lineage, others), "utf-8"
         )
-        return Work(len(paths), 0, "each file reloaded and compared", {"differences": differences})
+        return Work(
+            len(paths) + len(others), 0, "each file reloaded and compared", {"differences": differences}
+        )
+
+    def _export_other(self, checkpoint: dict[str, Any], draft: Draft) -> str:
+        """Write and verify it as the chosen one is, but in the UIs' format alone. Returns its main file."""
+        recipe, formats = self.recipe, self.recipe.export.formats
+        own = tuple(name for name in formats if _FOR_UIS.get(name) not in formats)
+        export = recipe.export.model_copy(update={"formats": own})
+        context = dataclasses.replace(self.context, recipe=recipe.model_copy(update={"export": export}))
+        with self.store.scratch() as scratch:
+            paths, _ = context.call(
+                Export(checkpoint["manifest"], str(scratch), file_metadata(context, checkpoint))
+            )
+            for file in [file for file in scratch.rglob("*") if file.is_file()]:
+                name = numbered_path(file.relative_to(scratch).as_posix(), recipe.name, checkpoint["step"])
+                (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(file, draft.folder / name)
+        return numbered_path(paths[own[0]], recipe.name, checkpoint["step"])
 
     def corrections(self, result: Result) -> list[str]:
         revision, is_continued = (
@@ -120,6 +155,7 @@ class ExportStage(Stage):
         found = ["the model card counts the training of earlier versions"] * bool(
             is_continued and revision < 3
         )
+        found += ["the model card has the hub's front matter"] * (revision < 4)
         if revision >= 2:
             return found
         method, paths = self.recipe.method, result.info["paths"]
@@ -174,7 +210,11 @@ class ExportStage(Stage):
         return {
             "evaluation": self._evaluation,
             "exports": {name: out.location(path) for name, path in result.info["paths"].items()},
-            "files": {**self.context.upstream.files, "model card": out.location(f"{self.recipe.name}.md")},
+            "files": {
+                **{f"step {step}": out.location(path) for step, path in result.info.get("also", {}).items()},
+                **self.context.upstream.files,
+                "model card": out.location(f"{self.recipe.name}.md"),
+            },
             "version": next(numbers, None),
             "published": self._is_new_version,
         }

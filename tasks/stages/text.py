@@ -51,6 +51,8 @@ class TextStage(CacheStage):
 
     def inputs(self) -> dict[str, Any]:
         settings = caption_inputs(self.context, "dropout", "clip_skip")
+        if preservation := self.recipe.output_preservation:
+            settings["class_word"] = preservation.class_word
         return {**self._keys.rules, **settings, "captions": self.context.summary["captions"]}
 
     def spelled_inputs(self) -> dict[str, Any]:

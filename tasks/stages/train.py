@@ -24,9 +24,10 @@ from ...store.results import Draft, Result
 from ...trainer.checkpoint_manager import CheckpointManager
 from ...trainer.sampling.requests import model_inputs
 from ...trainer.worker.requests import Event, Train, TrainResult, UsingGraphs
+from .. import resuming
 from ..engine.inputs import caption_inputs, checkpoint_entry, method_inputs, validation_share
 from ..engine.stage import Stage, Work
-from ..evaluation.samples import SampleSet, label_of
+from ..evaluation.previews import record_id, show_previews
 from ..lineage import Lineages, starting_files
 from ..workers.process import WorkerFailed
 from ..workers.ranks import call_on_all_ranks
@@ -37,7 +38,7 @@ VERSION = 1
 # These decide where phases end. Each checkpoint is keyed on as much of that as lies behind it.
 _LENGTHS = ("steps", "epochs", "cycles", "train_text_encoder_cycles")
 _HOW = ("executor", "fuse", "compile", "device", "memory_gib", "gradient_checkpointing")
-_WATCHING = ("sample_every", "tensorboard")
+_WATCHING = ("sample_every", "tensorboard", "report_to")
 _SAVING = ("save_every", "save_every_epochs", "keep_checkpoints")
 
 
@@ -48,10 +49,14 @@ def _rounded(number: float) -> float:
 class TrainStage(Stage):
     name = task = "train"
     reads = ("scan", "bucket", "latents", "text")
+    _resumed: resuming.Resumed | None
 
     def prepare(self) -> None:
         super().prepare()
-        self._data = self._data_digest()
+        self._data, self._resumed = self._data_digest(), None
+        if step := self.recipe.train.resume_from:
+            self._spelled = self._kept_quantiles = False
+            self._resumed = resuming.find_resumed(self.context, step, self._own_inputs())
         # Release 0.1 keyed settings as they were spelled, and took a flow's range for one of quantiles.
         # Its work counts if there is none under today's key.
         may_keep_quantiles = self._cuts_flow and not self.context.min_generation
@@ -85,7 +90,7 @@ class TrainStage(Stage):
     def changes_since(self, result: Result) -> list[str]:
         """Not the starting weights: another version may have been published since."""
         self.prepare()
-        start = {"starting weights": None}
+        start = {"starting weights": None, resuming.START: None}
         return changes(result.inputs | start, self.inputs() | start)
 
     def _data_digest(self) -> str:
@@ -101,7 +106,11 @@ class TrainStage(Stage):
 
     def _own_inputs(self) -> dict[str, Any]:
         recipe, context = self.recipe, self.context
-        adapter = context.model.training_adapter
+        adapter, preservation, resumed = (
+            context.model.training_adapter,
+            recipe.output_preservation,
+            self._resumed,
+        )
         digests, buckets, share = context.digests, recipe.buckets.keyed(), recipe.validation.share
         captions = (
             recipe.captions.keyed("clip_skip") if self._spelled else caption_inputs(context, "clip_skip")
@@ -132,6 +141,8 @@ class TrainStage(Stage):
                 "batch_size": recipe.global_batch_size,
             },
             "seed": recipe.seed,
+            **({"output preservation": preservation.keyed()} if preservation else {}),
+            **({resuming.START: resumed.weights, "resumed optimizer": resumed.optimizer} if resumed else {}),
             **({"training adapter": component_digest(adapter, self.store.digests)} if adapter else {}),
             **(
                 {"timestep_range counts": "timesteps"} if self._cuts_flow and not self._kept_quantiles else {}
@@ -185,7 +196,8 @@ class TrainStage(Stage):
         return f"checkpoint-{key_of(self._trajectory_inputs())}"
 
     def gc_roots(self) -> list[str]:
-        return [f"results/{self._kind}"]
+        parent = self._resumed and self._resumed.checkpoint
+        return [f"results/{kind}" for kind in (self._kind, *([parent.kind] if parent else []))]
 
     def _checkpoint_manager(self) -> CheckpointManager:
         return CheckpointManager(
@@ -212,11 +224,28 @@ class TrainStage(Stage):
         share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
         return int(12 * share * parameter_count(model.components[model.family.denoiser]))
 
+    def _check_steps(self, manager: CheckpointManager, done: int) -> None:
+        export, total = self.recipe.export, manager.total
+        if isinstance(export.checkpoint, int) and export.checkpoint > total:
+            raise UserError(f"export.checkpoint: the run has only {total:,} steps. Lower it.")
+        possible = manager.possible_steps(done)
+        if export.also != "all" and (lacking := [step for step in export.also if step not in possible]):
+            raise UserError(
+                f"export.also: no checkpoint of step {lacking[0]} would be kept. "
+                "Choose another, or set train.save_every and train.keep_checkpoints."
+            )
+        if manager.first >= total:
+            raise UserError(f"train.resume_from: the run has only {total:,} steps. Raise train.steps.")
+        if self._resumed and not self._resumed.checkpoint and done == manager.first:
+            raise UserError(f"train.resume_from: step {done} is no longer in the store. Choose another.")
+
     def estimate(self) -> Work:
         manager, figures = self._checkpoint_manager(), self.keyless_details()
-        done = max((checkpoint.info["step"] for checkpoint in manager.checkpoints()), default=0)
-        if isinstance(wish := self.recipe.export.checkpoint, int) and wish > manager.total:
-            raise UserError(f"export.checkpoint: the run has only {manager.total:,} steps. Lower it.")
+        done = manager.done()
+        self._check_steps(manager, done)
+        restarts = not (done or self.context.min_generation)
+        if restarts and (note := resuming.restart_note(self.context, self.inputs(), manager.total)):
+            self.context.note(note)
         remark = f"{manager.total:,} steps"
         if done:
             remark += f", resuming from {done:,}"
@@ -254,7 +283,8 @@ class TrainStage(Stage):
         ]
         if not kept or kept[-1].info["step"] != answer.steps:
             raise self.store.stale(f"results/{self._kind}")
-        for checkpoint in kept:
+        parent = self._resumed and self._resumed.checkpoint
+        for checkpoint in (*kept, *([parent] if parent and not self.store.damage(parent) else [])):
             draft.uses.update(checkpoint.needs)
             draft.uses[checkpoint.manifest] = digest(self.store.folder.read(checkpoint.manifest))
         if answer.ended_because:
@@ -267,22 +297,13 @@ class TrainStage(Stage):
     def _train_with_previews(self) -> TrainResult:
         """Training pauses for each preview, so that the two never share the GPU. Resuming is exact."""
         manager, every = self._checkpoint_manager(), self.recipe.train.sample_every
-        done = max((checkpoint.info["step"] for checkpoint in manager.checkpoints()), default=0)
-        parts = []
+        done, parts = manager.done(), []
         for pause in (*(range(done - done % every + every, manager.total, every) if every else ()), None):
             parts.append(self.train_to(pause))
             if pause is None or parts[-1].ended_because:
                 break
-            sample_set = SampleSet(
-                self.context, [checkpoint_entry(c) for c in manager.checkpoints() if c.info["step"] == pause]
-            )
-            if sample_set.rows and label_of(pause) in sample_set.manifests:
-                with self.store.draft() as draft:
-                    sample_set.generate(draft)
-                location = self.context.session.journal.attach(
-                    f".{label_of(pause)}.png", sample_set.grid(label_of(pause))
-                )
-                self.context.note(f"Samples at step {pause:,}: {location}")
+            for checkpoint in (c for c in manager.checkpoints()[-1:] if c.info["step"] == pause):
+                show_previews(self.context, checkpoint, key_of([self.name, self.inputs()]))
         reads = dict(sum((Counter(part.reads) for part in parts), Counter[str]()))
         pace: Any = dict(sum((Counter(part.pace) for part in parts), Counter[str]()))
         return parts[-1]._replace(resumed_at=parts[0].resumed_at, reads=reads, pace=pace)
@@ -291,6 +312,12 @@ class TrainStage(Stage):
         """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
         context, start, heard = self.context, self._origin["start"], set[type]()
         request = Train(self._kind, pause, start and start["manifest"], pinned_checkpoints(self.store))
+        if (resumed := self._resumed) and resumed.checkpoint:
+            request.start, request.keeps_optimizer = (
+                resumed.checkpoint.manifest,
+                resumed.optimizer == self.recipe.train.optimizer,
+            )
+        request.record = record_id(context, self._kind)
 
         def hear(event: Event) -> None:
             heard.add(type(event))

@@ -171,6 +171,7 @@ def first_recipe(
     )
     if bare == count and not generates:
         recipe["evaluate"] = _table(prompts=[caption, f"{caption} on a beach"])
+    recipe["export"] = _table(checkpoint=("best", "chosen by its samples"))
     offered: list[tuple[str, dict[str, Any]]] = (
         [("To measure the validation loss on that split", {"datasets": AoT(held_out)})] if held_out else []
     )

@@ -1,27 +1,37 @@
-"""One image from a recipe's exported files. It needs neither the store nor the dataset."""
+"""One image from a recipe's exported files, which needs no store, or a grid from its checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
-from ...configs.errors import UserError
+from ...configs.errors import UserError, some
 from ...configs.locations import absolute
 from ...configs.method import export_path
 from ...configs.recipe import Recipe
+from ...data.grids import image_grid
 from ...models.defaults import with_defaults
-from ...models.files.weights import on_this_machine
+from ...models.files.weights import component_digest, on_this_machine
 from ...models.sources import find_model
 from ...store.folder import Folder
+from ...store.journal import Journal
+from ...store.keys import changes
+from ...store.promotions import Promotions, history_name
+from ...store.results import Store
 from ...trainer.sampling.requests import SampleRequest
-from ...trainer.worker.requests import Event, GenerateFromExports, Job, Note
+from ...trainer.worker.requests import Event, GenerateFromExports, GenerateGrid, Job, Note, Progress
 from ..engine.outcomes import Observer
 from ..evaluation.prompts import read_control
 from ..workers.process import WorkerProcess
+
+_MOST_CELLS = 16
+_SHAPING = ("kind", "rank", "alpha", "targets", "conv", "text_encoders", "control_dim")
 
 
 class _Downloads(NamedTuple):
@@ -34,49 +44,125 @@ class _Downloads(NamedTuple):
         self.observer.downloading("sample", name, done, total)
 
 
-def generate_image(
-    recipe: Recipe,
-    observer: Observer,
-    prompt: str,
-    negative: str | None,
-    control: str | None,
-    seed: int,
-    out: Path,
-) -> None:
-    if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp") or out.is_dir():
-        raise UserError(f"--out: {out} should end in .png, .jpg or .webp.")
-    if bool(control) != recipe.method.needs_control:
-        raise UserError("--control is for LLLite; remove it." if control else "LLLite needs --control IMAGE.")
-    recipe = with_defaults(recipe, find_model(recipe.model))
+class Wish(NamedTuple):
+    """The options of `sample`."""
+
+    prompt: str
+    negative: str | None
+    control: str | None
+    seed: int
+    checkpoints: str | None
+    strengths: str | None
+
+
+def _exported_files(recipe: Recipe) -> dict[str, str]:
     paths: dict[str, str] = {}
     for name in recipe.export.formats:
         location = Folder(recipe.export.to).location(export_path(name, recipe.name, recipe.method))
         if not Folder(location).exists():
             raise UserError(f"{location} does not exist. Run the recipe first.")
         paths[name] = str(on_this_machine(location, "export.to"))
+    return paths
+
+
+def _numbers(text: str, kind: type, option: str, example: str) -> list:
+    try:
+        numbers = list(dict.fromkeys(map(kind, text.replace(",", " ").split())))
+    except ValueError:
+        numbers = []
+    if not (0 < len(numbers) <= _MOST_CELLS and all(map(math.isfinite, numbers))):
+        raise UserError(f"{option}: give up to {_MOST_CELLS} numbers with commas between, such as {example}.")
+    return numbers
+
+
+def _checkpoints(recipe: Recipe, store: Store, wish: str | None) -> dict[int, str]:
+    """The manifests, by step. They are of the last finished training; by default, its published one."""
+    history = history_name(store, recipe)
+    entries = (stages["train"] for stages in Journal(store, history).earlier() if "train" in stages)
+    if not (train := next(filter(None, (store.latest("train", entry["key"]) for entry in entries)), None)):
+        raise UserError(f"{recipe.name} has no checkpoints in {recipe.store}. Run the recipe first.")
+    trained, own = (
+        {name: method.get(name) for name in _SHAPING}
+        for method in (train.inputs["method"], recipe.method.keyed())
+    )
+    if changed := changes(trained, own):
+        raise UserError(f"[method] has changed since the last training ({some(changed, 3)}). Run the recipe.")
+    kept = {checkpoint["step"]: checkpoint["manifest"] for checkpoint in train.info["checkpoints"]}
+    if wish is None:
+        published = Promotions(store, history).current
+        steps = [published["step"] if published and published["checkpoint"] in kept.values() else max(kept)]
+    else:
+        steps = list(kept) if wish == "all" else _numbers(wish, int, "--checkpoint", "200,400, or all")
+    if lacking := [step for step in steps if step not in kept]:
+        raise UserError(
+            f"--checkpoint: step {lacking[0]} is not kept. Choose from {', '.join(map(str, kept))}."
+        )
+    return {step: kept[step] for step in steps}
+
+
+def _grid(folder: str, steps: list[int], strengths: list[float], prompt: str) -> Image.Image:
+    cells = [
+        [np.array(Image.open(Path(folder, f"{row}-{column}.png"))) for column in range(len(strengths))]
+        for row in range(len(steps))
+    ]
+    labels = [[f"step {step} at {strength:g}" for strength in strengths] for step in steps]
+    if len(strengths) == 1:  # then the steps go across
+        cells, labels = [[row[0] for row in cells]], [[row[0] for row in labels]]
+    return Image.fromarray(image_grid(cells, max(128, *cells[0][0].shape), title=prompt, labels=labels))
+
+
+def generate_image(recipe: Recipe, observer: Observer, wish: Wish, out: Path) -> None:
+    if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp") or out.is_dir():
+        raise UserError(f"--out: {out} should end in .png, .jpg or .webp.")
+    if bool(wish.control) != recipe.method.needs_control:
+        raise UserError(
+            "--control is for LLLite; remove it." if wish.control else "LLLite needs --control IMAGE."
+        )
+    strengths = [1.0] if wish.strengths is None else _numbers(wish.strengths, float, "--strength", "0.6,1")
+    if strengths != [1] and not {"lora", "lllite"} & set(recipe.method.parts):
+        raise UserError(f"--strength: {recipe.method.kind} has no strength. Remove it.")
+    recipe, is_grid = (
+        with_defaults(recipe, find_model(recipe.model)),
+        (wish.checkpoints, wish.strengths) != (None, None),
+    )
+    checkpoints = _checkpoints(recipe, Store(recipe.store), wish.checkpoints) if is_grid else {}
+    paths, settings = {} if is_grid else _exported_files(recipe), recipe.evaluate
     width, height = recipe.buckets.size
-    settings = recipe.evaluate
     sample = SampleRequest(
-        prompt=prompt,
-        negative=settings.negative if negative is None else negative,
+        prompt=wish.prompt,
+        negative=settings.negative if wish.negative is None else wish.negative,
         width=width,
         height=height,
         guidance=settings.guidance or 0,
         steps=settings.steps or 1,
-        seed=seed,
+        seed=wish.seed,
     )
 
     def hear(event: Event) -> None:
         if isinstance(event, Note):
             observer.note("sample", event.message)
+        elif isinstance(event, Progress):
+            observer.progress("sample", event.done, event.total)
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(WorkerProcess()) as worker:
-        given, generated = Path(scratch, "control.png"), Path(scratch, "picture.png")
-        if control:
-            Image.fromarray(read_control(absolute(control), (width, height), recipe, "--control")).save(given)
-        model = find_model(recipe.model, _Downloads(observer))
-        request = GenerateFromExports(paths, sample, str(given) if control else None, str(generated))
-        worker.call(request, Job(recipe=recipe, model=model.for_samples), hear)
+        control, generated = wish.control and str(Path(scratch, "control.png")), Path(scratch, "picture.png")
+        if wish.control and control:
+            Image.fromarray(read_control(absolute(wish.control), (width, height), recipe, "--control")).save(
+                control
+            )
+        model = find_model(recipe.model, _Downloads(observer)).for_samples
+        if is_grid:
+            known = Store(recipe.store).digests
+            digests = {name: component_digest(part, known) for name, part in model.components.items()}
+            request = GenerateGrid(list(checkpoints.values()), strengths, sample, control, scratch)
+            worker.call(request, Job(recipe=recipe, model=model, digests=digests), hear)
+            _grid(scratch, list(checkpoints), strengths, wish.prompt).save(generated)
+        else:
+            worker.call(
+                GenerateFromExports(paths, sample, control, str(generated)),
+                Job(recipe=recipe, model=model),
+                hear,
+            )
         out.parent.mkdir(parents=True, exist_ok=True)
         with Image.open(generated) as image:
             image.save(out, quality=95)

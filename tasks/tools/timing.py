@@ -52,6 +52,7 @@ def _scratch_context(context: StageContext, store: str, every_bucket: bool) -> S
     changes = {
         "store": store,
         "prior": None,
+        "train": recipe.train.model_copy(update={"resume_from": None}),
         "gates": (),
         "validation": recipe.validation.model_copy(update={"share": 0}),
         "cluster": type(recipe.cluster)(),
@@ -78,7 +79,8 @@ def try_steps(context: StageContext, *, on_gpu: bool) -> StepTimes:
     phases = _checkpoint_manager(context).phases
     phase = max(phases, key=lambda phase: (len(phase.param_groups), phase.length))
     steps = sum(other.length for other in phases if other.param_groups == phase.param_groups)
-    passes = context.recipe.train.accumulation * (2 if context.recipe.prior else 1)
+    recipe = context.recipe
+    passes = recipe.train.accumulation * (2 if recipe.prior or recipe.output_preservation else 1)
     with tempfile.TemporaryDirectory() as scratch:
         trial = _scratch_context(context, scratch, on_gpu)
         context.session.observer.working("steps")

@@ -18,6 +18,7 @@ from safelight.tasks.stages.train import TrainStage
 TOKEN = {"token": "<a>", "init": "star"}
 PIVOTAL = {"method": {"kind": "pivotal", "tokens": [TOKEN]}, "captions": {"trigger": "<a>"}}
 PRIOR = {"prior": {"prompt": "a star", "images": 1}}
+PRESERVED = {"output_preservation": {"class_word": "star"}, "captions": {"trigger": "sks"}}
 SHUFFLED = {"captions": {"shuffle": True}}
 PROMPT = {"evaluate": {"prompts": ["a star"]}}
 OWN_PROMPTS = {"evaluate": {"prompts": None}}
@@ -78,6 +79,8 @@ KEYED = {
     **each("export", formats=["kohya"], precision="float32"),
     **each("export", {"train": {"save_every": 1}}, checkpoint=1),
     **each("export", PIVOTAL, bundle_embeddings=True),
+    **each("export", also="all"),
+    **each("output_preservation", PRESERVED, class_word="x", weight=2),
     **each("cluster", processes=2),
     **each("cluster", {"cluster": {"address": "localhost:1"}}, nodes=2),
 }
@@ -85,9 +88,9 @@ KEYED = {
 KEYED_BY_CONTENT = """model.text_encoders model.configs model.revision model.variant method.tokens.file
 model.training_adapter model.evaluate_on
 evaluate.subject_model evaluate.prompt_model evaluate.prompts.control train.start_from compare_with""".split()
-# Their own tests show these to change a key: they need a captioner, a second dataset, or copies.
+# Their own tests show these to change a key: they need a captioner, a second dataset, copies or a past.
 KEYED_ELSEWHERE = """autocaption.model autocaption.endpoint autocaption.prompt autocaption.max_new_tokens
-datasets.held_out validation.group_duplicates""".split()
+datasets.held_out validation.group_duplicates train.resume_from""".split()
 ROUNDING_ONLY = each(
     "train",
     executor="eager",
@@ -101,7 +104,7 @@ NO_EFFECT = {
     **each("datasets", allow_outside=True),
     **each("autocaption", key_variable="A", batch_size=1, concurrency=1, timeout=1, retries=0),
     **each("cache", local_gb=1),
-    **each("train", sample_every=1, tensorboard="logs"),
+    **each("train", sample_every=1, tensorboard="logs", report_to=["mlflow"]),
     **each("cluster", address="localhost:1", ray="auto", shard_items=1),
     **each("scan", max_skipped=0.9, max_pixels=10**6),
     **each("export", despite_gates=True),

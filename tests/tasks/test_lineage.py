@@ -155,4 +155,5 @@ def test_a_released_store_has_its_lineage_and_forgets(project):
     assert len(held - entries(store)) == 2 + 2
     assert project.plan().counts("latents") == (0, len(others))
     collect(Store(str(store)), 0, 0, False, {})
+    next(image for image in version["images"] if image["path"] == "00.png")["caption"] = ""
     assert lineage(project) == [version]

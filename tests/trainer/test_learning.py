@@ -127,6 +127,16 @@ def test_the_base_model_does_not_know_the_subject(model):
 
 
 @pytest.mark.thorough
+def test_output_preservation_keeps_the_class(stars):
+    subject.write_pictures(stars.data)
+    stars.set(captions={"trigger": "sks"}, output_preservation={"class_word": "star"}, method={"rank": 8})
+    pipe = stock.load_lora(stock.pipeline("sdxl"), stars.run(export={"formats": ["kohya"]}).exports["kohya"])
+    print(score := stock.grade(pipe), "orange stars:", orange := orange_stars(pipe))
+    assert score["subject"] >= 16
+    assert orange <= 4
+
+
+@pytest.mark.thorough
 def test_prior_preservation_keeps_the_class(stars):
     subject.write_pictures(stars.data)
     prior = {"prompt": "a photo of a star", "images": 64}

@@ -34,8 +34,9 @@ def split(batch: Batch, size: int) -> list[Batch]:
 class Family(ABC):
     """A family's side in torch. `loss` runs inside CUDA graphs: it may neither read back nor draw numbers.
 
-    A batch holds `latents`, `noise`, the timestep's `quantile` and SDXL's `time_ids`; perhaps a loss `mask`;
-    and the text as `prompt_embeds`, with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`.
+    A batch holds `latents`, `noise`, the timestep's `quantile` and SDXL's `time_ids`; perhaps a loss `mask`,
+    or a `target` in place of the usual one; and the text as `prompt_embeds`,
+    with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`.
     """
 
     vae_adapter: ClassVar[type[VaeAdapter]] = VaeAdapter
@@ -118,6 +119,12 @@ class Family(ABC):
     @abstractmethod
     def prediction(self, components: Components, batch: Batch) -> Tensor:
         """The denoiser's output for the batch's latents, noised to its timesteps."""
+
+    def with_text(self, components: Components, batch: Batch) -> Batch:
+        """The batch with its `ids`, if it has any, encoded."""
+        if "ids" not in batch:
+            return batch
+        return batch | self.encode_text(components, batch["ids"], batch["eos_positions"])
 
     @abstractmethod
     def loss(self, components: Components, batch: Batch, *, weighted: bool = True) -> Tensor:

@@ -56,7 +56,8 @@ class FlowFamily(Family):
 
     def loss(self, components: Components, batch: Batch, *, weighted: bool = True) -> Tensor:
         predicted = self.prediction(components, batch)
-        return objectives.squared_error(predicted, batch["noise"] - batch["latents"], batch.get("mask"))
+        target = batch["target"] if "target" in batch else batch["noise"] - batch["latents"]
+        return objectives.squared_error(predicted, target, batch.get("mask"))
 
     def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
         latents, scheduler = self.starting_noise(requests), self._scheduler()

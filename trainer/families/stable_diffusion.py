@@ -57,12 +57,11 @@ class StableDiffusion(Family):
         return self._predicted(components, batch)[0]
 
     def loss(self, components: Components, batch: Batch, *, weighted: bool = True) -> Tensor:
-        if "ids" in batch:
-            batch = batch | self.encode_text(components, batch["ids"], batch["eos_positions"])
+        batch = self.with_text(components, batch)
         latents, noise = batch["latents"], batch["noise"]
         predicted, timesteps, sqrt_alpha_bar = self._predicted(components, batch)
         target = objectives.velocity(latents, noise, sqrt_alpha_bar) if self.model.predicts_v else noise
-        loss = objectives.squared_error(predicted, target, batch.get("mask"))
+        loss = objectives.squared_error(predicted, batch.get("target", target), batch.get("mask"))
         if weighted and (gamma := self.recipe.train.min_snr_gamma):
             # From the schedule before rescaling, or the last timestep would weigh nothing.
             weight = objectives.min_snr_weight(

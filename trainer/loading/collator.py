@@ -34,6 +34,8 @@ class Sample(NamedTuple):
     flip: bool
     quantile: float
     seed: int
+    follows_base: bool = False
+    """Whether its target is the base model's prediction."""
 
 
 class Collator:
@@ -80,13 +82,13 @@ class Collator:
         )
         masked = any(sample.example.item.mask for sample in samples)
         geometry = samples[0].example.geometry
-        return len(samples), geometry.width, geometry.height, length, masked
+        return len(samples), geometry.width, geometry.height, length, masked, samples[0].follows_base
 
     def batch(
         self, samples: Sequence[Sample], *, regularised: bool = False, share: slice = slice(None)
     ) -> Batch:
         """Collate this rank's `share`, padded to the global batch's length."""
-        _, _, _, length, masked = self.shape_of(samples)
+        _, _, _, length, masked, follows_base = self.shape_of(samples)
         samples = samples[share]
         image_rows = [self._image_row(sample) for sample in samples]
         if masked:
@@ -97,7 +99,9 @@ class Collator:
         else:
             texts = self._prompt_embeds(samples, length)
         rows = [image_row | text for image_row, text in zip(image_rows, texts, strict=True)]
-        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        # The train step fills the target in. Until then, noise serves the self-checks.
+        return batch | {"target": batch["noise"]} if follows_base else batch
 
     def _entry(self, key: str, name: str, shape: tuple[int, ...], dtype: type) -> Arrays:
         arrays = self._latents.read(key)

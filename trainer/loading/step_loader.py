@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.captions import without_trigger
 from ...data.sampler import SampleIndex
 from ..device import Runtime
 from ..families.base import Batch
@@ -36,19 +37,30 @@ class StepLoader:
         self._streams = [(self._dataset.order, 1.0, False)]
         if (prior := context.recipe.prior) and self._dataset.class_order:
             self._streams.append((self._dataset.class_order, prior.weight, True))
-        self.passes = self._accumulation * len(self._streams)
+        self._preservation = context.recipe.output_preservation
+        self._trigger = context.recipe.captions.trigger or ""
+        self.passes = self._accumulation * (len(self._streams) + bool(self._preservation))
         """The number of micro-batches in one step."""
+
+    def _without_trigger(self, sample: Sample) -> Sample:
+        assert self._preservation
+        text = without_trigger(sample.text, self._trigger, self._preservation.class_word)
+        item = sample.example.item._replace(mask="")  # all of the picture is held
+        return sample._replace(text=text, example=sample.example._replace(item=item), follows_base=True)
 
     def _samples(self, step: int) -> Iterator[tuple[list[Sample], float, bool]]:
         for index in range((step - 1) * self._accumulation, step * self._accumulation):
             for order, weight, is_class in self._streams:
                 if (indices := order[index])[self._share]:  # a short batch leaves some ranks nothing
                     # By the fullest batch, so that an image in a short one counts no more than the others.
-                    yield (
-                        self._collator.samples(indices),
-                        weight / (order.size * self._accumulation),
-                        is_class,
-                    )
+                    samples, batches = self._collator.samples(indices), order.size * self._accumulation
+                    yield samples, weight / batches, is_class
+                    if self._preservation:
+                        yield (
+                            list(map(self._without_trigger, samples)),
+                            self._preservation.weight / batches,
+                            True,
+                        )
 
     def micro_batches(self, phase: Phase, step: int) -> list[MicroBatch]:
         found = []

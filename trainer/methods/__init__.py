@@ -50,6 +50,10 @@ class Trainable:
         draws = [part.regularise(on) for part in self._parts]
         return any(draws)
 
+    def set_strength(self, strength: float) -> None:
+        for part in self._parts:
+            part.set_strength(strength)
+
     def after_update(self, rates: Mapping[str, float]) -> None:
         for part in self._parts:
             part.after_update(rates)

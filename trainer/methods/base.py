@@ -41,5 +41,8 @@ class Part:
         """Turn dropout on or off. Returns whether the forward pass now draws random numbers."""
         return False
 
+    def set_strength(self, strength: float) -> None:
+        """Scale what it adds to the model, as a UI's slider does. Not for passes with optimizations."""
+
     def after_update(self, rates: Mapping[str, float]) -> None:
         """`rates` has the learning rate of each parameter group that was just updated."""

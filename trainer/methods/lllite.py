@@ -32,6 +32,7 @@ class ControlModule(nn.Module):
         self.down = nn.Sequential(nn.Linear(width, rank), nn.ReLU())
         self.mid = nn.Sequential(nn.Linear(control_dim + rank, rank), nn.ReLU())
         self.up = nn.Sequential(nn.Linear(rank, width))
+        self.strength = 1.0
         for parameter in self.up.parameters():  # the bias too, or step 0 would not be the base model
             nn.init.zeros_(parameter)
 
@@ -42,7 +43,8 @@ class ControlModule(nn.Module):
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
         if len(embedded) != len(hidden):  # one control serves both halves of guidance
             embedded = embedded.repeat(len(hidden) // len(embedded), 1, 1)
-        return hidden + self.up(self.mid(torch.cat([embedded, self.down(hidden)], -1)))
+        change = self.up(self.mid(torch.cat([embedded, self.down(hidden)], -1)))
+        return torch.add(hidden, change, alpha=self.strength)
 
 
 class Controlled(nn.Module):
@@ -68,7 +70,7 @@ def patched_layers(unet: nn.Module, config: dict) -> Iterator[tuple[str, nn.Line
 class LLLite(Part):
     def __init__(self, family: Family, components: Components) -> None:
         super().__init__(family, components)
-        self._control = Slot()
+        self._control, self._modules = Slot(), list[ControlModule]()
         if "unet" not in components:
             return
         torch.manual_seed(seed_of(family.recipe.seed, "lllite"))
@@ -78,8 +80,13 @@ class LLLite(Part):
         for path, layer, depth in patched_layers(unet, config):
             module = ControlModule(layer.in_features, depth, control_dim, rank).to(layer.weight.device)
             unet.set_submodule(path, Controlled(layer, module, self._control))
+            self._modules.append(module)
             stem = f"lllite_unet_{unet_path(path, config)}".replace(".", "_")
             group.update({f"{stem}.{name}": weight for name, weight in module.named_parameters()})
+
+    def set_strength(self, strength: float) -> None:
+        for module in self._modules:
+            module.strength = strength
 
     def receive(self, batch: Batch) -> None:
         self._control.value = batch["control"]

@@ -74,6 +74,10 @@ class Lora(Part):
             layer.lora_dropout.train(on)
         return on and self.settings.dropout > 0
 
+    def set_strength(self, strength: float) -> None:
+        for layer in self._layers.values():
+            layer.set_scale("default", strength)
+
     def start_from_files(self) -> None:
         if self.settings.init:
             self.load_file(on_this_machine(self.settings.init, "method.init"))

@@ -1,4 +1,4 @@
-"""Generating one image with the published files."""
+"""The `sample` command's images: one with the published files, or a grid with checkpoints."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..checkpoints import read_tensors
 from ..device import Runtime, free_memory
 from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
-from ..export.formats import FORMATS
+from ..export.formats import FORMATS, as_exported
 from ..families import family_of
 from ..worker.context import WorkerContext
-from ..worker.requests import GenerateFromExports
-from .sampler import conditions_of
+from ..worker.requests import GenerateFromExports, GenerateGrid
+from .sampler import Sampler, conditions_of
 
 
 @torch.no_grad()
@@ -45,3 +46,23 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
     del pipeline, method
     free_memory()
     Image.fromarray(Vae(context).decode(latents)).save(request.out)
+
+
+def generate_grid(context: WorkerContext, request: GenerateGrid) -> None:
+    store, sampler, sampled = context.store, Sampler(context, True, None), dict[str, torch.Tensor]()
+    wanted = request.sample.model_copy(update={"control": request.control})
+    total = len(request.checkpoints) * len(request.strengths)
+    for row, manifest in enumerate(request.checkpoints):
+        weights = as_exported(read_tensors(store, store.required(manifest)), context.recipe)
+        for column, strength in enumerate(request.strengths):
+            context.progress(len(sampled), total)
+            context.end_if_stopped("Stopped.")
+            sampler.switch_to(weights, strength)
+            sampled |= sampler.latents(
+                {f"{row}-{column}": wanted}, lambda path: np.array(Image.open(path)), lambda _: None
+            )
+    del sampler
+    free_memory()
+    vae = Vae(context)
+    for name, latents in sampled.items():
+        Image.fromarray(vae.decode(latents)).save(Path(request.folder, f"{name}.png"))

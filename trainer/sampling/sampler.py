@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,15 +69,24 @@ class Sampler:
         self._context, self._tuned, self._weights = context, tuned, weights
         self._runtime = Runtime.of(context.recipe)
         self._family = family_of(context.model, context.recipe, self._runtime.device)
-        self._batcher = AdaptiveBatcher()
+        self._batcher, self._strength, self._keeps = AdaptiveBatcher(), 1.0, False
+        self._kept: dict[str, tuple[Components, Trainable]] = {}
+
+    def switch_to(self, weights: dict[str, Tensor], strength: float) -> None:
+        """Sample with other weights from now on. The models then stay loaded."""
+        self._weights, self._strength, self._keeps = weights, strength, True
 
     def _loaded(self, names: Sequence[str]) -> tuple[Components, Trainable]:
-        free_memory()
-        components = self._family.load(names, self._runtime.dtype)
-        method = Trainable(self._family, components, None if self._tuned else ())
+        if not (loaded := self._kept.get(names[0])):
+            free_memory()
+            components = self._family.load(names, self._runtime.dtype)
+            loaded = components, Trainable(self._family, components, None if self._tuned else ())
+        if self._keeps:
+            self._kept[names[0]] = loaded
         if self._weights:
-            method.load(self._weights)
-        return components, method
+            loaded[1].load(self._weights)
+        loaded[1].set_strength(self._strength)
+        return loaded
 
     def _encoded(self, requests: Sequence[SampleRequest]) -> dict[str, Batch]:
         texts = {"", *(text or "" for request in requests for text in (request.prompt, request.negative))}
@@ -89,14 +99,17 @@ class Sampler:
 
     @torch.no_grad()
     def latents(
-        self, requests: Mapping[str, SampleRequest], controls: ItemReader, tick: Callable[[int], None]
+        self,
+        requests: Mapping[str, SampleRequest],
+        control: Callable[[str], np.ndarray],
+        tick: Callable[[int], None],
     ) -> dict[str, Tensor]:
         """Sample latents, by their keys; fewer, if the work is stopped."""
         encoded = self._encoded(list(requests.values()))
         components, method = self._loaded([self._family.denoiser])
 
         def sample(batch_items: Sequence[SampleRequest]) -> Iterable[Tensor]:
-            if pixels := [image_tensor(controls.read(p.control)["image"]) for p in batch_items if p.control]:
+            if pixels := [image_tensor(control(p.control)) for p in batch_items if p.control]:
                 method.receive({"control": torch.stack(pixels).to(self._runtime.device)})
             conditions = conditions_of(self._family, batch_items, encoded)
             with self._runtime.autocast():
@@ -149,7 +162,7 @@ def generate_samples(context: WorkerContext, request: GenerateSamples) -> None:
         keys = list(group.samples)
         for start in range(0, len(keys), _ROUND):
             requests = {key: group.samples[key] for key in keys[start : start + _ROUND]}
-            sampled = sampler.latents(requests, controls, tick)
+            sampled = sampler.latents(requests, lambda key: controls.read(key)["image"], tick)
             free_memory()
             encoder = Vae(context)
             with cache.writer() as writer:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ...configs.recipe import Recipe
 from ...store.keys import seed_of
 from ..families.base import Batch
 from ..loading.collator import Collator, Sample
@@ -19,12 +20,15 @@ from .statistics import measured_examples
 _CONTROL_QUANTILES = (0.35, 0.65)  # where the image is neither given away by the latents nor lost in noise
 
 
+def measuring_batch_size(recipe: Recipe) -> int:
+    return max(recipe.train.batch_size, 8 if math.prod(recipe.buckets.size) <= 512**2 else 2)
+
+
 class ValidationLoss:
     def __init__(self, context: WorkerContext, collator: Collator, train_step: TrainStep) -> None:
         self._collator, self._train_step, self._recipe = collator, train_step, context.recipe
         self._examples, self.held_out = measured_examples(context.dataset, context.recipe)
-        is_small = math.prod(self._recipe.buckets.size) <= 512**2
-        self._size = max(self._recipe.train.batch_size, 8 if is_small else 2)
+        self._size = measuring_batch_size(self._recipe)
         self.identity = f"{len(self._examples)}×{self._recipe.validation.repeats}"
         alike = defaultdict(list)
         for index, example in enumerate(self._examples):

@@ -19,6 +19,7 @@ from ..loading.collator import Collator
 from ..step import TrainStep, diverged
 from ..worker.context import WorkerContext
 from ..worker.requests import Embed, MeasureLosses
+from .caption_fit import measure_caption_fit
 from .loss import ValidationLoss
 
 
@@ -27,9 +28,14 @@ def measure_losses(context: WorkerContext, request: MeasureLosses) -> None:
     recipe, store, runtime = context.recipe, context.store, Runtime.of(context.recipe)
     family = family_of(context.model, recipe, runtime.device)
     train_step = TrainStep(context, family, runtime)
-    validation_loss = ValidationLoss(context, Collator(context, family), train_step)
+    validation_loss = ValidationLoss(context, collator := Collator(context, family), train_step)
     base_first = sorted(checkpoints.items(), key=lambda item: bool(item[1]))
     with ItemCache(store, "losses", namespace).writer() as writer:
+        if request.caption_fit:
+            key, passes = request.caption_fit
+            if not all_finite(fit := measure_caption_fit(context, collator, train_step, passes)):
+                raise diverged(0)
+            writer.add(key, fit)
         for done, (key, manifest) in enumerate(base_first, 1):
             if checkpoint := manifest and store.required(manifest):
                 train_step.method.load(as_exported(read_tensors(store, checkpoint), recipe))

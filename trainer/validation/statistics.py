@@ -119,6 +119,11 @@ def recommended(losses: Sequence[Sequence[float]], held_out: bool) -> tuple[int,
     return index, "the latest one whose held-out loss is within one standard error of the lowest"
 
 
+def score_name(name: str, held_out: bool) -> str:
+    """How a score is shown. Its key is `validation_loss` on training images too."""
+    return "training_image_loss" if name == "validation_loss" and not held_out else name
+
+
 def measured_examples(dataset: BucketedDataset, recipe: Recipe) -> tuple[list[Example], bool]:
     """The examples that the loss is measured on, and whether they are held out."""
     if len(dataset.validation_rows):

@@ -14,7 +14,7 @@ from ..families import family_of
 from ..families.base import Family
 from ..gpu_checks import gpu_problem
 from ..optimizers import STATE_BYTES, optimizer_class
-from ..tensorboard import writer_class
+from ..trackers import check_installed
 from ..weights.reader import ComponentReader, empty_network
 from .context import WorkerContext
 from .requests import CheckDevice, DescribeDevice, DeviceInfo
@@ -88,8 +88,7 @@ def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
     if runtime.device.type != "cpu" and recipe.cluster.processes > gpus:
         raise UserError(f"cluster.processes: this machine has only {gpus} GPU{'s' * (gpus > 1)}. Lower it.")
     optimizer_class(recipe.train.optimizer)
-    if recipe.train.tensorboard:
-        writer_class()
+    check_installed(recipe)
     if runtime.memory:
         _refuse_what_cannot_fit(recipe, family, runtime)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import loop
+from .. import loop, trackers
 from ..encoding import caching, captioning
 from ..export import exporter
 from ..sampling import inference, sampler
@@ -21,7 +21,9 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.CacheText: caching.cache_text,
     requests.GenerateSamples: sampler.generate_samples,
     requests.GenerateFromExports: inference.generate_from_exports,
+    requests.GenerateGrid: inference.generate_grid,
     requests.Train: loop.train,
+    requests.TrackSamples: trackers.track_samples,
     requests.MeasureLosses: scoring.measure_losses,
     requests.Embed: scoring.embed,
     requests.Export: exporter.export,

@@ -129,6 +129,17 @@ class GenerateFromExports(Request[None]):
     out: str
 
 
+@dataclass
+class GenerateGrid(Request[None]):
+    """One sample for each checkpoint's manifest at each strength, as `ROW-COLUMN.png` in `folder`."""
+
+    checkpoints: list[str]
+    strengths: list[float]
+    sample: SampleRequest
+    control: str | None
+    folder: str
+
+
 class TrainResult(NamedTuple):
     """Its fields are the train stage's `details`, whose names are stored and public."""
 
@@ -154,6 +165,18 @@ class Train(Request[TrainResult]):
     start: str | None
     pinned: list[str]
     """The manifests of checkpoints that it must not prune."""
+    keeps_optimizer: bool = False
+    """With `resume_from`: whether the optimizer's state at `start` is of the recipe's optimizer."""
+    record: str = ""
+    """What trackers know this run by."""
+
+
+@dataclass
+class TrackSamples(Request[None]):
+    record: str
+    grids: dict[int, str]
+    """By step, a local image file."""
+    scores: dict[int, dict[str, float]]
 
 
 @dataclass
@@ -161,6 +184,8 @@ class MeasureLosses(Request[None]):
     namespace: str
     checkpoints: dict[str, str | None]
     """The manifest of each entry's checkpoint; None for the base model."""
+    caption_fit: tuple[str, int] | None = None
+    """The key of the entry for the captions' fit, and the most forward passes that it may take."""
 
 
 @dataclass

@@ -1,0 +1,52 @@
+"""The page that compares recipes, versions or a sweep's runs."""
+
+import pytest
+
+from safelight.cli.commands.compare import compare
+from safelight.configs import UserError
+from safelight.flows.execution import Execution
+from safelight.flows.sweeps import variants_of
+from safelight.store import gc
+from safelight.store.results import Store
+from safelight.store.sweeps import note_sweep
+from safelight.tasks.engine.session import Session
+
+
+def compared(project, *recipes, versions=None, sweep=False):
+    answer, page = {}, project.root / "compare.html"
+    compare([str(project.root / name) for name in recipes], None, versions, sweep, page, answer)
+    return answer, page.read_text("utf-8")
+
+
+def test_recipes_and_versions_show_only_what_differs(fake):
+    fake.set(evaluate={"prompts": ["<b>star"]})
+    first = fake.run().outcome.evaluation
+    fake.write().rename(fake.root / "first.toml")
+    fake.run(train={"learning_rate": 0.5, "warmup": 1})
+    differing = {"train.learning_rate": ["0.001", "0.5"], "train.warmup": ["0", "1"]}
+    for answer, page in (compared(fake, "first.toml", "recipe.toml"), compared(fake, "recipe.toml")):
+        assert answer["settings"] == differing
+        assert answer["runs"][0]["scores"]["training_image_loss"] == first.scores["step-2"]["validation_loss"]
+        assert (page.count("data:image/jpeg"), page.count("&lt;b&gt;star"), page.count("<b>star")) == (
+            2,
+            1,
+            0,
+        )
+    gc.delete(store := Store(str(fake.store)), gc.garbage(store, keep=1, grace_seconds=0))
+    answer, page = compared(fake, "recipe.toml", versions="1,2")
+    assert answer["settings"] == differing
+    assert "No samples are in the store" in page
+    with pytest.raises(UserError, match="has 2 versions"):
+        compared(fake, "recipe.toml", versions="3")
+
+
+def test_a_sweeps_runs(fake):
+    with pytest.raises(UserError, match="has had no sweep"):
+        compared(fake, fake.write().name, sweep=True)
+    variants = variants_of(str(fake.write()), ["method.rank=16,4,8"])
+    for variant, until in zip(variants, ["evaluate", None, None], strict=True):
+        session = Session(variant.recipe)
+        session.worker = fake.worker()
+        Execution(session, until).run()
+    note_sweep(Store(str(fake.store)), "test", [variant.recipe.name for variant in variants])
+    assert compared(fake, "recipe.toml", sweep=True)[0]["settings"]["method.rank"] == ["4", "8", "16"]

@@ -1,0 +1,35 @@
+"""Images that do not fit their captions."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from safelight.demo import subject
+from safelight.trainer.step import TrainStep
+
+
+@pytest.mark.slow
+def test_wrong_captions_are_found_within_the_budget_and_shown_under_todays_names(project, monkeypatch):
+    wrong = subject.write_miscaptioned(project.data, random.Random(0), ["color", "background"])
+    rows, measure = [], TrainStep.measure
+    monkeypatch.setattr(
+        TrainStep, "measure", lambda self, b: rows.append(len(b["latents"])) or measure(self, b)
+    )
+    project.set(buckets={"resolution": 128}, train={"steps": 1})
+    project.run("train")
+    rows.clear()
+    suspects = project.run("evaluate").outcome.evaluation.suspects
+    assert set(wrong) <= {suspect.path for suspect in suspects}
+    assert len(suspects) <= 6
+    assert suspects == sorted(suspects, key=lambda suspect: -suspect.excess)
+    assert sum(rows) <= 0.15 * 3 * 1000
+    for suffix in (".png", ".txt"):
+        (project.data / suspects[0].path).with_suffix(suffix).rename(project.data / f"<i>{suffix}")
+    stages = project.run("evaluate")
+    assert (stages["evaluate"].state, stages.outcome.evaluation.suspects[0].path) == ("cached", "<i>.png")
+    page = Path(stages.outcome.files["report"]).read_text("utf-8")
+    assert page.count("<figure><img") == len(suspects)
+    assert "&lt;i&gt;.png" in page
+    assert "training_image_loss" in page
+    assert "validation_loss" not in page
