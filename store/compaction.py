@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from . import packs
 from .packs import CacheIndex, ItemCache, packs_of
-from .results import Result, Store
+from .results import Result, Store, is_manifest
 from .tables import table_bytes
 
 _READERS = ("latents", "text", "evaluate")  # the stages whose packs change from night to night
@@ -94,4 +94,8 @@ class Compactor:
                 others = {n: d for n, d in result.uses.items() if not n.startswith(f"{self._cache.prefix}/")}
                 draft.uses, draft.info = others | packs_of(rows), result.info
                 self._store.publish(result.kind, result.key, result.inputs, draft)
-        self._store.discard(result)
+        # The older generations go too, and first, or one of them would count again.
+        names = self._store.folder.walk(f"results/{result.kind}/{result.key}")
+        for name in sorted(names, key=lambda name: (not is_manifest(name), name)):
+            if name.split("/")[3].removesuffix(".json") <= result.generation:
+                self._store.remove(name)

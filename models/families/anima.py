@@ -133,7 +133,7 @@ class AnimaSpec(QwenVaeSpec):
         return "tokenizer" if encoder == "text_encoder" else "t5_tokenizer"
 
     def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        return 4, 6
+        return 5, 7
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "anima", "modelspec.architecture": "anima"}

@@ -157,3 +157,10 @@ def test_a_released_store_has_its_lineage_and_forgets(project):
     collect(Store(str(store)), 0, 0, False, {})
     next(image for image in version["images"] if image["path"] == "00.png")["caption"] = ""
     assert lineage(project) == [version]
+
+
+def test_forgetting_does_not_bring_back_a_result_that_a_forced_run_replaced(fake):
+    fake.run()
+    fake.run(force=["latents"])
+    forget(fake, "00.png")
+    assert not verify(Store(str(fake.store))).problems
