@@ -1,6 +1,6 @@
 """Does `export.checkpoint = "best"` take the checkpoint that a grader would, and is its verdict right?
 
-python benchmarks/checkpoints.py [--seeds 0 1 2 3 4] [--folder KEPT]
+python benchmarks/checkpoints.py [--seeds 1 2 3 4 5] [--folder KEPT]
 
 Each seed has a subject of its own, and trains at a rate that is too low, right and too high. The rate rises
 over the whole run, so that the last kind learns before it burns. Each file of `export.also` is graded in
@@ -32,6 +32,7 @@ SUBJECTS = [
     ("square", "blue", "orange"),
     ("circle", "green", "pink"),
     ("diamond", "cyan", "red"),
+    ("cross", "orange", "purple"),
 ]
 
 
@@ -103,7 +104,7 @@ def trial(folder: Path, seed: int, kind: str) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6))
     parser.add_argument("--folder", type=Path, help="keeps the runs, so that another rule costs no training")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

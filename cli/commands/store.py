@@ -68,7 +68,8 @@ def collect(store: Store, keep: int, grace_hours: float, dry_run: bool, answer: 
         rows = [(kind, size_text(size)) for kind, size in sizes.most_common()]
         out.print(table(("Kind", "Size"), rows, ["Size"]))
     say(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} files, {size_text(answer['bytes'])}. "
+        f"{'Would delete' if dry_run else 'Deleted'} {len(garbage):,} file{'s' * (len(garbage) != 1)}, "
+        f"{size_text(answer['bytes'])}. "
         f"{f'Merged {merged:,} packs. ' if merged else ''}"
         f"Spared: live runs, each recipe's last {keep}, and files under {grace_hours:g} h old."
     )

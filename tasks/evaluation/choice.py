@@ -175,7 +175,7 @@ class Evidence:
             )
         progress = max(float(self._progress(step, name).mean()) for name in self._likenesses)
         told = f"Its samples have come {min(max(progress, 0), 1):.0%} of the way to the training images"
-        if progress < _LITTLE_PROGRESS or self._learning(step) == "none":
+        if progress < (_FULL_PROGRESS if burns_later else _LITTLE_PROGRESS) or self._learning(step) == "none":
             return Quality("undertrained", f"{told}. {_LONGER}")
         if step == self._sound[-1] and len(self._steps) > 1 and (progress < _FULL_PROGRESS or burns_later):
             rise = self._lead(step, [0, *self._sound][-2])

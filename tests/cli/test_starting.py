@@ -4,6 +4,7 @@ import tomllib
 
 import jsonschema
 import pytest
+from project import daily
 
 from safelight.cli.commands.init import RECIPES
 from safelight.configs import load_recipe
@@ -16,7 +17,11 @@ from safelight.trainer.worker.requests import DeviceInfo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    daily(sorted(RECIPES.glob("*.toml")), "sdxl-subject", "anima-subject", "z-image-turbo-subject"),
+    ids=lambda path: path.stem,
+)
 def test_each_ready_recipe_runs_on_a_miniature(project, path):
     settings = tomllib.loads(path.read_text())
     jsonschema.validate(settings, json_schema())

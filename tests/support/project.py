@@ -9,6 +9,7 @@ import threading
 import urllib.request
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from safelight.configs import load_recipe
@@ -28,6 +29,13 @@ def ask(url, path, body=None):
     request = urllib.request.Request(f"{url}/{path}", data, {"Content-Type": "application/json"})
     with urllib.request.urlopen(request) as response:
         return json.loads(response.read() or "null")
+
+
+def daily(cases, *names):
+    """The cases as parameters, of which all but the named ones are left to `make test-all`."""
+    return [
+        pytest.param(c, marks=() if getattr(c, "stem", c) in names else pytest.mark.thorough) for c in cases
+    ]
 
 
 def picture(seed, size=(64, 64)):

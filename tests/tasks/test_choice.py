@@ -96,3 +96,11 @@ def test_a_suspect_is_harmed_by_its_caption_and_stands_out():
     helped = np.concatenate([[0.3, 0.9, -0.02], -0.4 + 0.05 * rng.standard_normal(37)])
     assert worst_fits(helped, errors) == [1, 0]
     assert not worst_fits(np.linspace(-0.1, 0.1, 40), errors)  # captions that the model cannot read
+
+
+def test_a_run_that_burnt_before_it_got_far_is_not_good():
+    assert qualities(evidence(subject_similarity=[0.3, 0.5, 0.5, 0.5, 0.5]))[0] == "good"
+    assert (
+        qualities(evidence([1, 0.9, 0.9, 5, 9], subject_similarity=[0.3, 0.5, 0.5, 0, 0]))[0]
+        == "undertrained"
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import stock
 from comfy_files import as_single_file
+from project import daily
 from safetensors import safe_open
 from safetensors.torch import load_file
 from standins import TOKENS
@@ -22,7 +23,7 @@ def card_of(stages):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("base", ["miniature", "folder", "fp16 variant", "file"])
+@pytest.mark.parametrize("base", daily(["miniature", "folder", "fp16 variant", "file"], "folder", "file"))
 def test_the_cards_code_gives_the_evaluated_picture_with_every_setting_it_names(filled, base, monkeypatch):
     filled.set(model={"source": "miniature:sd15"})
     if base == "file":

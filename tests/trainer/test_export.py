@@ -8,7 +8,7 @@ import stock
 import torch
 from architectures import ARCHITECTURES, build
 from PIL import Image
-from project import flip_byte, picture, same
+from project import daily, flip_byte, picture, same
 from safetensors import safe_open
 from safetensors.torch import load_file
 from stock import drawn, samples
@@ -79,7 +79,7 @@ def test_targets(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["kohya", "diffusers"])
+@pytest.mark.parametrize("form", daily(["kohya", "diffusers"], "kohya"))
 def test_a_lora_goes_on_from_a_file_of_another_rank_and_alpha(drawing, form):
     exports = drawing.run(method={"rank": 2, "alpha": 1, "text_encoders": True}).exports
     _, expected = samples(drawing)
@@ -145,7 +145,7 @@ def test_a_second_lllite_gives_the_same_picture_from_the_file(drawing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["pivotal", "lllite", "full"])
+@pytest.mark.parametrize("kind", daily(["pivotal", "lllite", "full"], "lllite"))
 def test_the_sample_command_draws_what_evaluate_drew(drawing, kind):
     prompt, extra = {"prompt": "a star"}, []
     if kind == "lllite":

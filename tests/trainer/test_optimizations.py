@@ -176,6 +176,7 @@ def test_compiled_gradients_are_the_plain_ones(filled, recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_forty_buckets_short_batches_long_captions_and_priors_compile_each_block_twice(project, monkeypatch):
     sizes = [(width, height) for width in range(64, 176, 16) for height in range(64, 160, 16)][:40]
     for index, size in enumerate(sizes + sizes[:5] * 2):

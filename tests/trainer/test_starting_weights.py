@@ -5,6 +5,7 @@ import json
 import pytest
 import stock
 import torch
+from project import daily
 from safetensors.torch import save_file
 
 from safelight.configs import UserError
@@ -50,7 +51,7 @@ def changes(network):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", daily(FILES, "alphas in the header", "modulation"))
 def test_each_layer_starts_as_other_programs_apply_it(filled, name):
     model, layers, stem, (down, up), has_alphas, header = FILES[name]
     torch.manual_seed(0)

@@ -7,7 +7,7 @@ import pytest
 import stock
 import torch
 from PIL import Image
-from project import flip_byte, same
+from project import daily, flip_byte, same
 from safetensors.torch import load_file
 
 from safelight.configs import SafelightError
@@ -61,7 +61,7 @@ def tokened(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", daily(CASES, "lora", "flux", "pivotal", "prior"))
 def test_a_run_stopped_twice_ends_as_an_unbroken_one(tokened, case):
     tokened.set(train={"steps": 6})
     tokened.set(**CASES[case])
