@@ -96,7 +96,11 @@ class CheckpointManager:
             found = [c for c in found if c.info.get("checks", self._checks) == self._checks]
         steps = {checkpoint.info["step"] for checkpoint in found}
         limit = next((step for step in self._regular_steps() if step not in steps), self.total)
-        return [c for c in found if c.info["step"] <= limit and c.info.get("best before") in (None, *steps)]
+        found = [checkpoint for checkpoint in found if checkpoint.info["step"] <= limit]
+        # The one to resume from needs the best one before it, unless it is the best itself.
+        while found and not (self._is_best(found[-1]) or found[-1].info.get("best before") in (None, *steps)):
+            found.pop()
+        return found
 
     def _regular_steps(self) -> list[int]:
         steps = range(

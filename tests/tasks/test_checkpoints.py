@@ -132,3 +132,12 @@ def test_going_on_is_refused_where_the_weights_or_the_lineage_would_be_wrong(fak
             fake.plan(**changes)
     (fake.data / "00.txt").write_text("a corrected caption")
     assert fake.plan().counts("train") == (2, 2)
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+def test_the_latest_are_kept_though_a_best_one_before_them_was_pruned(fake, keep):
+    fake.set(validation={"share": 0.5}, train={"steps": 4, "save_every": 1, "keep_checkpoints": keep})
+    for seed in range(8):  # which orders the losses
+        fake.run("train", seed=seed)
+        steps = [checkpoint["step"] for checkpoint in fake.last.result("train").info["checkpoints"]]
+        assert steps[-keep:] == [3, 4][-keep:]
