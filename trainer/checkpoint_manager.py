@@ -69,6 +69,9 @@ class CheckpointManager:
         saving = recipe.train.save_every, recipe.train.save_every_epochs
         return key_of([saving, recipe.check.keyed("gate"), recipe.validation.keyed("share")])
 
+    def _was_checked_alike(self, info: dict[str, Any]) -> bool:
+        return info.get("checks", self._checks) == self._checks
+
     @staticmethod
     def _is_best(checkpoint: Result) -> bool:
         return checkpoint.info["milestone"] and checkpoint.info.get("scheduled", True)
@@ -90,10 +93,11 @@ class CheckpointManager:
         found, check = self.on_course(), self._recipe.check
         ends = {checkpoint.info["step"] for checkpoint in found if checkpoint.info["role"] == FINAL}
         found = [checkpoint for checkpoint in found if checkpoint.info["step"] <= self.total]
-        if not (ends if self._has_own_schedule else self.total in ends):
+        has_other_best = self._holds_out and not all(self._was_checked_alike(c.info) for c in found)
+        if not (ends if self._has_own_schedule or has_other_best else self.total in ends):
             return found
         if self._holds_out or check.patience or check.on_no_gain == "stop":
-            found = [c for c in found if c.info.get("checks", self._checks) == self._checks]
+            found = [c for c in found if self._was_checked_alike(c.info)]
         steps = {checkpoint.info["step"] for checkpoint in found}
         limit = next((step for step in self._regular_steps() if step not in steps), self.total)
         found = [checkpoint for checkpoint in found if checkpoint.info["step"] <= limit]
@@ -123,7 +127,7 @@ class CheckpointManager:
         """The latest few on the schedule, the last, and the one with the lowest held-out loss."""
 
         def is_regular(info: dict[str, Any]) -> bool:
-            if self._has_own_schedule:
+            if self._has_own_schedule or not self._was_checked_alike(info):
                 return info["step"] % self.save_every == 0
             return info["role"] in (PERIODIC, FINAL) and info.get("scheduled", True)
 

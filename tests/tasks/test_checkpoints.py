@@ -136,8 +136,15 @@ def test_going_on_is_refused_where_the_weights_or_the_lineage_would_be_wrong(fak
 
 @pytest.mark.parametrize("keep", [1, 2])
 def test_the_latest_are_kept_though_a_best_one_before_them_was_pruned(fake, keep):
+    fake.add_images(8)
     fake.set(validation={"share": 0.5}, train={"steps": 4, "save_every": 1, "keep_checkpoints": keep})
     for seed in range(8):  # which orders the losses
-        fake.run("train", seed=seed)
+        assert fake.run("train", seed=seed)["train"].details["held_out"]
         steps = [checkpoint["step"] for checkpoint in fake.last.result("train").info["checkpoints"]]
         assert steps[-keep:] == [3, 4][-keep:]
+
+
+def test_a_longer_run_keeps_no_checkpoint_of_a_schedule_that_it_has_dropped(fake):
+    fake.run("train", train={"steps": 3, "save_every": 1})
+    assert fake.run("train", train={"steps": 4}).counts("train") == (1, 3)
+    assert [checkpoint["step"] for checkpoint in fake.last.result("train").info["checkpoints"]] == [4]

@@ -39,6 +39,9 @@ class Captioner:
             ) from None
         self._model, self._max_batch_size = model.eval().to(runtime.device), self._settings.batch_size
         self._processor.tokenizer.padding_side = "left"
+        # SmolVLM would enlarge each image and read it as 17 tiles, which a sentence about it does not need.
+        if getattr(self._processor.image_processor, "do_image_splitting", False):
+            self._processor.image_processor.do_image_splitting = False
 
     @torch.no_grad()
     def _generate(self, images: Sequence[Image.Image]) -> list[str]:
