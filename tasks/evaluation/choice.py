@@ -18,7 +18,8 @@ _LEAST_HEADROOM = 0.05
 _IGNORED_PROMPT = 0.25  # losing this share of the CLIP score costs all that one likeness can gain
 _TOO_NEAR = 0.5  # of the distance between neighbouring training images
 _NEGLIGIBLE, _LARGE = 0.03, 0.15  # differences in merit
-_LITTLE_PROGRESS, _FULL_PROGRESS = 0.25, 0.6
+_ENOUGH_PROGRESS = {"subject_similarity": 0.25, "color_similarity": 0.5}  # colours come first, and go further
+_FULL_PROGRESS = 0.6
 _BURNT_LOSS = {False: 0.02, True: 0.25}  # its rise above the base model's, by whether it is held out
 
 _LONGER = "Raise train.learning_rate or train.steps."
@@ -173,9 +174,10 @@ class Evidence:
                 name,
                 f"Step {top:,} has better samples. {shorter if top < step else self._instead(step)}".strip(),
             )
-        progress = max(float(self._progress(step, name).mean()) for name in self._likenesses)
+        shares = {name: float(self._progress(step, name).mean()) for name in self._likenesses}
+        progress, is_enough = max(shares.values()), any(shares[n] >= _ENOUGH_PROGRESS[n] for n in shares)
         told = f"Its samples have come {min(max(progress, 0), 1):.0%} of the way to the training images"
-        if progress < (_FULL_PROGRESS if burns_later else _LITTLE_PROGRESS) or self._learning(step) == "none":
+        if not is_enough or (burns_later and progress < _FULL_PROGRESS) or self._learning(step) == "none":
             return Quality("undertrained", f"{told}. {_LONGER}")
         if step == self._sound[-1] and len(self._steps) > 1 and (progress < _FULL_PROGRESS or burns_later):
             rise = self._lead(step, [0, *self._sound][-2])
