@@ -1,6 +1,6 @@
 """Does `export.checkpoint = "best"` take the checkpoint that a grader would, and is its verdict right?
 
-python benchmarks/checkpoints.py [--seeds 1 2 3 4 5] [--folder KEPT]
+python benchmarks/checkpoints.py [--seeds 6 7 8 9 10] [--folder KEPT]
 
 Each seed has a subject of its own, and trains at a rate that is too low, right and too high. The rate rises
 over the whole run, so that the last kind learns before it burns. Each file of `export.also` is graded in
@@ -33,6 +33,12 @@ SUBJECTS = [
     ("circle", "green", "pink"),
     ("diamond", "cyan", "red"),
     ("cross", "orange", "purple"),
+    # The rule was fixed on the subjects above, and is reported on these.
+    ("star", "green", "red"),
+    ("triangle", "yellow", "blue"),
+    ("square", "pink", "green"),
+    ("circle", "red", "yellow"),
+    ("diamond", "purple", "cyan"),
 ]
 
 
@@ -104,7 +110,7 @@ def trial(folder: Path, seed: int, kind: str) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(6, 11))
     parser.add_argument("--folder", type=Path, help="keeps the runs, so that another rule costs no training")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
