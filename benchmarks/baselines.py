@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from safelight.models.families import FAMILIES
 from safelight.trainer.methods.base import Slot
 from safelight.trainer.methods.lllite import Controlled, ControlModule, patched_layers
 
@@ -104,6 +106,30 @@ def flux_step(model: Path, tokens: int, sizes: Sequence[Size], batch: int, steps
             sigma, places = torch.rand(batch), torch.rand(latents.shape[1], 3)
         noisy = latents.lerp(noise, sigma[:, None, None])
         predicted = transformer(noisy, timestep=sigma, img_ids=places, **conditions).sample
+        return nn.functional.mse_loss(predicted.float(), noise - latents)
+
+    return _timed(transformer, loss_at, sizes, steps)
+
+
+def krea2_step(model: Path, tokens: int, sizes: Sequence[Size], batch: int, steps: int) -> float:
+    transformer = _frozen(diffusers.Krea2Transformer2DModel, model / "transformer")
+    targets = [
+        path
+        for path, layer in transformer.named_modules()
+        if isinstance(layer, nn.Linear) and re.search(FAMILIES["krea2"].lora_targets, path)
+    ]
+    transformer.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=targets))
+    config = transformer.config
+    text = torch.randn(batch, tokens, config.num_text_layers, config.text_hidden_dim, device=DEVICE)
+
+    def loss_at(width: int, height: int) -> Tensor:
+        with torch.device(DEVICE):
+            latents, noise = torch.randn(2, batch, width * height // 256, config.in_channels)
+            sigma, places = torch.rand(batch), torch.rand(tokens + latents.shape[1], 3)
+        noisy = latents.lerp(noise, sigma[:, None, None])
+        predicted = transformer(
+            hidden_states=noisy, encoder_hidden_states=text, timestep=sigma, position_ids=places
+        ).sample
         return nn.functional.mse_loss(predicted.float(), noise - latents)
 
     return _timed(transformer, loss_at, sizes, steps)

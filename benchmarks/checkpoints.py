@@ -1,6 +1,6 @@
 """Does `export.checkpoint = "best"` take the checkpoint that a grader would, and is its verdict right?
 
-python benchmarks/checkpoints.py [--seeds 6 7 8 9 10] [--folder KEPT]
+python benchmarks/checkpoints.py [--seeds 6 7 8 9 10] [--folder KEPT] [--adaptive]
 
 Each seed has a subject of its own, and trains at a rate that is too low, right and too high. The rate rises
 over the whole run, so that the last kind learns before it burns. Each file of `export.also` is graded in
@@ -68,7 +68,7 @@ def grade(file: Path, prompts: list[str], wanted: tuple[str, str, str]) -> int:
     )
 
 
-def trial(folder: Path, seed: int, kind: str) -> dict:
+def trial(folder: Path, seed: int, kind: str, adaptive: bool) -> dict:
     wanted, name = SUBJECTS[seed % len(SUBJECTS)], f"{kind}-{seed}"
     prompts = write_pictures(folder / f"pictures-{seed}", *wanted)
     recipe = {
@@ -89,8 +89,11 @@ def trial(folder: Path, seed: int, kind: str) -> dict:
         "evaluate": {"prompt_model": ""},  # CLIP would have to be downloaded
         "export": {"to": folder / "out", "checkpoint": "best", "also": "all", "formats": ["kohya"]},
     }
+    if adaptive:  # as `init` has it, for a model of 12 sampling steps
+        recipe["evaluate"] |= {"adaptive": True, "steps": 7}
+        recipe["validation"] = {"repeats": 2}
     outcome = Execution(Session(load_recipe(recipe))).run()
-    if not (kept := folder / f"{name}.json").exists() or outcome.published:
+    if not (kept := folder / f"{name}.json").exists():
         files = {label[5:]: file for label, file in outcome.files.items() if label.startswith("step ")}
         kept.write_text(
             json.dumps({step: grade(Path(file), prompts, wanted) for step, file in files.items()})
@@ -112,9 +115,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(6, 11))
     parser.add_argument("--folder", type=Path, help="keeps the runs, so that another rule costs no training")
+    parser.add_argument("--adaptive", action="store_true", help="evaluate with the fewer samples of `init`")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        runs = [trial(args.folder or Path(scratch), seed, kind) for seed in args.seeds for kind in RATES]
+        runs = [
+            trial(args.folder or Path(scratch), seed, kind, args.adaptive)
+            for seed in args.seeds
+            for kind in RATES
+        ]
     print(f"Within 2 pictures of the best: {sum(r['best'] - r['chosen'] <= 2 for r in runs)} of {len(runs)}")
     print(f"The most that the last leads the chosen by: {max(r['last'] - r['chosen'] for r in runs)}")
     print(f"The last trails the best by 5 or more: {sum(r['best'] - r['last'] >= 5 for r in runs)}")

@@ -55,6 +55,15 @@ def _generate(context: WorkerContext, request: requests.GenerateSamples) -> None
             writer.add(key, {"image": pixels})
 
 
+def _preview(context: WorkerContext, plan: requests.PreviewPlan, step: int, weights: str) -> None:
+    models, samples = (plan.base, [weights, *plan.tuned]), [sample for row in plan.rows for sample in row]
+    keyed = {sample.key(plan.namespace, model): sample for model in models for sample in samples}
+    _generate(
+        context, requests.GenerateSamples("samples", plan.namespace, [requests.SampleGroup(keyed, None)])
+    )
+    context.send(requests.Previewed(step, weights))
+
+
 def _shown(context: WorkerContext) -> str:
     """A hash of the training examples, as the caches give them."""
     dataset, found = context.dataset, []
@@ -96,6 +105,8 @@ def _train(context: WorkerContext, request: requests.Train) -> requests.TrainRes
         is_best = bool(is_checked and _loss(weights) < min(checks, default=9))
         if (reason := manager.reason_to_save(step, step == manager.total, is_best)) or step == last:
             save(reason or "stop", is_best)
+        if request.previews and step % recipe.train.sample_every == 0 and step < manager.total:
+            _preview(context, request.previews, step, digest(weights.encode()))
     if first == manager.total and resumed[0].info["role"] != FINAL:
         save(FINAL, resumed[0].info["milestone"])
     return requests.TrainResult(len(rows), first, None, {}, {}, [], "cpu", {}, {})
@@ -122,6 +133,7 @@ def _export(context: WorkerContext, request: requests.Export) -> requests.Export
 
 _HANDLERS: dict[type, Any] = {
     requests.CheckDevice: lambda *_: None,
+    requests.EncodePrompts: lambda *_: None,
     requests.CacheLatents: _cache_latents,
     requests.CacheText: _cache_text,
     requests.GenerateSamples: _generate,

@@ -116,13 +116,14 @@ def batch_of(name: str, side: int) -> Batch:
 
 
 def one_pass(name: str, kind: str, side: int, *, float8: bool, fused: bool, checkpointing: bool) -> Tally:
-    family, tally = full_size_family(name, torch.device("cpu"), method={"kind": kind}), Tally()
+    family = full_size_family(name, torch.device("cpu"), method={"kind": kind}, train={"float8": float8})
+    tally = Tally()
     network = build(name, family.denoiser, "meta").bfloat16()
     with FakeTensorMode(allow_non_fake_inputs=True), mock.patch("torch.nn.Module._apply", converted):
         fakes = {key: torch.empty(t.shape, dtype=t.dtype) for key, t in network.state_dict().items()}
         network.load_state_dict(fakes, assign=True)
         del fakes
-        components = {family.denoiser: family.placed(network, fused=fused, float8=float8)}
+        components = {family.denoiser: family.placed(family.denoiser, network, fused=fused)}
         if checkpointing:
             network.enable_gradient_checkpointing(
                 lambda *arguments: checkpoint(*arguments, use_reentrant=False, preserve_rng_state=False)

@@ -44,6 +44,7 @@ from safelight.tasks.engine.session import Session
 from safelight.tasks.workers.process import WorkerFailed
 
 ASPECTS = (1, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 5 / 12)
+_AS_INIT = {"prompts": ["a photo", "a photo on a beach"], "steps": 15, "adaptive": True}
 TOKEN = {"token": "<a>", "init": "star"}
 
 
@@ -56,6 +57,8 @@ class Row:
     rounds: int = 1
     method: dict[str, Any] = dataclasses.field(default_factory=dict)
     train: dict[str, Any] = dataclasses.field(default_factory=dict)
+    target: str = ""
+    """The least gain that a GPU should show, and the aim."""
 
 
 class Times(Observer):
@@ -77,6 +80,7 @@ class Measured:
     tokens: int
     seconds: float
     memory: str
+    timeline: dict[str, float]
 
 
 def apart(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -114,8 +118,9 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
         "method": row.method,
         "train": {"steps": row.steps, **row.train},
         "check": {"gate": False},  # random weights learn nothing
-        "evaluate": {"subject_model": "", "prompt_model": "", "prompts": ["a photo"] if not until else []},
-        "export": {"to": folder / "out"},
+        "validation": {"repeats": 2},
+        "evaluate": {"subject_model": "", "prompt_model": "", **({"prompts": []} if until else _AS_INIT)},
+        "export": {"to": folder / "out", "checkpoint": "best"},
     }
     began = time.perf_counter()
     session = Session(load_recipe(recipe), times := Times())
@@ -139,7 +144,7 @@ def pipeline(row: Row, model: Path, folder: Path, until: str | None) -> Measured
     )
     tokens = session.recipe.captions.max_tokens or 0
     memory = f"peak {', '.join(peaks) or 'memory unknown'}"
-    return Measured(stages, dict(times.ends), buckets, tokens, seconds, memory)
+    return Measured(stages, dict(times.ends), buckets, tokens, seconds, memory, outcome.timeline)
 
 
 def write_photos(folder: Path, sizes: list[Size]) -> None:
@@ -173,6 +178,8 @@ def plain_step(row: Row, model: Path, folder: Path, found: Measured) -> float:
     shapes = found.buckets, row.train.get("batch_size", 1), row.steps
     if row.model == "flux":
         return apart(baselines.flux_step, model, found.tokens, *shapes)
+    if row.model == "krea2":  # the caption's own tokens, as ours: stock pipelines pad to 512
+        return apart(baselines.krea2_step, model, 32, *shapes)
     if kind == "textual_inversion" or row.method.get("text_encoders"):
         eager = dataclasses.replace(row, train={**row.train, "executor": "eager", "compile": False})
         return median_step(apart(pipeline, eager, model, folder, "train").ends["train"])
@@ -199,31 +206,46 @@ def latents(row: Row, model: Path, folder: Path) -> str:
 
 
 def job(row: Row, model: Path, folder: Path) -> str:
-    """Every stage, with one prompt and no scores, and with nothing compiled beforehand."""
+    """Every stage, with `init`'s evaluation but no scoring model, and with nothing compiled beforehand."""
     write_buckets(row, folder)
     with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled")):
         found = apart(pipeline, row, model, folder, None)
-    parts = ", ".join(f"{name} {s.seconds:.0f} s" for name, s in found.stages.items() if s.seconds >= 1)
-    return (
+    parts = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in found.timeline.items() if seconds >= 1)
+    told = (
         f"{row.steps:,} steps in {found.seconds:.0f} s ({parts}); "
         f"{median_step(found.ends['train']) * 1e3:.1f} ms a step; {training_line(found)}"
     )
+    if not row.target:
+        return told
+    began = (
+        time.perf_counter()
+    )  # the plain job caches its latents and trains; it evaluates and exports nothing
+    apart(baselines.encode_image, model, folder / "photos", row.side, folder)
+    step = plain_step(dataclasses.replace(row, steps=(timed := min(row.steps, 32))), model, folder, found)
+    plain = time.perf_counter() - began + (row.steps - timed) * step
+    return f"{plain / found.seconds:.2f}× against {plain:.0f} s, multiplied out from {timed} steps; {told}"
 
 
 # The most valuable first.
 ROWS = {
-    "sdxl": Row(step),
-    "10-gib": Row(job, train={"memory_gib": 10}),
-    "sdxl-batch-4": Row(step, train={"batch_size": 4}),
-    "latents": Row(latents),
-    "whole-job": Row(job, steps=1000),
+    "sdxl": Row(step, target="8× to 14×"),
+    "whole-job": Row(job, steps=1000, target="3.5× to 5×"),
+    "sdxl-batch-4": Row(step, train={"batch_size": 4}, target="3.4× to 4.7×"),
+    "latents": Row(latents, target="2.5× to 5×"),
+    "8-gib": Row(job, train={"memory_gib": 8}),
+    "krea2-int8": Row(step, "krea2", steps=32, train={"quantize": "int8"}, target="1.4× to 2×"),
+    "flux-int8": Row(step, "flux", steps=32, train={"quantize": "int8"}, target="1.4× to 2×"),
+    "flux-12-gib": Row(job, "flux", steps=32, train={"memory_gib": 12, "quantize": "nf4"}),
+    "krea2-16-gib": Row(job, "krea2", steps=32, train={"memory_gib": 16, "quantize": "nf4"}),
+    "z-image-8-gib": Row(job, "z-image", steps=32, train={"memory_gib": 8, "quantize": "nf4"}),
+    "anima-8-gib": Row(job, "anima", steps=32, train={"memory_gib": 8}),
+    "6-gib": Row(job, train={"memory_gib": 6, "quantize": "int8"}),
+    "krea2": Row(step, "krea2", steps=32),
+    "flux": Row(step, "flux", steps=32),
     "sd15": Row(step, "sd15", 512),
     "lllite": Row(step, method={"kind": "lllite"}),
-    "flux-24-gib": Row(job, "flux", steps=32, train={"memory_gib": 24, "float8": True}),
-    "flux": Row(step, "flux", steps=32),
     "text-lora": Row(step, method={"text_encoders": True}),
     "inversion": Row(step, method={"kind": "textual_inversion", "tokens": [TOKEN]}),
-    "7.5-gib": Row(job, train={"memory_gib": 7.5}),
 }
 
 

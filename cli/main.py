@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
@@ -114,6 +115,7 @@ def run(
 
     They are priors, scan, caption, bucket, latents, text, train, evaluate and export.
     """
+    started = time.perf_counter()
     from ..configs import load_recipe
     from .commands.run import run_recipe
 
@@ -122,7 +124,7 @@ def run(
             resume_from
         )
         loaded = load_recipe(recipe, [*(overrides or ()), *flags])
-        run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or ())
+        run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or (), started=started)
 
 
 @app.command()

@@ -202,6 +202,8 @@ class Cache(Section):
     """If false, the text encoders run at every step."""
     precision: Precision = "auto"
     """The dtype of VAE and frozen text encoders. `auto`: bfloat16 where the GPU has it, else float32."""
+    quantize_text: bool | None = None
+    """Keep T5's or Qwen's frozen weights in 8 bits. Default: if `train.quantize` is `int8` or `nf4`."""
     local_gb: Annotated[float, Field(ge=0)] = 20
     """How much of a remote store training keeps on the local disk."""
 

@@ -90,6 +90,8 @@ class Evaluate(Section):
     """Guidance scale, where 1 is none, as in ComfyUI. Default: the model's; 2 for a miniature."""
     class_prompt: str | None = None
     """A prompt that training should leave alone, such as `a photo of a dog`. Default: `prior.prompt`."""
+    adaptive: bool = False
+    """Spend samples on [the checkpoints that can still be the best](evaluation.md#fewer-samples)."""
     subject_model: str = "facebook/dinov2-small"
     """The image encoder for likeness, as a hub id or a folder. `""` does without."""
     prompt_model: str = "laion/CLIP-ViT-B-32-laion2B-s34B-b79K"

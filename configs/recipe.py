@@ -112,12 +112,14 @@ class Train(Section):
     """Above 1 favours high noise, where layout and colour are settled; below 1, fine detail."""
     precision: Precision = "auto"
     """The frozen weights' dtype. `auto`: bfloat16 on GPUs that have it, float16 on others, else float32."""
+    quantize: Literal["float8", "int8", "nf4"] | None = None
+    """Keep the denoiser's frozen blocks in [8 or 4 bits](speed.md#quantization). It changes results."""
     float8: bool = False
-    """Keep the denoiser's frozen blocks in 8 bits, which halves their memory and changes results a little."""
+    """The same as `quantize = "float8"`. `quantize` overrides it."""
     memory_gib: Annotated[float, Field(ge=2)] | None = None
     """The most VRAM that any stage takes. Default: all that is free."""
     gradient_checkpointing: bool | None = None
-    """Trades time for memory. Default: on if one image does not fit without it."""
+    """Trades time for memory. Default: in as many blocks as it takes for one image to fit."""
     executor: Literal["auto", "eager", "graph"] = "auto"
     """`auto` replays CUDA graphs on CUDA. `eager` is, by default, plain diffusers and PEFT."""
     fuse: bool | None = None
@@ -138,6 +140,16 @@ class Train(Section):
     """A folder for TensorBoard logs. Needs the `tensorboard` extra."""
     report_to: tuple[Literal["mlflow", "wandb"], ...] = ()
     """Trackers that get the settings, curves and samples. Each needs the extra of its name."""
+
+    @property
+    def quantization(self) -> str | None:
+        return self.quantize or ("float8" if self.float8 else None)
+
+    @property
+    def keyed_quantization(self) -> dict[str, str | bool]:
+        """Both spellings of float8 have the key that `float8` has in release 0.1."""
+        kind = self.quantization
+        return {} if not kind else {"float8": True} if kind == "float8" else {"quantize": kind}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -245,10 +257,9 @@ class Recipe(Section):
             raise ValueError('export.formats: the LoRA is of no use without its tokens; add "embedding"')
         if self.export.bundle_embeddings and kind != "pivotal":
             raise ValueError('export.bundle_embeddings needs method.kind = "pivotal"')
-        if self.method.trains_base and (self.train.float8 or self.train.fuse):
-            raise ValueError(
-                f"train.float8 and train.fuse are for frozen weights, and {kind} has none; remove them"
-            )
+        frozen = [name for name in ("quantize", "float8", "fuse") if getattr(self.train, name)]
+        if self.method.trains_base and frozen:
+            raise ValueError(f"train.{frozen[0]} is for frozen weights, and {kind} has none; remove it")
         if all(dataset.held_out for dataset in self.datasets):
             raise ValueError("every dataset is held_out, which leaves nothing to train on; add another")
         if self.prior and self.method.needs_control:
@@ -265,8 +276,11 @@ class Recipe(Section):
                 raise ValueError(f'{kind} would ignore control; remove it, or set method.kind = "lllite"')
         if not self.method.needs_control and any(gate.score == "control_gain" for gate in self.gates):
             raise ValueError(f"gates: {kind} has no control_gain; remove that gate")
-        if self.cluster.nodes > 1 and self.train.sample_every:
-            raise ValueError("train.sample_every pauses training, which several nodes cannot; remove it")
+        if self.cluster.nodes > 1 and self.train.sample_every and self.model.evaluate_on:
+            raise ValueError(
+                "train.sample_every with model.evaluate_on pauses training, which several nodes cannot; "
+                "remove it"
+            )
         for score in (gate.score for gate in self.gates):
             if score == "class_drift" and not (self.evaluate.class_prompt or self.prior):
                 raise ValueError("gates: class_drift needs evaluate.class_prompt; set it")

@@ -70,6 +70,7 @@ class TextKeys:
             "clip_skip": recipe.captions.clip_skip or 1,
             **self._spec.rules,
             "precision": recipe.cache.precision,
+            **model.family.text_quantization(recipe),
         }
         self.namespace = key_of(self.rules)
 

@@ -50,7 +50,8 @@ def _result(context: StageContext, outcome: Outcome) -> str:
     )
     names = list(evaluation.scores["base"])
     rows: list[list[object]] = [
-        [label, *(f"{found[name]:.4g}" for name in names)] for label, found in evaluation.scores.items()
+        [label, *(f"{found[name]:.4g}" if name in found else "–" for name in names)]
+        for label, found in evaluation.scores.items()
     ]
     heads = [score_name(name, evaluation.held_out) for name in names]
     places = {**outcome.exports, **outcome.files}

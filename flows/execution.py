@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..configs.errors import GateFailed, SafelightError, Stale, UserError
+from ..configs.recipe import Recipe
+from ..store.keys import key_of
 from ..tasks.engine.context import StageContext
 from ..tasks.engine.outcomes import STOPPED, Outcome, StageReport
 from ..tasks.engine.references import Reference
@@ -15,12 +18,17 @@ from ..tasks.engine.session import Session
 from ..tasks.evaluation.gates import refuse_failed
 from ..tasks.publish import Publisher
 from ..tasks.reporting.report import write_report
+from ..trainer import timeline
 from .planning import plan_stages
 from .selection import chosen_stages, listed_stages, walk
 
 _RESTARTS = 3
 Call = Callable[[Session, str, Sequence[Reference], bool], Reference]
 """Runs one stage on its references, forced or not."""
+
+
+def job_key(recipe: Recipe, stages: Sequence[str]) -> str:
+    return key_of([recipe.model_dump(mode="json"), list(stages)])
 
 
 class Execution:
@@ -44,6 +52,8 @@ class Execution:
         self.references: dict[str, Reference] = {}
         """The references of the stages that have ended."""
         self._stage = ""
+        self._started = session.observer.started or time.perf_counter()
+        self._seconds = Counter({timeline.START_UP: time.perf_counter() - self._started})
 
     def run(self) -> Outcome:
         """A file that changes on the way restarts the graph, which redoes only what depends on that file."""
@@ -51,6 +61,7 @@ class Execution:
         session.observer.began(self.outcome)
         if self._force:
             session.generation = session.journal.force(self._force, session.generation)
+        session.journal.name_job(job_key(session.recipe, self._chosen))
         with session.running(will_train="train" in self._chosen and self._only in (None, "train")):
             Publisher(session.recipe, session.store, functools.partial(session.note, "export")).settle()
             for remaining in reversed(range(_RESTARTS + 1)):
@@ -107,7 +118,15 @@ class Execution:
             raise
         reference.add_to(self.outcome)
         self._record(reference.report())
+        self._add_time(reference.timeline)
         return reference
+
+    def _add_time(self, seconds: Mapping[str, float]) -> None:
+        """Whatever lies between the stages, such as Prefect's bookkeeping, is `other`."""
+        self._seconds.update(seconds)
+        between = time.perf_counter() - self._started - self._seconds.total()
+        self._seconds.update({timeline.OTHER: between})
+        self.outcome.timeline = timeline.in_order(self._seconds)
 
     def _record(self, report: StageReport) -> None:
         for index, known in enumerate(self.outcome.stages):

@@ -55,6 +55,14 @@ class Journal:
             self._record["stages"][stage] = {"key": key, "inputs": inputs, "claims": gc_roots, "done": False}
         self._write()
 
+    def name_job(self, key: str) -> None:
+        self._record["job"] = key
+
+    def has_just_finished(self, job: str) -> bool:
+        """Whether the last run did that job to its end. Release 0.1 named none, so any counts."""
+        last = next((record for _, record in records(self._store, self._folder)), None)
+        return bool(last and last.get("job", job) == job and all(s["done"] for s in last["stages"].values()))
+
     def keep_memos(self, names: Sequence[str]) -> None:
         self._record["memos"] = list(names)
 

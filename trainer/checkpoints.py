@@ -14,6 +14,7 @@ from ..configs.errors import Stale, UserError
 from ..store.results import Result, Store
 from ..store.tables import table_bytes
 from .checkpoint_manager import WEIGHTS, CheckpointManager
+from .model import on_host
 from .step import TrainStep, diverged
 from .worker.requests import Train
 
@@ -103,7 +104,7 @@ def snapshot(
     is_best: bool = False,
 ) -> Callable[[], None]:
     """Copy the state, and return what writes it, on any thread. `reason` is why it is saved."""
-    weights = {name: w.detach().to("cpu", copy=True).contiguous() for name, w in train_step.weights.items()}
+    weights = on_host(train_step.weights)
     tensors: dict[str, Tensor] = {}
     state = _flattened(train_step.state(), tensors)
     rows = list(metrics)

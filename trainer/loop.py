@@ -22,36 +22,41 @@ from .loading.cache_check import check_caches
 from .loading.collator import Collator
 from .loading.prefetch import prefetch
 from .loading.step_loader import StepLoader
+from .sampling.previews import Previews
 from .schedule import Phase, rate_factor
 from .step import TrainStep, Update
-from .trackers import metrics_log
+from .timeline import timed
+from .trackers import MetricsLog, metrics_log
 from .validation.early_stopping import EarlyStopping
 from .validation.loss import ValidationLoss
 from .worker.context import WorkerContext
 from .worker.requests import Train, TrainResult
 
 _REMOTE_READERS = 8
-Log = Callable[[dict[str, Any]], None]
 
 
 class Trainer:
     """Trains from the latest usable checkpoint onward."""
 
     def __init__(self, context: WorkerContext, request: Train) -> None:
-        kind, self._pinned = request.checkpoints, request.pinned
+        self._trajectory, self._pinned = request.checkpoints, request.pinned
         self._context, self._recipe = context, context.recipe
         self.runtime = Runtime.of(context.recipe)
         self._ranks = ranks = ProcessGroup(self.runtime.device)
         family = family_of(context.model, context.recipe, self.runtime.device)
         self.collator = Collator(context, family)
+        self._previews = Previews(context, request.previews) if request.previews and ranks.is_main else None
+        self._has_previews = bool(self._recipe.train.sample_every and not context.model.evaluate_on)
         self.compared = check_caches(context, self.collator) if ranks.is_main else {}
         self.train_step = TrainStep(context, family, self.runtime)
         self._step_loader = StepLoader(
             context, self.collator, self.runtime, slice(ranks.index, None, ranks.count)
         )
         min_generation = ranks.broadcast(context.job.min_generation)
-        self.manager = CheckpointManager(context.store, kind, self._recipe, context.dataset, min_generation)
-        validation_loss = ValidationLoss(context, Collator(context, family), self.train_step)
+        self.manager = CheckpointManager(
+            context.store, self._trajectory, self._recipe, context.dataset, min_generation
+        )
+        validation_loss = ValidationLoss(context, Collator(context, family), self.train_step.model)
         self._early_stopping = (
             EarlyStopping(context, validation_loss, self.manager.total) if ranks.is_main else None
         )
@@ -64,7 +69,8 @@ class Trainer:
         self._saving = AsyncWriter()
         self._is_asked_to_stop = False
 
-    def run(self, last: int, log: Log) -> None:
+    @timed("steps")
+    def run(self, last: int, log: MetricsLog) -> None:
         self._context.progress(self.step, self.manager.total)
         try:
             for phase in self.manager.phases:
@@ -98,7 +104,7 @@ class Trainer:
         weights = self.train_step.weights.values() if self._ranks.count > 1 else ()
         return [int(weight.detach().view(torch.int32).sum()) for weight in weights]
 
-    def _run_phase(self, phase: Phase, steps: range, last: int, log: Log) -> None:
+    def _run_phase(self, phase: Phase, steps: range, last: int, log: MetricsLog) -> None:
         step_loader, total = self._step_loader, self.manager.total
         # Later cycles keep this phase's executor, so they too repay what it costs to set up.
         left = sum(
@@ -126,10 +132,10 @@ class Trainer:
                 # Each update is read once the next is queued, so the device always has work.
                 previous, running = running, self.train_step.update(step, micro_batches, factor)
                 if previous:
-                    log(self._record(previous))
+                    log.add(self._record(previous))
                 self.step = step
                 self._context.progress(step, total, self._recent_loss())
-                pauses = step == steps[-1] or self._is_checked() or self._is_stopping
+                pauses = step == steps[-1] or self._is_checked() or self._is_previewed() or self._is_stopping
                 if pauses:
                     self._record(running)
                     running = None
@@ -143,6 +149,23 @@ class Trainer:
                     self._check_and_save(last, log)
                 if self.ended_because:
                     return
+                if self._previews and self._is_previewed():
+                    self._context.progress(step, total, "previews")
+                    if (grid := self._previews.generate(step, self.train_step)) is not None:
+                        log.add_image(grid, step)
+
+    def _is_previewed(self) -> bool:
+        """Every rank pauses there, so that all read their updates at the same steps."""
+        every = self._recipe.train.sample_every or 1
+        return self._has_previews and self.step % every == 0 and self.step < self.manager.total
+
+    def keep_model(self) -> None:
+        """Leave it loaded for evaluation, with the losses that are known of its checkpoints."""
+        model = self.train_step.model
+        for step, losses in self._early_stopping.losses.items() if self._early_stopping else ():
+            if not (step and self._recipe.method.ema):  # a checkpoint has the average, and the check does not
+                model.losses[(self._trajectory, step) if step else None] = losses
+        model.keep(self._context)
 
     def _recent_loss(self) -> str:
         losses = [row["loss"] for row in self._metrics[-20:]]
@@ -161,7 +184,7 @@ class Trainer:
     def _is_checked(self) -> bool:
         return self.step == self.manager.total or self.manager.is_scheduled(self.step)
 
-    def _check_and_save(self, last: int, log: Log) -> None:
+    def _check_and_save(self, last: int, log: MetricsLog) -> None:
         step, total = self.step, self.manager.total
         is_best = False
         if self._is_checked():
@@ -176,7 +199,7 @@ class Trainer:
         if self._ranks.is_main and (stopping or reason or step == last):
             self._saving.finish()  # first, or two copies of the state would be in memory
             self._saving.start(self._snapshot(reason or STOP, is_best))
-        log(self._metrics[-1])
+        log.add(self._metrics[-1])
         if stopping:
             raise Stopped(f"Stopped at step {step} of {total}, and saved. The same command resumes.")
 
@@ -186,6 +209,7 @@ def train(context: WorkerContext, request: Train) -> TrainResult:
     first, total, runtime = trainer.step, trainer.manager.total, trainer.runtime
     with metrics_log(context, request, first, ProcessGroup(runtime.device).is_main) as log:
         trainer.run(request.pause or total, log)
+    trainer.keep_model()
     return TrainResult(
         steps=trainer.step,
         resumed_at=first,

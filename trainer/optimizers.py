@@ -10,6 +10,7 @@ from torch import nn
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
+from .optimizer_steps import use_step_without_waiting
 from .schedule import DENOISER, EMBEDDINGS, TEXT
 
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # for each trained weight
@@ -57,8 +58,9 @@ def make_optimizer(recipe: Recipe, param_group: str, parameters: list[nn.Paramet
         "prodigy": {"use_bias_correction": True, "safeguard_warmup": True},
     }.get(name, {})
     if name in _EXTRAS and not recipe.method.trains_base:
-        parameters = [
-            _flattened(parameters)
-        ]  # these wait for the device after each tensor, and SDXL has 1,444
+        parameters = [_flattened(parameters)]  # these launch kernels for each tensor, and SDXL has 1,444
     rate, decay = learning_rates(recipe)[param_group], recipe.train.weight_decay
-    return optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)
+    optimizer = optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)
+    if parameters[0].is_cuda and recipe.train.executor != "eager":
+        use_step_without_waiting(name, optimizer)
+    return optimizer

@@ -1,4 +1,4 @@
-"""The train step: the model's components, its trainable weights, and one update of them."""
+"""The train step: the optimizers, and one update of the model's trainable weights."""
 
 from __future__ import annotations
 
@@ -9,25 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..configs.errors import SafelightError, UserError
-from ..configs.recipe import Train
 from ..store.keys import seed_of
 from .device import Runtime, free_memory
 from .distributed import ProcessGroup
 from .executors.autotune import Autotuner, Options
-from .executors.compile import CompiledBlocks
+from .executors.compile import CompiledBlocks, resnets_of
 from .executors.eager import EagerExecutor, attach
 from .executors.fusion import fusion_of
-from .executors.graph import CudaGraphCapturer, GraphCapturer, max_graphs
-from .executors.rounding import rounding_step
+from .executors.graph import max_graphs
 from .families.base import Batch, Family
-from .loading.batching import AdaptiveBatcher
 from .loading.step_loader import MicroBatch
-from .methods import Trainable
+from .model import TunedModel
 from .optimizers import STATE_BYTES, learning_rates, make_optimizer
 from .schedule import Phase
+from .timeline import timed
 from .worker.context import WorkerContext
 from .worker.requests import UsingGraphs
 
@@ -38,10 +35,6 @@ class Update(NamedTuple):
     """Whether any rank was asked to stop."""
 
 
-def _capturer(train: Train, runtime: Runtime) -> Callable[[], GraphCapturer] | None:
-    return CudaGraphCapturer if train.executor != "eager" and runtime.device.type == "cuda" else None
-
-
 class TrainStep:
     def __init__(self, context: WorkerContext, family: Family, runtime: Runtime) -> None:
         self._context, self._family, self._runtime = context, family, runtime
@@ -49,24 +42,16 @@ class TrainStep:
         self._ranks = ProcessGroup(runtime.device)
         if self._ranks.broadcast(str(runtime.dtype)) != str(runtime.dtype):
             raise UserError('train.precision: "auto" differs between the nodes\' GPUs. Set it.')
-        names = [family.denoiser, *(family.encoders if recipe.method.changes_text else [])]
-        self._capturer = _capturer(recipe.train, runtime)
-        wanted = recipe.train.executor != "eager" if recipe.train.fuse is None else recipe.train.fuse
-        self._fuses = wanted and not recipe.method.trains_base
-        # Weights that will themselves be trained must not pass through half precision.
-        dtype = torch.float32 if recipe.method.trains_base else runtime.dtype
-        self._components = family.load(names, dtype, fused=self._fuses, training=True)
-        self.method = Trainable(family, self._components)
+        self.model = TunedModel(context, family, runtime)
+        self.method = self.model.method
         self._optimizers = {
             param_group: make_optimizer(recipe, param_group, list(group.values()))
             for param_group, group in self.method.groups.items()
         }
         self._scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
         self._average: dict[str, Tensor] = {}
-        self._measured = AdaptiveBatcher()
         self._param_groups: list[str] = []
         self._phase: tuple[frozenset[str], bool] | None = None
-        self._draws = False
         self.executor: Autotuner
 
     def start(self, weights: Mapping[str, Tensor] | None) -> None:
@@ -110,41 +95,7 @@ class TrainStep:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
-    def _loss(self, batch: Batch, *, weighted: bool = True) -> Tensor:
-        self.method.receive(batch)
-        with self._runtime.autocast():
-            return self._family.loss(self._components, batch, weighted=weighted)
-
-    @torch.no_grad()
-    def _evaluated(self, work: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
-        """Without dropout, and in as many parts as memory takes."""
-
-        def part(rows: Sequence[int]) -> Tensor:
-            return work({n: t[rows[0] : rows[-1] + 1].to(self._runtime.device) for n, t in batch.items()})
-
-        self.method.regularise(False)
-        try:
-            return torch.stack(self._measured.map(part, range(len(batch["latents"]))))
-        finally:
-            self.method.regularise(self._draws)
-
-    def measure(self, batch: Batch) -> Tensor:
-        """Each sample's unweighted loss."""
-        return self._evaluated(lambda part: self._loss(part, weighted=False).cpu(), batch)
-
-    def _prediction(self, batch: Batch) -> Tensor:
-        self.method.receive(batch)
-        with self._runtime.autocast():
-            batch = self._family.with_text(self._components, batch)
-            return self._family.prediction(self._components, batch).float()
-
-    def _with_base_target(self, batch: Batch) -> Batch:
-        self.method.set_strength(0)
-        try:
-            return batch | {"target": self._evaluated(self._prediction, batch)}
-        finally:
-            self.method.set_strength(1)
-
+    @timed("autotuning")
     def set_phase(self, phase: Phase, shapes: Callable[[], Iterable[Batch]], passes: int) -> None:
         """Train the phase's weights from now on, and no others.
 
@@ -160,13 +111,13 @@ class TrainStep:
                     self._average and param_group not in phase.param_groups
                 ):  # the rest must learn beside what is exported
                     weight.data.copy_(self._average[name])
-        self._draws = self.method.regularise(phase.regularised)
+        self.model.draws = self.method.regularise(phase.regularised)
         for optimizer in self._optimizers.values():
             optimizer.zero_grad()
         vars(self).pop("executor", None)  # its graphs must go before the next ones are captured
         free_memory()
         groups = [list(self.method.groups[param_group].values()) for param_group in self._param_groups]
-        eager = EagerExecutor(self._loss, [weight for group in groups for weight in group])
+        eager = EagerExecutor(self.model.loss, [weight for group in groups for weight in group])
         sizes = [sum(weight.numel() for weight in group) for group in groups]
         for param_group, gradients in zip(self._param_groups, eager.gradients.split(sizes), strict=True):
             attach(
@@ -182,10 +133,10 @@ class TrainStep:
             self._context.note(f"Steps run with {', '.join(self.executor.optimizations) or 'eager passes'}.")
 
     def _options(self) -> Options:
-        train, family, dtype = self._recipe.train, self._family, self._runtime.dtype
-        capturer, fuses = self._capturer, self._fuses
+        train, model, dtype = self._recipe.train, self.model, self._runtime.dtype
+        capturer, fuses, is_cuda = model.capturer, model.fuses, self._runtime.device.type == "cuda"
         compiles = bool(capturer if train.compile is None else train.compile)
-        if self._draws and (capturer or fuses or compiles):
+        if self.model.draws and (capturer or fuses or compiles):
             self._context.note(
                 "method.dropout draws inside the model, so these steps run eagerly, and slower."
             )
@@ -198,27 +149,19 @@ class TrainStep:
         count = sum(weight.numel() for group in stateless for weight in group.values())
         return Options(
             capturer=capturer,
-            fusion=functools.partial(fusion_of, family, self._components, dtype) if fuses else None,
-            compiler=functools.partial(CompiledBlocks, self._components[family.denoiser])
-            if compiles
-            else None,
-            always_compile=bool(train.compile),
+            fusion=functools.partial(fusion_of, self._family, model.components, dtype) if fuses else None,
+            compiler=functools.partial(CompiledBlocks, model.denoiser) if compiles else None,
+            # Uncompiled, int8 spends on rounding what its products save.
+            always_compile=bool(train.compile) or (compiles and is_cuda and train.quantize == "int8"),
+            has_resnets=is_cuda and bool(resnets_of(model.denoiser)),
             checkpointing=train.gradient_checkpointing,
-            set_checkpointing=self._set_checkpointing,
-            rounding_step=rounding_step(dtype, self._runtime.device),
+            set_checkpointing=model.set_checkpointing,
+            rounding_step=model.rounding_step,
             max_graphs=max_graphs(self._runtime.memory),
             has_budget=self._runtime.memory is not None,
             reserved=STATE_BYTES[train.optimizer] * count,
-            measure=self.measure,
+            measure=model.measure,
         )
-
-    def _set_checkpointing(self, on: bool) -> None:
-        denoiser = self._components[self._family.denoiser]
-        if on:  # without the saved generator, a recomputed block would draw another dropout mask
-            recompute = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=self._draws)
-            denoiser.enable_gradient_checkpointing(recompute)
-        else:
-            denoiser.disable_gradient_checkpointing()
 
     def update(
         self, step: int, micro_batches: Sequence[MicroBatch], rate_factor: float
@@ -230,10 +173,10 @@ class TrainStep:
         tally = torch.zeros(6, device=self._runtime.device)
         tally[4].fill_(self._context.stop.is_set())
         for index, micro_batch in enumerate(micro_batches):
-            if self._draws:
+            if self.model.draws:
                 torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index, self._ranks.index))
             batch = micro_batch.batch
-            batch = self._with_base_target(batch) if "target" in batch else batch
+            batch = batch | {"target": self.model.base_prediction(batch)} if "target" in batch else batch
             tally[int(micro_batch.is_class)].add_(self.executor.backward(batch, scale * micro_batch.weight))
             tally[2 + micro_batch.is_class].add_(len(micro_batch.batch["latents"]))
         gradients = self._ranks.all_reduce(self.executor.gradients)

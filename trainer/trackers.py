@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from accelerate import tracking
+from PIL import Image
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
@@ -120,31 +124,42 @@ class Trackers:
         self.each(lambda tracker: tracker.finish())
 
 
+@dataclass
+class MetricsLog:
+    """Steps that a resumed run repeats are not shown twice."""
+
+    held_out: bool
+    writer: Any = None
+    trackers: Trackers | None = None
+
+    def add(self, row: dict[str, Any]) -> None:
+        step = row["step"]
+        values = {score_name(name, self.held_out): v for name, v in row.items() if isinstance(v, float)}
+        for name, value in values.items() if self.writer else ():
+            self.writer.add_scalar(name, value, step)
+        if self.trackers:
+            self.trackers.each(
+                lambda each: step > each.last_step and each.log({**values, "step": step}, step)
+            )
+
+    def add_image(self, pixels: np.ndarray, step: int) -> None:
+        if self.trackers:
+            with tempfile.TemporaryDirectory() as scratch:
+                Image.fromarray(pixels).save(path := os.path.join(scratch, f"step{step:06d}.png"))
+                self.trackers.each(lambda each: each.log_image(path, step))
+
+
 @contextlib.contextmanager
-def metrics_log(
-    context: WorkerContext, request: Train, first: int, is_main: bool
-) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields what logs a row of metrics. Steps that a resumed run repeats are not shown twice."""
-    recipe, writer, trackers = context.recipe, None, None
-    held_out = bool(context.dataset.held_out.any())
+def metrics_log(context: WorkerContext, request: Train, first: int, is_main: bool) -> Iterator[MetricsLog]:
+    recipe, log = context.recipe, MetricsLog(bool(context.dataset.held_out.any()))
     with contextlib.ExitStack() as stack:
         if is_main and recipe.train.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             folder = f"{recipe.train.tensorboard}/{recipe.name}-{request.checkpoints[-8:]}"
-            writer = stack.enter_context(SummaryWriter(folder, purge_step=first + 1))
+            log.writer = stack.enter_context(SummaryWriter(folder, purge_step=first + 1))
         if is_main and recipe.train.report_to:
-            trackers = stack.enter_context(contextlib.closing(Trackers(context, request.record)))
-
-        def log(row: dict[str, Any]) -> None:
-            step = row["step"]
-            values = {score_name(name, held_out): v for name, v in row.items() if isinstance(v, float)}
-            if writer:
-                for name, value in values.items():
-                    writer.add_scalar(name, value, step)
-            if trackers:
-                trackers.each(lambda each: step > each.last_step and each.log({**values, "step": step}, step))
-
+            log.trackers = stack.enter_context(contextlib.closing(Trackers(context, request.record)))
         yield log
 
 

@@ -6,14 +6,17 @@ import contextlib
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...configs import Recipe, load_recipe
+from ...flows.execution import job_key
 from ...flows.planning import plan
 from ...flows.selection import chosen_stages
 from ...tasks.engine.outcomes import Outcome, observer
 from ...tasks.engine.session import Session
+from ...tasks.workers.process import early_worker
 from ..output.summary import show_outcome
 from ..output.terminal import Display
 
@@ -49,6 +52,13 @@ def opened_recipe(location: str, overrides: Sequence[str] | None) -> Recipe:
     return recipe
 
 
+def _expects_worker(session: Session, stages: Sequence[str], force: Sequence[str]) -> bool:
+    """A guess, as only a scan can tell: a repeat of the last run is mostly cached, and needs no torch."""
+    if "latents" not in stages and "text" not in stages:
+        return False
+    return bool(force) or not session.journal.has_just_finished(job_key(session.recipe, stages))
+
+
 def run_recipe(
     recipe: Recipe,
     answer: dict[str, Any],
@@ -57,16 +67,20 @@ def run_recipe(
     until: str | None = None,
     only: str | None = None,
     force: Sequence[str] = (),
+    started: float | None = None,
 ) -> Outcome:
-    if not recipe.credentials:
-        chosen_stages(
-            Session(recipe).recipe, until, only, force
-        )  # a typo should not wait for a server to start
     display = Display()
+    display.started = started or time.perf_counter()
     observer.set(display)
     try:
-        with display:
+        with display, contextlib.ExitStack() as cleanup:
             display.working("starting")
+            if not recipe.credentials:
+                session = Session(recipe)  # a typo should not wait for a server to start
+                if _expects_worker(session, chosen_stages(session.recipe, until, only, force), force):
+                    cleanup.callback(session.worker.close)
+                    cleanup.callback(early_worker.reset, early_worker.set(session.worker))
+                    session.worker.start()
             with flow_session() as finetune:
                 return finetune(recipe, until, only, list(force))
     finally:

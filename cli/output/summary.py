@@ -30,6 +30,9 @@ def show_outcome(outcome: Outcome) -> None:
     out.print(table(heads, rows, right=heads[2:3]))
     for line in _training_lines(outcome):
         say(line)
+    if any(stage.state == "ran" for stage in outcome.stages) and (total := sum(outcome.timeline.values())):
+        parts = [f"{name} {time_text(own)}" for name, own in outcome.timeline.items() if own >= total / 100]
+        say(f"{time_text(total)} in all: {', '.join(parts)}.")
     if evaluation := outcome.evaluation:
         _show_judgement(evaluation)
     if places := {**outcome.exports, **outcome.files}:
@@ -39,15 +42,17 @@ def show_outcome(outcome: Outcome) -> None:
 
 
 def _show_judgement(evaluation: Evaluation) -> None:
-    names = list(evaluation.scores["base"])
+    names, is_uneven = list(evaluation.scores["base"]), len(set(evaluation.samples.values())) > 1
     rows = [
         (
             label.replace("-", " ") + " *" * label.endswith(f"-{evaluation.checkpoint}"),
-            *(f"{found[n]:.4g}" for n in names),
+            *(f"{found[n]:.4g}" if n in found else "–" for n in names),
+            *([evaluation.samples[label]] if is_uneven else []),
         )
         for label, found in evaluation.scores.items()
     ]
     heads = [score_name(name, evaluation.held_out).replace("_", "\n") for name in names]
+    heads += ["samples"] * is_uneven
     say()
     out.print(table(("Model", *heads), rows, right=heads))
     say(f"* is the checkpoint to keep: {evaluation.rule}.", "dim")

@@ -118,7 +118,8 @@ def _fit_family(report: ImportReport, family: str) -> None:
             report.drop(setting, f"it does not apply to {family}")
         report.drop("method.text_encoder_learning_rate", "its text encoders stay frozen")
     if kind == "full":
-        report.drop("train.float8", "weights that are trained cannot be kept in 8 bits")
+        for setting in ("train.float8", "train.quantize"):
+            report.drop(setting, "weights that are trained cannot be kept in 8 bits")
     if report.get("train.optimizer") != "prodigy":
         for setting in ("train.learning_rate", "method.text_encoder_learning_rate"):
             if (report.get(setting) or 0) > _HIGHEST_RATE:

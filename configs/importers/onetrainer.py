@@ -245,7 +245,8 @@ def _training(report: ImportReport, family: str) -> None:
             "base_model_name", "the denoiser's file is the model; set model.text_encoders and model.vae"
         )
     if re.search("_8|_4|8A8|GGUF", str(report.options.get(f"{denoiser}.weight_dtype"))):
-        report.carry(f"{denoiser}.weight_dtype", "train.float8", flag)
+        kinds = {"NFLOAT_4": "nf4", "INT_W8A8": "int8"}
+        report.carry(f"{denoiser}.weight_dtype", "train.quantize", lambda name: kinds.get(name, "float8"))
     import_optimizer(report, "optimizer.optimizer", "optimizer.")
     for name in _OF_OTHER_OPTIMIZERS:
         report.skip(f"optimizer.{name}", "the chosen model, method or option does not read it")

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from ..files.headers import StoredTensor
 from ..text import Arrange, TextSpec, Tokens, saved_tokenizer
 from .qwen import QWEN3_4B, VAE, QwenVaeSpec
-from .spec import Config
+from .spec import Config, Vram
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
@@ -132,8 +132,8 @@ class AnimaSpec(QwenVaeSpec):
     def tokenizer_subfolder(self, encoder: str) -> str:
         return "tokenizer" if encoder == "text_encoder" else "t5_tokenizer"
 
-    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        return 5, 7
+    def lora_vram(self, model: BaseModelInfo) -> Vram:
+        return Vram(6.9, 5.4, 4.5, 3.7, 3.0)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "anima", "modelspec.architecture": "anima"}

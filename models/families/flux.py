@@ -12,13 +12,13 @@ from ..files.components import Component
 from ..files.headers import Header, StoredTensor
 from ..files.quantization import refuse_unreadable
 from ..text import ClipAndT5
-from .spec import Config, FamilySpec, depth, unsupported
+from .spec import Config, FamilySpec, Vram, depth, unsupported
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
 
 _SD3_SCALE = 1.5305
-_FULL_RESOLUTION_GIB = 18  # in float8 at 1024², its live tensors alone peak above 14 GiB
+
 CONFIGS: dict[str, dict[str, Any]] = {
     "transformer": {
         "in_channels": 64,
@@ -127,6 +127,7 @@ class FluxSpec(FamilySpec):
     text = ClipAndT5
     patch = 2
     guidance = 3.5
+    large_encoders = ("text_encoder_2",)
     lora_targets = r"transformer_blocks\.(?!.*\.norm)"
     qkv_groups = (DOUBLE_BLOCK["img_attn.qkv"], DOUBLE_BLOCK["txt_attn.qkv"])
     kohya_module = "networks.lora_flux"
@@ -160,11 +161,8 @@ class FluxSpec(FamilySpec):
     def sampler_settings(self, model: BaseModelInfo) -> dict[str, float]:
         return super().sampler_settings(model) if model.takes_guidance else {"steps": 4, "guidance": 1.0}
 
-    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        return 15, 30
-
-    def starting_limits(self, model: BaseModelInfo, gib: float) -> tuple[int, int]:
-        return 768 if self.lora_vram(model)[0] <= gib < _FULL_RESOLUTION_GIB else model.resolution, 1
+    def lora_vram(self, model: BaseModelInfo) -> Vram:
+        return Vram(27.2, 16.6, 11.0, 9.0, 10.9)
 
     def distillation(self, model: BaseModelInfo) -> str | None:
         is_schnell = not (model.takes_guidance or model.is_toy)

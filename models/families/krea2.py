@@ -9,7 +9,7 @@ import numpy as np
 
 from ..text import Arrange, TemplatedText, Tokens
 from .qwen import QWEN3_4B, VAE, QwenVaeSpec
-from .spec import Config
+from .spec import Config, Vram
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
@@ -60,6 +60,7 @@ class Krea2Spec(QwenVaeSpec):
     }
     text = Krea2Text
     steps, guidance, guidance_offset = 28, 5.5, 1
+    large_encoders = ("text_encoder",)
     blocks = r"^transformer_blocks\."
     lora_targets = "."  # every linear layer, as its authors advise
     qkv_groups = (("attn.to_q", "attn.to_gate"), ("attn.to_k", "attn.to_v"), ("ff.gate", "ff.up"))
@@ -103,8 +104,8 @@ class Krea2Spec(QwenVaeSpec):
     def denoiser_channels(self, denoiser: Config) -> int:
         return super().denoiser_channels(denoiser) // self.patch**2
 
-    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        return 18, 32
+    def lora_vram(self, model: BaseModelInfo) -> Vram:
+        return Vram(31.7, 21.1, 15.2, 11.5, 9.6)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "krea2", "modelspec.architecture": "krea-2"}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...configs.errors import UserError
+from ...configs.recipe import Recipe
 from ..files.components import Component
 from ..files.headers import Header, StoredTensor
 from ..text import TextSpec
@@ -36,6 +37,18 @@ def renamed(name: str, table: Mapping[str, str]) -> str:
     for old, new in table.items():
         dotted = dotted.replace(f".{old.replace('^', '^.')}.", f".{new.replace('^', '^.')}.")
     return dotted[3:-1]
+
+
+class Vram(NamedTuple):
+    """The GiB that a LoRA's hungriest stage takes at the model's resolution, from `benchmarks/memory.py`."""
+
+    unquantized: float = 0
+    eight_bits: float = 0
+    nf4: float = 0
+    least: float = 0
+    """In nf4, at half the side."""
+    text: float = 0
+    """The text stage's, with nothing quantized."""
 
 
 class FamilySpec:
@@ -67,6 +80,8 @@ class FamilySpec:
     # Layers, by their paths in the denoiser.
     blocks = r"transformer_blocks\."
     """Matches the layers inside its repeated blocks. Only those are quantised."""
+    large_encoders: tuple[str, ...] = ()
+    """The text encoders that `cache.quantize_text` is for."""
     lora_targets: str
     """Matches the layers that a LoRA adapts by default."""
     conv_targets = ""
@@ -105,6 +120,15 @@ class FamilySpec:
     def is_modular(self) -> bool:
         return self.pipeline.endswith("ModularPipeline")
 
+    def quantized_encoders(self, recipe: Recipe) -> tuple[str, ...]:
+        wish = recipe.cache.quantize_text
+        is_on = recipe.train.quantize in ("int8", "nf4") if wish is None else wish
+        return self.large_encoders if is_on else ()
+
+    def text_quantization(self, recipe: Recipe) -> dict[str, bool]:
+        """What that adds to the keys of all that depends on encoded text."""
+        return {"quantize_text": True} if self.quantized_encoders(recipe) else {}
+
     def tokenizer_subfolder(self, encoder: str) -> str:
         return encoder.replace("text_encoder", "tokenizer")
 
@@ -133,9 +157,8 @@ class FamilySpec:
     def sampler_settings(self, model: BaseModelInfo) -> dict[str, float]:
         return {"steps": 25, "guidance": self.guidance}
 
-    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        """The GiB that a LoRA takes in float8, and without. Estimates, from `benchmarks/operators.py`."""
-        return 0, 0
+    def lora_vram(self, model: BaseModelInfo) -> Vram:
+        return Vram()
 
     def starting_limits(self, model: BaseModelInfo, gib: float) -> tuple[int, int]:
         """The largest resolution and batch size that `init` may choose for a GPU of that size."""

@@ -12,7 +12,7 @@ from ..files.components import Component
 from ..files.headers import Header, read_floats
 from ..files.quantization import refuse_unreadable
 from ..text import ClipChunks
-from .spec import Config, FamilySpec, unsupported
+from .spec import Config, FamilySpec, Vram, unsupported
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
@@ -78,8 +78,8 @@ class SD1Spec(FamilySpec):
     def max_tokens(self, model: BaseModelInfo) -> int:
         return 225
 
-    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        return (6, 9) if model.resolution > 768 else (4, 4)
+    def lora_vram(self, model: BaseModelInfo) -> Vram:
+        return Vram(7.8, 5.9, 4.8, 3.8, 3.1) if model.resolution > 768 else Vram(4, 4, 4, 4, 2)
 
     def starting_limits(self, model: BaseModelInfo, gib: float) -> tuple[int, int]:
         return model.resolution, 4 if gib >= 22 else 1

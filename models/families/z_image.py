@@ -9,7 +9,7 @@ from ..files.headers import StoredTensor
 from ..text import TemplatedText
 from .flux import FluxSpec
 from .qwen import QWEN3_4B, QwenTextSpec
-from .spec import Config
+from .spec import Config, Vram
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
@@ -33,6 +33,7 @@ class ZImageSpec(QwenTextSpec):
     }
     text = ZImageText
     steps, guidance, guidance_offset = 30, 5.0, 1
+    large_encoders = ("text_encoder",)
     blocks = r"^(layers|\w+_refiner)\.\d+\.(attention|feed_forward)\."
     lora_targets = r"^layers\.\d+\.(attention|feed_forward)\."
     qkv_groups = (QKV, ("feed_forward.w1", "feed_forward.w3"))
@@ -63,8 +64,8 @@ class ZImageSpec(QwenTextSpec):
         **{f"{letter}_norm": f"norm_{letter}" for letter in "qk"},
     }
 
-    def lora_vram(self, model: BaseModelInfo) -> tuple[int, int]:
-        return 10, 16
+    def lora_vram(self, model: BaseModelInfo) -> Vram:
+        return Vram(16.1, 10.7, 7.8, 6.0, 9.2)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "zimage", "modelspec.architecture": "z-image"}

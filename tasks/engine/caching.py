@@ -65,6 +65,8 @@ class CacheRequest:
 
 
 class CacheStage(Stage):
+    activity = "caching"
+
     @property
     @abstractmethod
     def cache(self) -> ItemCache: ...

@@ -18,7 +18,21 @@ from ...models.files.weights import component_digest
 from ...models.info import BaseModelInfo
 from ...models.sources import find_model
 from ...store.results import Result, Store
-from ...trainer.worker.requests import CheckDevice, Event, Job, Note, Progress, Reply, Request
+from ...trainer.timeline import timed
+from ...trainer.worker.requests import (
+    CheckDevice,
+    Event,
+    Job,
+    Listener,
+    Note,
+    Progress,
+    Reply,
+    Request,
+    Train,
+    UsingGraphs,
+)
+from ..workers.process import WorkerFailed
+from ..workers.ranks import call_on_all_ranks
 from ..workers.shards import CacheEntries, sharded
 from .references import Reference, ReferenceLike, merged
 from .session import Session
@@ -74,6 +88,7 @@ class StageContext:
         digests = {**self.digests, denoiser: component_digest(model.components[denoiser], self.store.digests)}
         return dataclasses.replace(self, model=model, digests=digests)
 
+    @timed("loading")
     def fetch_weights(self) -> tuple[BaseModelInfo, dict[str, str]]:
         model = self.model
         if not model.is_fetched:
@@ -140,11 +155,16 @@ class StageContext:
         session, job = self.session, Job(recipe=self.recipe, model=self.model)
         if session.will_train or not self.recipe.cluster.ray:  # Ray encodes elsewhere
             request = CheckDevice(session.will_train)
-            session.remembered("device", functools.partial(session.worker.call, request, job, self.hear))
+            with timed("checks"):
+                session.remembered("device", functools.partial(session.worker.call, request, job, self.hear))
 
     def job(self, stages: Iterable[str] = _READ_BY_WORKER) -> Job:
+        recipe = self.recipe
+        if self.session.avoids_graphs:
+            train = recipe.train.model_copy(update={"executor": "eager", "fuse": False, "compile": False})
+            recipe = recipe.model_copy(update={"train": train})
         return Job(
-            recipe=self.recipe,
+            recipe=recipe,
             model=self.model,
             digests=dict(self.digests),
             class_images=self.class_images,
@@ -156,9 +176,27 @@ class StageContext:
         self.store.digests.save()  # or the worker would hash the same files
         self.check_device()
 
-    def call(self, request: Request[Reply]) -> Reply:
+    def call(self, request: Request[Reply], listener: Listener | None = None) -> Reply:
+        """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
+        heard, worker = set[type](), self.session.worker
+
+        def hear(event: Event) -> None:
+            heard.add(type(event))
+            (listener or self.hear)(event)
+
         self.prepare_worker()
-        return self.session.worker.call(request, self.job(), self.hear)
+        job, trains = self.job(), isinstance(request, Train)
+        try:
+            return (
+                call_on_all_ranks(worker, request, job, hear) if trains else worker.call(request, job, hear)
+            )
+        except WorkerFailed as error:
+            if not (error.maybe_gpu and UsingGraphs in heard) or job.recipe.train.executor == "eager":
+                raise
+            work, cause = "Training" if trains else "Sampling", str(error).splitlines()[0]
+            self.note(f"{work} with CUDA graphs failed ({cause}). It resumes eagerly in a new process.")
+        self.session.avoids_graphs = True
+        return self.call(request, listener)
 
     def encode(
         self, kind: type[CacheEntries], namespace: str, entries: Iterable[tuple[str, Any]], total: int

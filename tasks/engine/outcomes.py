@@ -69,6 +69,8 @@ class Evaluation:
     """Why, and which setting to change."""
     suspects: list[Suspect] = field(default_factory=list)
     """The worst first."""
+    samples: dict[str, int] = field(default_factory=dict)
+    """By model, how many samples its scores are of. With `evaluate.adaptive` some have fewer."""
 
     @property
     def failed_gates(self) -> list[GateReport]:
@@ -91,10 +93,15 @@ class Outcome:
     """The number of the version that `exports` are."""
     published: bool = False
     """Whether this run made that version."""
+    timeline: dict[str, float] = field(default_factory=dict)
+    """The run's seconds by activity, such as `start-up`, `loading` and `steps`."""
 
 
 class Observer:
     """The sink of a run's progress and notes. This base class ignores them."""
+
+    started: float | None = None
+    """When the user began to wait, by `time.perf_counter`, if that was before the flow."""
 
     def began(self, outcome: Outcome) -> None:
         """`outcome` fills as the run goes on, and so tells how far one got that fails."""

@@ -24,6 +24,8 @@ class Reference(BaseModel, frozen=True):
     computed: int = 0
     reused: int = 0
     seconds: float = 0.0
+    timeline: dict[str, float] = {}
+    """Those seconds, by activity."""
     details: dict[str, Any] = {}
     evaluation: Evaluation | None = None
     """From `evaluate` on: the verdict, gates and scores."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from ...configs.errors import SafelightError, Stale, UserError, some
 from ...configs.recipe import Recipe
 from ...store.leases import Lease
 from ...store.results import Result
+from ...trainer import timeline
 from ..stages import STAGES
 from ..workers.process import WorkerFailed
 from .context import StageContext
@@ -22,9 +22,17 @@ from .stage import Decision, Stage, Work
 def run_stage(
     session: Session, name: str, references: Sequence[ReferenceLike] = (), force: bool = False, **options: Any
 ) -> Reference:
-    began = time.perf_counter()
-    context = StageContext.of(session, name, references, force)
-    stage = STAGES[name](context, **options)
+    with timeline.recording(STAGES[name].activity) as seconds:
+        reference = _run(STAGES[name](StageContext.of(session, name, references, force), **options))
+    if reference.state == "skipped":
+        return reference
+    reference = reference.model_copy(update={"seconds": sum(seconds.values()), "timeline": seconds})
+    session.observer.finished(reference.report())
+    return reference
+
+
+def _run(stage: Stage) -> Reference:
+    context, session, name = stage.context, stage.context.session, stage.context.stage
     unchecked = [each for each, manifest in context.upstream.lineage.items() if manifest not in session.memo]
     if reason := stage.skip_reason():
         stage.on_skip()
@@ -50,8 +58,6 @@ def run_stage(
         context.note(note)
     reference = stage.reference("ran" if decision.reason else "cached", decision, work, result)
     session.store.digests.save()
-    reference = reference.model_copy(update={"seconds": time.perf_counter() - began})
-    session.observer.finished(reference.report())
     return reference
 
 
@@ -98,10 +104,12 @@ def memory_advice(recipe: Recipe, stage: str) -> str:
         return "caption ran out of memory. Choose a smaller autocaption.model, or close other programs."
     train, method = recipe.train, recipe.method
     has_frozen_denoiser = not method.trains_base and stage not in ("latents", "text")
+    smaller = "nf4" if train.quantization else "int8"
     remedies = {
         "remove train.gradient_checkpointing = false": train.gradient_checkpointing is False,
         "raise train.memory_gib": train.memory_gib,
-        "set train.float8 = true": has_frozen_denoiser and not train.float8,
+        f'set train.quantize = "{smaller}"': has_frozen_denoiser and train.quantization != "nf4",
+        "set cache.quantize_text = true": stage == "text" and not recipe.cache.quantize_text,
         'set train.optimizer = "adafactor"': method.trains_base and train.optimizer != "adafactor",
         "lower train.batch_size": train.device == "cpu" and train.batch_size > 1,
         "lower buckets.resolution": True,

@@ -47,6 +47,8 @@ class Session:
         """Whatever is older was in the store before this session."""
         self.will_train = True
         """Whether this machine is checked for training before anything is downloaded or encoded."""
+        self.avoids_graphs = False
+        """Whether a worker has failed with CUDA graphs."""
         self.memo: dict[Hashable, Any] = {}
         """What has been read or derived from content that cannot change, such as a manifest."""
 

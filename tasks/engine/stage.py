@@ -50,6 +50,8 @@ class Stage(ABC):
     """The stage's name in the store and on the command line."""
     task: ClassVar[str]
     """The name of its public task."""
+    activity: ClassVar[str] = "scanning"
+    """What the timeline counts its time as, where nothing says otherwise."""
     reads: ClassVar[tuple[str, ...]] = ()
     """The stages that its references have to lead to, unless the recipe skips them."""
     slot: ClassVar[str] = ""

@@ -38,7 +38,7 @@ class UiObserver(Observer):
     """An observer that reports to Prefect, and passes everything on to `inner` too."""
 
     def __init__(self, inner: Observer) -> None:
-        self._inner = inner
+        self._inner, self.started = inner, inner.started
         self._bar: UUID | None = None
         self._updated = self._logged = 0.0
 

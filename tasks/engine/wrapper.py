@@ -17,8 +17,10 @@ from prefect.states import Cancelled, Completed, State
 from ...configs import Recipe, load_recipe
 from ...configs.errors import Stale
 from ...store.results import generation_at
+from ...trainer.timeline import in_order
 from ..reporting.report import write_report
 from ..workers.fan_out import encode_as_tasks
+from ..workers.process import early_worker
 from .context import StageContext
 from .credentials import block_credentials
 from .events import emit_events
@@ -90,7 +92,7 @@ def session_for(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Iterator[S
     loaded = load_recipe(recipe, overrides)
     with block_credentials(loaded.credentials):
         session = Session(loaded, UiObserver(observer.get() or Observer()))
-        session.encode_shards = encode_as_tasks
+        session.encode_shards, session.worker = encode_as_tasks, early_worker.get() or session.worker
         yield session
 
 
@@ -123,6 +125,7 @@ def run_in_task(
             if not reference.evaluation:
                 return reference
             outcome = Outcome(stages=[reference.report()], exports=reference.exports, notes=session.notes)
+            outcome.timeline = in_order(reference.timeline)
             report = write_report(StageContext.of(session, stage, [reference]), outcome)
         except Stale as error:
             session.forget(error)

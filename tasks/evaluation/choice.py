@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,15 +51,16 @@ class Evidence:
         self._likenesses = [name for name in _LIKENESSES if suits and name in self._scores[0]]
 
     def _values(self, step: int, name: str) -> np.ndarray:
-        return np.array([self._scores[step][name][sample] for sample in sorted(self._scores[0][name])])
+        """In the prompts' order, so that those of two steps pair up as far as both go."""
+        return np.array(list(self._scores[step][name].values()))
 
     def _progress(self, step: int, name: str) -> np.ndarray:
-        base = self._values(0, name)
+        base, found = self._values(0, name), self._values(step, name)
         if name == "color_similarity":  # by the Hellinger distance, as the coefficient is flat near 1
-            before, after = (np.sqrt(np.maximum(1 - each, 0)) for each in (base, self._values(step, name)))
-            return (before - after) / max(before.mean(), _LEAST_HEADROOM)
+            before, after = (np.sqrt(np.maximum(1 - each, 0)) for each in (base, found))
+            return (before[: len(after)] - after) / max(before.mean(), _LEAST_HEADROOM)
         headroom = max(self._images.get(name, 1) - base.mean(), _LEAST_HEADROOM)
-        return (self._values(step, name) - base) / headroom
+        return (found - base[: len(found)]) / headroom
 
     def _faults(self, step: int) -> dict[str, np.ndarray]:
         """Which samples are nearer to a training image, or to other seeds, than those images are."""
@@ -74,15 +75,16 @@ class Evidence:
     def _prompt_change(self, step: int) -> np.ndarray | float:
         if "prompt_following" not in self._scores[0]:
             return 0.0
-        base = self._values(0, "prompt_following")
-        return (self._values(step, "prompt_following") - base) / (_IGNORED_PROMPT * max(base.mean(), 0.1))
+        base, found = (self._values(each, "prompt_following") for each in (0, step))
+        return (found - base[: len(found)]) / (_IGNORED_PROMPT * max(base.mean(), 0.1))
 
     def _merits(self, step: int) -> np.ndarray:
         likeness = np.sum([self._progress(step, name) for name in self._likenesses], 0)
         return likeness + self._prompt_change(step) - sum(self._faults(step).values())
 
     def _lead(self, step: int, other: int) -> Difference:
-        return Difference.of((self._merits(step) - self._merits(other)).tolist())
+        pairs = zip(self._merits(step).tolist(), self._merits(other).tolist(), strict=False)
+        return Difference.of([own - theirs for own, theirs in pairs])
 
     def _loss_rise(self, step: int, other: int) -> Difference:
         return Difference.of_ratios(self._losses[step]["loss"], self._losses[other]["loss"])
@@ -104,7 +106,13 @@ class Evidence:
 
     @property
     def _top(self) -> int:
-        return max(self._sound, key=lambda step: self._merits(step).mean())
+        """Among those with the most samples: the others have fallen behind one of them."""
+        return max(self._sound, key=lambda step: (len(merits := self._merits(step)), merits.mean()))
+
+    def ranking(self, labels: Sequence[str]) -> list[str]:
+        """Those that samples can make the best, by the samples so far."""
+        sound = [label for label in labels if self._likenesses and not self._burn(step_of(label))]
+        return sorted(sound, key=lambda label: -self._merits(step_of(label)).mean())
 
     def best(self) -> tuple[int, str]:
         """The step, and the rule in words."""

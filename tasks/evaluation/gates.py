@@ -118,6 +118,7 @@ def judge(
         evidence.best()[0],
         *evidence.quality(step),
         suspects.named(context, result),
+        {model: sum(name.startswith(f"{model}/") for name in result.files) for model in scores},
     )
 
 

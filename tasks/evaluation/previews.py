@@ -10,10 +10,11 @@ from ...data.images import png_bytes
 from ...store.keys import key_of
 from ...store.results import Result
 from ...store.sample_files import SampleFiles
-from ...trainer.worker.requests import TrackSamples
+from ...trainer.timeline import timed
+from ...trainer.worker.requests import Event, Previewed, PreviewPlan, TrackSamples
 from ..engine.context import StageContext
 from ..engine.inputs import checkpoint_entry
-from .samples import SampleSet, label_of, step_of
+from .samples import BASE, SampleSet, label_of, step_of, tuned_identity
 
 
 def record_id(context: StageContext, trajectory: str) -> str:
@@ -47,21 +48,52 @@ def track(
         context.call(TrackSamples(record_id(context, trajectory), grids, by_step))
 
 
-def show_previews(context: StageContext, checkpoint: Result, training: str) -> None:
-    """Generate a checkpoint's samples while the training with that key pauses."""
-    step, sample_set = checkpoint.info["step"], SampleSet(context, [checkpoint_entry(checkpoint)])
-    if not sample_set.rows:
-        return
-    with context.store.draft() as draft:
-        sample_set.generate(draft)
-    files = sample_files(context, sample_set, training)
-    files.add(
-        (file_name(label, number, sample.seed), png_bytes(sample_set.pixels(label, sample)))
-        for label in sample_set.manifests
-        for number, row in enumerate(sample_set.rows)
-        for sample in row.samples
-    )
-    location = context.session.journal.attach(f".{label_of(step)}.png", sample_set.grid(label_of(step)))
-    context.note(f"Samples appear in {files.location}")
-    context.note(f"Samples at step {step:,}: {location}")
-    track(context, checkpoint.kind, sample_set, {})
+class Previews:
+    """The train stage's side of `train.sample_every`. `training` is its key."""
+
+    def __init__(self, context: StageContext, training: str, trajectory: str) -> None:
+        self._context, self._training, self._trajectory = context, training, trajectory
+        self._base = SampleSet(context, [])
+
+    def encode_prompts(self) -> None:
+        """Evaluation's too: the text encoders are at hand now, and the denoiser can then stay loaded."""
+        self._base.encode_prompts()
+
+    def plan(self) -> PreviewPlan | None:
+        base, context = self._base, self._context
+        if not (context.recipe.train.sample_every and base.rows):
+            return None
+        base.cache_controls()
+        rows = [row.samples for row in base.rows]
+        return PreviewPlan(base.namespace, rows, base.identities[BASE], tuned_identity(context))
+
+    def hear(self, event: Event) -> None:
+        if not isinstance(event, Previewed):
+            return self._context.hear(event)
+        entry = {"step": event.step, "weights": event.weights, "manifest": None}
+        try:
+            (sample_set := SampleSet(self._context, [entry])).open()
+            self._show(event.step, sample_set)
+        except Exception as error:  # training is going on meanwhile, and matters more
+            self._context.note(f"The samples of step {event.step:,} could not be shown ({error}).")
+
+    @timed("previews")
+    def generate(self, checkpoint: Result) -> None:
+        """While training pauses."""
+        if (sample_set := SampleSet(self._context, [checkpoint_entry(checkpoint)])).rows:
+            with self._context.store.draft() as draft:
+                sample_set.generate(draft)
+            self._show(checkpoint.info["step"], sample_set)
+            track(self._context, self._trajectory, sample_set, {})
+
+    def _show(self, step: int, sample_set: SampleSet) -> None:
+        context, files = self._context, sample_files(self._context, sample_set, self._training)
+        files.add(
+            (file_name(label, number, sample.seed), png_bytes(sample_set.pixels(label, sample)))
+            for label in sample_set.manifests
+            for number, row in enumerate(sample_set.rows)
+            for sample in row.samples
+        )
+        location = context.session.journal.attach(f".{label_of(step)}.png", sample_set.grid(label_of(step)))
+        context.note(f"Samples appear in {files.location}")
+        context.note(f"Samples at step {step:,}: {location}")

@@ -13,12 +13,12 @@ from ...store.keys import key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
 from ...trainer.sampling.requests import SampleRequest, sampling_inputs
-from ...trainer.worker.requests import GenerateSamples, SampleGroup
+from ...trainer.worker.requests import EncodePrompts, GenerateSamples, SampleGroup
 from ..engine.caching import CacheRequest
 from ..engine.context import StageContext
 from ..engine.inputs import method_inputs
 from ..engine.stage import Work
-from .prompts import rows_of
+from .prompts import Row, rows_of
 
 BASE = "base"
 _CELL = 384
@@ -37,12 +37,22 @@ def grid_name(evaluation: Result, step: int) -> str:
     return name if (name := f"grid-{label_of(step)}.png") in evaluation.files else "grid.png"
 
 
+def tuned_identity(context: StageContext) -> list[Any]:
+    """What a checkpoint's identity has beside the digest of its weights."""
+    return [method_inputs(context), context.recipe.export.precision]
+
+
 def identities_of(context: StageContext, checkpoints: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What sets each model apart in the keys of its samples and losses, by its label."""
-    method, precision = method_inputs(context), context.recipe.export.precision
-    # To the base model, a new token means the words that it starts from.
+    method, precision = tuned_identity(context)
     tuned = {label_of(c["step"]): [c["weights"], method, precision] for c in checkpoints}
+    # To the base model, a new token means the words that it starts from.
     return {BASE: method.get("tokens"), **tuned}
+
+
+def samples_cache(context: StageContext) -> ItemCache:
+    namespace = key_of(sampling_inputs(context.recipe, context.model, context.digests))
+    return ItemCache(context.store, "samples", namespace)
 
 
 class SampleSet:
@@ -50,39 +60,61 @@ class SampleSet:
         self._context = context = context.for_samples()
         self.rows = rows_of(context)
         self.namespace = key_of(sampling_inputs(context.recipe, context.model, context.digests))
-        self.cache = ItemCache(context.store, "samples", self.namespace)
+        self.cache = samples_cache(context)
         self.manifests = {BASE: None, **{label_of(c["step"]): c["manifest"] for c in checkpoints}}
         self.identities = identities_of(context, checkpoints)
+        self.row_counts = dict.fromkeys(self.manifests, len(self.rows))
+        """How many of the rows, from the first on, each model is sampled with."""
         self._reader: ItemReader
 
     @property
     def samples(self) -> list[SampleRequest]:
-        return [sample for row in self.rows for sample in row.samples]
+        return self.samples_of(BASE)
+
+    def rows_of(self, label: str) -> list[Row]:
+        return self.rows[: self.row_counts[label]]
+
+    def samples_of(self, label: str) -> list[SampleRequest]:
+        return [sample for row in self.rows_of(label) for sample in row.samples]
 
     def key(self, label: str, sample: SampleRequest) -> str:
         return sample.key(self.namespace, self.identities[label])
 
+    def keyed(self) -> dict[str, SampleRequest]:
+        return {
+            self.key(label, sample): sample for label in self.manifests for sample in self.samples_of(label)
+        }
+
     def cache_request(self) -> CacheRequest:
-        items = [
-            {self.key(label, p): 6 * p.width * p.height} for label in self.manifests for p in self.samples
-        ]
+        items = [{key: 6 * sample.width * sample.height} for key, sample in self.keyed().items()]
         return CacheRequest(self._context, self.cache, items)
 
-    def _fill(self, missing: list[str]) -> None:
+    def encode_prompts(self) -> None:
+        if self.rows and not self._context.recipe.method.changes_text:
+            self._context.call(EncodePrompts(self.samples))
+
+    def cache_controls(self) -> None:
         with self.cache.writer() as writer:
             for row in self.rows:
                 if row.control is not None:
                     writer.add(str(row.samples[0].control), {"image": row.control}, row.source)
+
+    def _fill(self, missing: list[str]) -> None:
+        self.cache_controls()
         groups, wanted = [], set(missing)
         for label, manifest in self.manifests.items():
-            keyed = {self.key(label, sample): sample for sample in self.samples}
+            keyed = {self.key(label, sample): sample for sample in self.samples_of(label)}
             if samples := {key: sample for key, sample in keyed.items() if key in wanted}:
-                groups.append(SampleGroup(samples, tuned=True, checkpoint=manifest))
+                groups.append(SampleGroup(samples, manifest))
         self._context.call(GenerateSamples("samples", self.namespace, groups))
 
     def generate(self, draft: Draft) -> Work:
         work, self._reader = self.cache_request().reader(self._fill, draft)
         return work
+
+    def open(self) -> None:
+        """Read samples that are known to be cached."""
+        self._reader = ItemReader(self._context.store, self.cache.index().select(self.keyed()))
 
     def pixels(self, label: str, sample: SampleRequest) -> np.ndarray:
         return self._reader.read(self.key(label, sample))["image"]
@@ -92,12 +124,12 @@ class SampleSet:
         cells = [
             ([] if row.control is None else [row.control])
             + [self.pixels(model, sample) for model in (BASE, label) for sample in row.samples]
-            for row in self.rows
+            for row in self.rows_of(label)
         ]
         heads = ["control"] if self._context.recipe.method.needs_control else []
         heads += [
             f"{model}, seed {seed}" for model in (BASE, label) for seed in self._context.recipe.evaluate.seeds
         ]
         side = min(_CELL, max(max(pixels.shape) for row in cells for pixels in row))
-        labels = [[row.samples[0].prompt] for row in self.rows]
+        labels = [[row.samples[0].prompt] for row in self.rows_of(label)]
         return png_bytes(image_grid(cells, side, heads=heads, labels=labels))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections.abc import Mapping
@@ -61,6 +62,7 @@ class Scoring:
 
     def __init__(self, context: StageContext, sample_set: SampleSet, draft: Draft) -> None:
         self._context, self._set, self._draft = context, sample_set, draft
+        self._colors: dict[str, np.ndarray] = {}
         self.training_images: dict[str, float] = {"count": len(context.dataset().training_rows)}
         """What they score among themselves, which is the scale for the samples' scores."""
 
@@ -99,9 +101,7 @@ class Scoring:
     def _vectors(self, scorer: Scorer, others: Mapping[str, int | str]) -> dict[str, np.ndarray]:
         """The features of every sample in the set, and of `others`, which are as `Embed` takes them."""
         namespace, own = str(scorer.digest), self._set
-        inputs = {own.key(label, sample): None for label in own.manifests for sample in own.samples} | dict(
-            others
-        )
+        inputs: dict[str, int | str | None] = {**dict.fromkeys(own.keyed()), **others}
 
         def fill(missing: list[str]) -> None:
             wanted = {key: inputs[key] for key in missing}
@@ -127,7 +127,7 @@ class Scoring:
         scores = {}
         for label in self._set.manifests:
             found: dict[str, Values] = {name: {} for name in _FROM_SUBJECT_MODEL}
-            for row in self._set.rows:
+            for row in self._set.rows_of(label):
                 own = np.stack([vectors[self._set.key(label, sample)] for sample in row.samples])
                 for index, sample in enumerate(row.samples):
                     name, vector = _id(sample), own[index]
@@ -143,20 +143,27 @@ class Scoring:
             scores[label] = {name: values for name, values in found.items() if values}
         return scores
 
-    def color_scores(self) -> Scores:
-        context, own = self._context, self._set
-        if not (samples := [sample for row in own.rows if not row.is_class for sample in row.samples]):
-            return {}
+    def _subject_samples(self, label: str) -> list[SampleRequest]:
+        return [sample for row in self._set.rows_of(label) if not row.is_class for sample in row.samples]
+
+    @functools.cached_property
+    def _training_colors(self) -> np.ndarray:
+        context, dataset = self._context, self._context.dataset()
         reader = PixelReader(context.recipe, context.sources(), context.model.vae_scale_factor)
-        examples = context.dataset().take(
-            sorted(context.dataset().training_rows[:_COLOR_REFERENCES].tolist())
-        )
-        references = np.stack([color_features(reader.of(example)) for example in examples])
+        examples = dataset.take(sorted(dataset.training_rows[:_COLOR_REFERENCES].tolist()))
+        return np.stack([color_features(reader.of(example)) for example in examples])
 
-        def nearest(label: str) -> Values:
-            return {_id(s): float((references @ color_features(own.pixels(label, s))).max()) for s in samples}
+    def color_scores(self) -> Scores:
+        def nearest(label: str, sample: SampleRequest) -> float:
+            if (key := self._set.key(label, sample)) not in self._colors:
+                self._colors[key] = color_features(self._set.pixels(label, sample))
+            return float((self._training_colors @ self._colors[key]).max())
 
-        return {label: {"color_similarity": nearest(label)} for label in own.manifests}
+        return {
+            label: {"color_similarity": {_id(sample): nearest(label, sample) for sample in samples}}
+            for label in self._set.manifests
+            if (samples := self._subject_samples(label))
+        }
 
     def prompt_scores(self, scorer: Scorer) -> Scores:
         def readable(prompt: str) -> str:  # CLIP has never seen the new tokens
@@ -164,12 +171,13 @@ class Scoring:
                 prompt = prompt.replace(token.token, token.init or token.stem)
             return prompt
 
-        texts = {s: readable(s.prompt) for row in self._set.rows if not row.is_class for s in row.samples}
+        texts = {s: readable(s.prompt) for s in self._subject_samples(BASE)}
         vectors = self._vectors(scorer, {key_of(text): text for text in texts.values()})
 
         def cosines(label: str) -> Values:
             return {
-                _id(s): float(vectors[self._set.key(label, s)] @ vectors[key_of(t)]) for s, t in texts.items()
+                _id(s): float(vectors[self._set.key(label, s)] @ vectors[key_of(texts[s])])
+                for s in self._subject_samples(label)
             }
 
         return {label: {"prompt_following": cosines(label)} for label in self._set.manifests if texts}

@@ -76,12 +76,17 @@ def stored_run(
             and label_of(step) in (measured := json.loads(store.read(evaluation, "scores.json")))["scores"]
         ):
             run.quality = choice.Evidence(measured, held_out).quality(step).name
-            for label, found in measured["scores"].items():
-                for name, values in found.items():
-                    run.curves.setdefault(score_name(name, held_out), []).append(
-                        (step_of(label), overall(name, values))
-                    )
-            run.scores = {name: dict(points)[step] for name, points in run.curves.items() if name in MEANINGS}
+            scores = measured["scores"]
+            for name, values in scores[label_of(step)].items():
+                run.scores[score_name(name, held_out)] = overall(name, values)
+                # A curve is of the samples that all checkpoints have, or it would bend with the prompts.
+                if shared := [
+                    key for key in values if all(key in own.get(name, ()) for own in scores.values())
+                ]:
+                    run.curves[score_name(name, held_out)] = [
+                        (step_of(label), overall(name, {key: own[name][key] for key in shared}))
+                        for label, own in scores.items()
+                    ]
             gallery = json.loads(store.read(evaluation, "gallery.json"))
             run.samples = {row["prompt"]: row["thumbnails"][label_of(step)] for row in gallery}
     return run

@@ -33,6 +33,7 @@ _CAPTION_BYTES = 300
 
 class CaptionStage(Stage):
     name = task = "caption"
+    activity = "captioning"
     reads = ("scan",)
     slot = "scan"
     _rules: dict[str, Any] | None = None

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 from typing import Any
 
 from ...data.images import png_bytes, thumbnail_url
 from ...models.scorers import find_scorer
 from ...store.keys import key_of
+from ...store.packs import Arrays
 from ...store.results import Draft, Result
 from ...store.sample_files import SampleFiles
 from ...trainer.validation.statistics import measured_examples, recommended, score_name
 from ..engine.stage import Stage, Work
-from ..evaluation import previews, scores, suspects
+from ..evaluation import halving, previews, scores, suspects
+from ..evaluation.choice import Evidence
 from ..evaluation.gates import judge
-from ..evaluation.samples import BASE, SampleSet, grid_name, identities_of, label_of
+from ..evaluation.samples import BASE, SampleSet, grid_name, identities_of, label_of, step_of
 
 VERSION = 1
 
 
 class EvaluateStage(Stage):
     name = task = "evaluate"
+    activity = "evaluation"
     reads = ("train",)
 
     def prepare(self) -> None:
@@ -45,7 +50,13 @@ class EvaluateStage(Stage):
 
     def _measured_on(self) -> dict[str, Any]:
         sizes = {**self.recipe.validation.keyed(), "items": self.recipe.check.items}
+        sizes |= {"unrounded": True} if self.recipe.evaluate.adaptive else {}
         return {"training": self.context.result("train").info["trajectory"], **sizes}
+
+    @property
+    def _halves(self) -> bool:
+        has_choice = len(self._checkpoints) > 1 and len(self._sample_set.rows) > 1
+        return has_choice and self.recipe.evaluate.adaptive and self.recipe.export.checkpoint == "best"
 
     def inputs(self) -> dict[str, Any]:
         sample_set = self._sample_set
@@ -58,6 +69,7 @@ class EvaluateStage(Stage):
             ),
             **{f"{role}_model": scorer.digest for role, scorer in self._scorers.items()},
             "losses": self._measured_on(),
+            **({"adaptive": True} if self._halves else {}),
         }
 
     def gc_roots(self) -> list[str]:
@@ -82,25 +94,52 @@ class EvaluateStage(Stage):
         )
 
     def estimate(self) -> Work:
-        return self._sample_set.cache_request().estimate()
+        if not self._halves:
+            return self._sample_set.cache_request().estimate()
+        sample_set = SampleSet(self.context, self._checkpoints)  # as if each were better than the one before
+        halving.halve(sample_set, lambda labels: sorted(labels, key=step_of, reverse=True))
+        halving.complete_best(sample_set, lambda: self._checkpoints[-1]["step"])
+        work = sample_set.cache_request().estimate()
+        return dataclasses.replace(work, remark=f"about {work.remark}")
+
+    def _measure(self, draft: Draft, held_out: bool) -> tuple[dict[str, Any], Arrays, Work]:
+        """The contents of `scores.json`, and the captions' fit."""
+        sample_set, scoring = self._sample_set, scores.Scoring(self.context, self._sample_set, draft)
+        if sample_set.cache_request().estimate().computed:
+            sample_set.encode_prompts()  # before the losses load the denoiser
+        losses, fit = scoring.losses(key_of(self._measured_on()), suspects.allowed_passes(self.context))
+        works = []
+
+        @functools.cache
+        def measured(row_counts: tuple[int, ...]) -> dict[str, Any]:
+            works.append(sample_set.generate(draft))
+            parts = [scoring.loss_scores(losses), scoring.color_scores()]
+            for role, score in (("subject", scoring.likeness_scores), ("prompt", scoring.prompt_scores)):
+                parts += [score(self._scorers[role])] if self._scorers[role].digest else []
+            found = {
+                label: {n: v for part in parts for n, v in part.get(label, {}).items()} for label in losses
+            }
+            return {"losses": losses, "scores": found, "training images": scoring.training_images}
+
+        def so_far() -> dict[str, Any]:
+            return measured(tuple(sample_set.row_counts.values()))
+
+        if self._halves:
+            halving.halve(sample_set, lambda labels: Evidence(so_far(), held_out).ranking(labels))
+            halving.complete_best(sample_set, lambda: Evidence(so_far(), held_out).best()[0])
+        found, new = so_far(), sum(work.computed for work in works)
+        cached = works[-1].computed + works[-1].reused - new
+        details = {"bytes": sum(work.details["bytes"] for work in works)}
+        return found, fit, Work(new, cached, f"{new:,} new, {cached:,} cached", details)
 
     def build(self, draft: Draft) -> Work:
         context, sample_set = self.context, self._sample_set
-        scoring = scores.Scoring(context, sample_set, draft)
-        losses, fit = scoring.losses(key_of(self._measured_on()), suspects.allowed_passes(context))
-        work = sample_set.generate(draft)
-        found = scoring.loss_scores(losses)
-        for label, more in scoring.color_scores().items():
-            found[label] |= more
-        for role, score in (("subject", scoring.likeness_scores), ("prompt", scoring.prompt_scores)):
-            if self._scorers[role].digest:
-                for label, more in score(self._scorers[role]).items():
-                    found[label] |= more
         held_out = measured_examples(context.dataset(), self.recipe)[1]
+        measured, fit, work = self._measure(draft, held_out)
+        losses, found = measured["losses"], measured["scores"]
         index, rule = recommended([losses[label_of(c["step"])]["loss"] for c in self._checkpoints], held_out)
         step = self._checkpoints[index]["step"]
         draft.info.update(recommended=step, rule=rule, held_out=held_out, entries=sorted(draft.entries))
-        measured = {"losses": losses, "scores": found, "training images": scoring.training_images}
         (draft.folder / "scores.json").write_text(json.dumps(measured))
         (draft.folder / "gallery.json").write_text(json.dumps(self._write_samples(draft)))
         (draft.folder / "suspects.json").write_text(json.dumps(suspects.described(context, fit)))
@@ -123,7 +162,10 @@ class EvaluateStage(Stage):
                 for number, row in enumerate(rows)
                 for sample in row.samples
             }
-            files.add(((name, self.store.read(result, own)) for name, own in names.items()), result.manifest)
+            kept = (
+                (name, self.store.read(result, own)) for name, own in names.items() if own in result.files
+            )
+            files.add(kept, result.manifest)
 
     def _sample_files(self) -> SampleFiles:
         return previews.sample_files(self.context, self._sample_set, self.context.result("train").key)
@@ -135,10 +177,11 @@ class EvaluateStage(Stage):
             thumbnails = {} if row.control is None else {"control": [thumbnail_url(row.control)]}
             for label in self._sample_set.manifests:
                 (draft.folder / label).mkdir(exist_ok=True)
-                for sample in row.samples:
+                thumbnails[label] = []
+                for sample in row.samples if number < self._sample_set.row_counts[label] else ():
                     pixels = self._sample_set.pixels(label, sample)
                     (draft.folder / label / f"{number}-{sample.seed}.png").write_bytes(png_bytes(pixels))
-                    thumbnails.setdefault(label, []).append(thumbnail_url(pixels))
+                    thumbnails[label].append(thumbnail_url(pixels))
             rows.append({"prompt": row.samples[0].prompt, "is_class": row.is_class, "thumbnails": thumbnails})
         return rows
 

@@ -33,6 +33,7 @@ _REVISION = 4  # of the files. It is in no key, so that a correction republishes
 
 class ExportStage(Stage):
     name = task = "export"
+    activity = "export"
     reads = ("train", "evaluate")
     _is_new_version = False
 

@@ -20,6 +20,7 @@ from .scan import ScanStage
 
 class PriorsStage(CacheStage):
     name = task = "priors"
+    activity = "class images"
 
     @staticmethod
     def is_listed(recipe: Recipe) -> bool:
@@ -76,8 +77,8 @@ class PriorsStage(CacheStage):
 
     def fill(self, missing: list[str]) -> None:
         self._check_data()
-        group = SampleGroup({key: self._samples[key] for key in missing}, tuned=False, checkpoint=None)
-        self.context.call(GenerateSamples(self.name, key_of(self._sampling), [group]))
+        group = SampleGroup({key: self._samples[key] for key in missing}, checkpoint=None)
+        self.context.call(GenerateSamples(self.name, key_of(self._sampling), [group], tuned=False))
 
     def build(self, draft: Draft) -> Work:
         work, reader = self.request.reader(self.fill, draft)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import time
 from collections import Counter
@@ -23,14 +22,13 @@ from ...store.liveness import pinned_checkpoints
 from ...store.results import Draft, Result
 from ...trainer.checkpoint_manager import CheckpointManager
 from ...trainer.sampling.requests import model_inputs
-from ...trainer.worker.requests import Event, Train, TrainResult, UsingGraphs
+from ...trainer.worker.requests import Train, TrainResult
 from .. import resuming
 from ..engine.inputs import caption_inputs, checkpoint_entry, method_inputs, validation_share
 from ..engine.stage import Stage, Work
-from ..evaluation.previews import record_id, show_previews
+from ..evaluation.previews import Previews, record_id
+from ..evaluation.samples import samples_cache
 from ..lineage import Lineages, starting_files
-from ..workers.process import WorkerFailed
-from ..workers.ranks import call_on_all_ranks
 from .bucket import geometry_inputs
 from .text import notes_on_cut_captions
 
@@ -48,6 +46,7 @@ def _rounded(number: float) -> float:
 
 class TrainStage(Stage):
     name = task = "train"
+    activity = "other"
     reads = ("scan", "bucket", "latents", "text")
     _resumed: resuming.Resumed | None
 
@@ -137,7 +136,8 @@ class TrainStage(Stage):
             "model": model_inputs(recipe, context.model, digests),
             "method": method_inputs(context),
             "train": {
-                **recipe.train.keyed(*_LENGTHS, *_HOW, *_WATCHING, *_SAVING),
+                **recipe.train.keyed(*_LENGTHS, *_HOW, *_WATCHING, *_SAVING, "float8", "quantize"),
+                **recipe.train.keyed_quantization,
                 "batch_size": recipe.global_batch_size,
             },
             "seed": recipe.seed,
@@ -197,7 +197,8 @@ class TrainStage(Stage):
 
     def gc_roots(self) -> list[str]:
         parent = self._resumed and self._resumed.checkpoint
-        return [f"results/{kind}" for kind in (self._kind, *([parent.kind] if parent else []))]
+        checkpoints = [f"results/{kind}" for kind in (self._kind, *([parent.kind] if parent else []))]
+        return [*checkpoints, "packs/prompts", samples_cache(self.context.for_samples()).prefix]
 
     def _checkpoint_manager(self) -> CheckpointManager:
         return CheckpointManager(
@@ -295,42 +296,30 @@ class TrainStage(Stage):
         return Work(answer.steps - answer.resumed_at, answer.resumed_at, estimate.remark, details)
 
     def _train_with_previews(self) -> TrainResult:
-        """Training pauses for each preview, so that the two never share the GPU. Resuming is exact."""
-        manager, every = self._checkpoint_manager(), self.recipe.train.sample_every
+        previews = Previews(self.context, key_of([self.name, self.inputs()]), self._kind)
+        previews.encode_prompts()
+        every = self.recipe.train.sample_every
+        if not (every and self.context.model.evaluate_on):
+            return self.train_to(None, previews)
+        # Two denoisers would not fit together, so training pauses for each preview. Resuming is exact.
+        manager = self._checkpoint_manager()
         done, parts = manager.done(), []
-        for pause in (*(range(done - done % every + every, manager.total, every) if every else ()), None):
+        for pause in (*range(done - done % every + every, manager.total, every), None):
             parts.append(self.train_to(pause))
             if pause is None or parts[-1].ended_because:
                 break
             for checkpoint in (c for c in manager.checkpoints()[-1:] if c.info["step"] == pause):
-                show_previews(self.context, checkpoint, key_of([self.name, self.inputs()]))
+                previews.generate(checkpoint)
         reads = dict(sum((Counter(part.reads) for part in parts), Counter[str]()))
         pace: Any = dict(sum((Counter(part.pace) for part in parts), Counter[str]()))
         return parts[-1]._replace(resumed_at=parts[0].resumed_at, reads=reads, pace=pace)
 
-    def train_to(self, pause: int | None) -> TrainResult:
-        """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
-        context, start, heard = self.context, self._origin["start"], set[type]()
+    def train_to(self, pause: int | None, previews: Previews | None = None) -> TrainResult:
+        start = self._origin["start"]
         request = Train(self._kind, pause, start and start["manifest"], pinned_checkpoints(self.store))
         if (resumed := self._resumed) and resumed.checkpoint:
-            request.start, request.keeps_optimizer = (
-                resumed.checkpoint.manifest,
-                resumed.optimizer == self.recipe.train.optimizer,
-            )
-        request.record = record_id(context, self._kind)
-
-        def hear(event: Event) -> None:
-            heard.add(type(event))
-            context.hear(event)
-
-        context.prepare_worker()
-        try:
-            return call_on_all_ranks(context.session.worker, request, context.job(), hear)
-        except WorkerFailed as error:
-            if not (error.maybe_gpu and UsingGraphs in heard) or context.recipe.train.executor == "eager":
-                raise
-            cause = str(error).splitlines()[0]
-            context.note(f"Training with CUDA graphs failed ({cause}). It resumes eagerly in a new process.")
-        train = self.recipe.train.model_copy(update={"executor": "eager", "fuse": False, "compile": False})
-        self.context = dataclasses.replace(context, recipe=self.recipe.model_copy(update={"train": train}))
-        return self.train_to(pause)
+            request.start = resumed.checkpoint.manifest
+            request.keeps_optimizer = resumed.optimizer == self.recipe.train.optimizer
+        request.record = record_id(self.context, self._kind)
+        request.previews = previews.plan() if previews else None
+        return self.context.call(request, previews.hear if previews else None)

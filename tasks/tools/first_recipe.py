@@ -17,6 +17,7 @@ from tomlkit.items import AoT, Table
 from ...configs import load_recipe
 from ...configs.data import Autocaption
 from ...data.readers.folders import REPEATS
+from ...models.families.spec import Vram
 from ...models.info import BaseModelInfo
 from ...trainer.worker.requests import DescribeDevice, DeviceInfo, Job
 from ..engine.context import StageContext
@@ -36,6 +37,18 @@ def _resolution(model: BaseModelInfo, sides: list[float]) -> int:
         return model.resolution
     step = 64 if model.resolution >= 512 else 32
     return max(model.resolution // 2, min(model.resolution, int(statistics.median(sides)) // step * step))
+
+
+def _quantization(vram: Vram, gpu: DeviceInfo) -> str | None:
+    """The mildest that fits. int8 is the quicker of the two in eight bits, but only in compiled blocks."""
+    if not gpu.gib or not vram.least <= gpu.gib < vram.unquantized:
+        return None
+    return "nf4" if gpu.gib < vram.eight_bits else "int8" if gpu.compiles else "float8"
+
+
+def _judging_steps(steps: int) -> int | None:
+    """Three fifths of the model's sampling steps, unless it has few already."""
+    return round(0.6 * steps) if steps >= 20 else None
 
 
 def _noun(photos: str) -> str:
@@ -101,9 +114,11 @@ def first_recipe(
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
     why = f"the images are smaller than the model's {model.resolution}"
     largest, max_batch_size = model.family.starting_limits(model, gib)
+    vram = Vram() if model.is_toy else model.family.lora_vram(model)
+    quantize = _quantization(vram, gpu)
+    largest = model.resolution // 2 if vram.least <= gib < vram.nf4 else largest
     if resolution > largest:
         resolution, why = largest, f"{model.resolution} would not fit this GPU"
-    least, ample = (0, 0) if model.is_toy else model.family.lora_vram(model)
     caption, is_large = caption or f"a photo of a sks {_noun(photos)}", count >= _MANY
     batch_size = 4 if model.is_toy else max_batch_size if is_large else 1
     steps = 300 if model.is_toy else int(min(10_000, max(600, round(40 * count / batch_size, -2))))
@@ -121,7 +136,7 @@ def first_recipe(
         found.append(f"{problems:,} problems in the images; `safelight inspect` lists them.")
     if gpu.problem:
         found.append(f"{gpu.problem} Until then training runs on the CPU. Afterwards, run init again.")
-    elif gib < least:
+    elif gib < vram.least:
         lack = "This GPU is too small to train" if gib else "Without a GPU it takes days to train"
         found.append(f"{lack} {model.family.title}. The recipe works as it is on another machine.")
     if model.is_distilled and model.family.training_adapter and not model.is_toy:
@@ -157,20 +172,32 @@ def first_recipe(
         recipe["autocaption"] = _table(model=(Autocaption().local_model, "for images without a .txt file"))
     if resolution != model.resolution:
         recipe["buckets"] = _table(resolution=(resolution, why))
-    if is_large:
-        share = min(0.1, round(100 / count, 6))
-        why = "held out, to find the checkpoint before overfitting"
-        recipe["validation"] = _table(share=(share, why), group_duplicates=True)
+    if (
+        vram.least <= gib
+        and model.family.large_encoders
+        and (gib < vram.text) != (quantize in ("int8", "nf4"))
+    ):
+        fits = "the text encoder in 8 bits, to fit this GPU" if gib < vram.text else "it fits as it is"
+        recipe["cache"] = _table(quantize_text=(gib < vram.text, fits))
+    share = min(0.1, round(100 / count, 6)) if is_large else None
+    recipe["validation"] = _table(
+        share=(share, "held out, to find the checkpoint before overfitting"),
+        group_duplicates=is_large or None,
+        repeats=(2, "noise levels for each image of the learning check"),
+    )
     recipe["method"] = _table(kind="lora", rank=32 if is_large else 16)
     toy_rate = tomlkit.value("2e-3"), "for a toy model; a real one wants about 1e-4"
     recipe["train"] = _table(
         steps=(steps, "raise it later, and the run resumes from where it ended"),
         batch_size=batch_size,
         learning_rate=toy_rate if model.is_toy else tomlkit.value("1e-4"),
-        float8=(least <= gib < ample or None, "halves the frozen weights, to fit this GPU"),
+        quantize=(quantize, "shrinks the frozen weights, to fit this GPU"),
     )
-    if bare == count and not generates:
-        recipe["evaluate"] = _table(prompts=[caption, f"{caption} on a beach"])
+    recipe["evaluate"] = _table(
+        prompts=[caption, f"{caption} on a beach"] if bare == count and not generates else None,
+        steps=(_judging_steps(context.recipe.evaluate.steps or 0), "enough to choose a checkpoint by"),
+        adaptive=(True, "fewer samples of checkpoints that fall behind"),
+    )
     recipe["export"] = _table(checkpoint=("best", "chosen by its samples"))
     offered: list[tuple[str, dict[str, Any]]] = (
         [("To measure the validation loss on that split", {"datasets": AoT(held_out)})] if held_out else []

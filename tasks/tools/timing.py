@@ -113,7 +113,10 @@ def expected_seconds(
     prompts += bool(settings.class_prompt or (prompts and prior))
     probe = len(measured_examples(dataset, recipe)[0]) * recipe.validation.repeats * seconds["forward"]
     models = 1 + min(recipe.train.keep_checkpoints, math.ceil(manager.total / manager.save_every))
-    samples = left("evaluate", models * prompts * len(settings.seeds))
+    rows = models * prompts
+    if settings.adaptive and recipe.export.checkpoint == "best":
+        rows = prompts + sum(math.ceil((models - 1) / 2**row) for row in range(prompts))
+    samples = left("evaluate", rows * len(settings.seeds))
     is_evaluated = plan["evaluate"].state == "pending"
     steps = left("train", manager.total)
     checks = 1 + math.ceil(steps / min(manager.save_every, recipe.check.every or manager.total))
@@ -127,5 +130,6 @@ def expected_seconds(
         "latents": left("latents", len(dataset) * (1 + recipe.buckets.flip)) * seconds["image"],
         "text": left("text", captions) * seconds["caption"],
         "train": training if steps else 0,
-        "evaluate": samples * sampling + is_evaluated * models * probe,
+        "evaluate": samples * sampling
+        + is_evaluated * (0 if settings.adaptive and steps else models) * probe,
     }

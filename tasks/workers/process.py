@@ -13,10 +13,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextvars import ContextVar
 from typing import IO, Any
 
 from ...configs import errors
 from ...store.local_cache import cache_home
+from ...trainer.timeline import START_UP, reassign, timed
 from ...trainer.worker import requests
 from ...trainer.worker.requests import Event, Job, Listener, Note, Reply, Request
 from .redaction import redacted
@@ -118,8 +120,10 @@ class WorkerProcess:
     def __init__(self, env: dict[str, str] | None = None) -> None:
         self._env = env or {}
         self._process: subprocess.Popen[bytes] | None = None
+        self._is_starting = False
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Have it import its libraries from now on. A call starts it if nothing has."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._expands = _wants_expandable_segments()
         # Whatever launched this process, the worker is a rank only if it is told so here.
@@ -145,6 +149,8 @@ class WorkerProcess:
             messages.put(None)
 
         threading.Thread(target=read, daemon=True).start()
+        self._send({"request": requests.Ping().to_json(), "job": None})
+        self._is_starting = True
 
     def _send(self, request: object) -> None:
         assert self._process and self._process.stdin
@@ -165,7 +171,9 @@ class WorkerProcess:
 
     def _call(self, request: Request[Reply], job: Job | None, listener: Listener) -> Reply:
         if self._process is None:
-            self._start()
+            self.start()
+        if self._is_starting:
+            self._wait_for_start(listener)
         self._send({"request": request.to_json(), "job": job and job.model_dump(mode="json")})
         try:
             return request.reply_adapter.validate_python(self._answer(listener))
@@ -188,6 +196,17 @@ class WorkerProcess:
                 self.close()
             raise
 
+    @timed(START_UP)
+    def _wait_for_start(self, listener: Listener) -> None:
+        self._is_starting = False
+        try:
+            self._answer(listener)
+        except BaseException as error:
+            if isinstance(error, WorkerFailed):
+                worker_log.error("The worker failed to start: %s\n%s", error, error.log)
+            self.close()
+            raise
+
     def _answer(self, listener: Listener) -> Any:
         while True:
             try:
@@ -206,6 +225,8 @@ class WorkerProcess:
                     raise self._failure(event)
                 case requests.LibraryWarning(message):
                     worker_log.warning("%s", redacted(message))
+                case requests.Spent(seconds):
+                    reassign(seconds)
                 case _:
                     listener(event)
 
@@ -224,3 +245,7 @@ class WorkerProcess:
         if process:
             end_process(process)
             self._log.close()
+
+
+early_worker: ContextVar[WorkerProcess | None] = ContextVar("early_worker", default=None)
+"""One that a command has started while it waits for Prefect, for its flow to use."""

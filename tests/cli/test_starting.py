@@ -9,6 +9,7 @@ from project import daily
 from safelight.cli.commands.init import RECIPES
 from safelight.configs import load_recipe
 from safelight.configs.reference import json_schema
+from safelight.models.families import FAMILIES
 from safelight.models.info import BaseModelInfo
 from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.tools.first_recipe import first_recipe
@@ -59,29 +60,39 @@ def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
 
 
 @pytest.mark.parametrize(
-    ("family", "gib", "float8", "side", "too_small"),
+    ("family", "gib", "compiles", "chosen"),
     [
-        ("sdxl", 4, False, 1024, True),
-        ("sdxl", 8, True, 1024, False),
-        ("sdxl", 12, False, 1024, False),
-        ("flux", 16, True, 768, False),
-        ("flux", 24, True, 1024, False),
-        ("anima", 8, False, 1024, False),
-        ("krea2", 12, False, 1024, True),
-        ("krea2", 24, True, 1024, False),
-        ("z-image", 12, True, 1024, False),
+        ("sdxl", 3, True, "too small"),
+        ("sdxl", 6, True, "int8"),
+        ("sdxl", 6, False, "float8"),
+        ("sdxl", 8, True, ""),
+        ("flux", 10, True, "nf4, 512, text"),
+        ("flux", 12, True, "nf4"),
+        ("flux", 24, True, "int8"),
+        ("anima", 8, True, ""),
+        ("krea2", 8, True, "too small"),
+        ("krea2", 12, True, "nf4, 512"),
+        ("krea2", 16, True, "nf4"),
+        ("z-image", 8, False, "nf4, text"),
     ],
 )
-def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, float8, side, too_small):
-    monkeypatch.setattr(WorkerProcess, "call", lambda *_: DeviceInfo("A card", gib, None))
+def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, compiles, chosen):
+    monkeypatch.setattr(WorkerProcess, "call", lambda *_: DeviceInfo("A card", gib, None, compiles))
     monkeypatch.setattr(BaseModelInfo, "resolution", 1024)
     for seed, caption in enumerate(["a star", None]):
         project.add_image(f"{seed}.jpg", seed, caption, (1024, 1024))
     text, found = first_recipe(str(project.data), {"source": f"miniature:{family}"}, str, None, Observer())
     recipe = load_recipe(tomllib.loads(text))
-    assert (recipe.train.float8, recipe.buckets.resolution or 1024) == (float8, side)
+    quantizes_text = bool(FAMILIES[family].quantized_encoders(recipe))
+    too_small = any("too small" in line for line in found)
+    choices = (
+        recipe.train.quantize,
+        recipe.buckets.resolution,
+        "text" * quantizes_text,
+        "too small" * too_small,
+    )
+    assert ", ".join(map(str, filter(None, choices))) == chosen
     assert found[0].startswith("2 images, 1 with captions")
-    assert any("too small" in line for line in found) == too_small
 
 
 def test_init_turns_on_what_a_used_folder_needs_and_offers_the_rest(project, monkeypatch):

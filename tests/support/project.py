@@ -19,8 +19,10 @@ from safelight.models.sources import MINIATURES
 from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.engine.session import Session
 from safelight.tasks.tools.inspection import inspect, scanned
+from safelight.trainer.timeline import reassign
 from safelight.trainer.worker.context import WorkerContext
-from safelight.trainer.worker.requests import Job, Progress, Request, Train
+from safelight.trainer.worker.loaded import LoadedModels
+from safelight.trainer.worker.requests import Job, Progress, Request, Spent, Train
 
 
 def ask(url, path, body=None):
@@ -63,25 +65,28 @@ class InProcess:
     """Runs the worker's requests here, which spares each test the seconds that importing torch takes."""
 
     def __init__(self, stop_at=None):
-        self.stop_at = stop_at
+        self.stop_at, self.loaded = stop_at, LoadedModels()
 
     def call(self, request, job, listener):
-        from safelight.trainer.worker.handlers import HANDLERS
+        from safelight.trainer.worker.handlers import handle
 
-        stop = threading.Event()
+        stop, spent = threading.Event(), {}
 
         def send(event):
             if isinstance(request, Train) and isinstance(event, Progress) and event.done == self.stop_at:
                 stop.set()
+            spent.update(event.seconds if isinstance(event, Spent) else {})
             listener(event)
 
         request = Request.from_json(json.loads(json.dumps(request.to_json())))
-        context = WorkerContext(Job.model_validate_json(job.model_dump_json()), send, stop)
+        context = WorkerContext(Job.model_validate_json(job.model_dump_json()), send, stop, self.loaded)
         adapter = request.reply_adapter
-        return adapter.validate_json(adapter.dump_json(HANDLERS[type(request)](context, request)))
+        reply = handle(context, request)
+        reassign(spent)
+        return adapter.validate_json(adapter.dump_json(reply))
 
     def close(self):
-        pass
+        self.loaded = LoadedModels()
 
 
 class Stages(dict):

@@ -4,7 +4,7 @@ import torch
 from project import InProcess
 from replay import ReplayCapturer
 
-from safelight.trainer import step
+from safelight.trainer.executors import graph
 from safelight.trainer.loading import step_loader
 from safelight.trainer.worker.requests import Train, UsingGraphs
 
@@ -30,6 +30,8 @@ RECIPES = {
     "krea2": {"model": {"source": "miniature:krea2"}},
     "z-image": {"model": {"source": "miniature:z-image"}},
     "flux in float8": {"model": {"source": "miniature:flux"}, "train": {"float8": True}},
+    "krea2 in int8": {"model": {"source": "miniature:krea2"}, "train": {"quantize": "int8"}},
+    "flux in nf4": {"model": {"source": "miniature:flux"}, "train": {"quantize": "nf4"}},
 }
 
 
@@ -65,7 +67,9 @@ def counting(events):
 
 
 def record_with(monkeypatch, capturer=ReplayCapturer):
-    monkeypatch.setattr(step, "_capturer", lambda train, _: None if train.executor == "eager" else capturer)
+    monkeypatch.setattr(
+        graph, "capturer_for", lambda train, _: None if train.executor == "eager" else capturer
+    )
 
 
 def fail_unless_eager(monkeypatch, failure):

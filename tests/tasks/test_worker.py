@@ -59,13 +59,17 @@ def crash(context, request):
 
 if "safelight.trainer.worker.server" in sys.orig_argv:
     from safelight.trainer.worker import requests
-    sys.modules["safelight.trainer.worker.handlers"] = types.SimpleNamespace(HANDLERS={
+    handlers = {
+        requests.Ping: lambda *_: None,
         requests.DescribeMachine: look,
         requests.DescribeDevice: allocate,
         requests.CheckDevice: lambda *_: None,
         requests.CacheLatents: fail,
         requests.Train: crash,
-    })
+    }
+    sys.modules["safelight.trainer.worker.handlers"] = types.SimpleNamespace(
+        handle=lambda context, request: handlers[type(request)](context, request)
+    )
 """
 TRAIN = Train("checkpoints", None, None, [])
 

@@ -39,18 +39,17 @@ def _embeddings_start_empty(monkeypatch):
 
 
 def full_size_pass(name, kind, *, lean=False):
-    """The executor, its batch, and its fusion if it may have one. `lean` adds checkpointing and float8."""
+    """The executor, its batch, and its fusion if it may have one. `lean` checkpoints and quantizes."""
     is_flow, architecture = FAMILIES[name].is_flow, ARCHITECTURE.get(name, name)
     method = {"kind": kind, **({} if is_flow else WIDEST[kind])}
     train = {} if is_flow else {"min_snr_gamma": 5}
+    train |= {"quantize": lean} if lean and kind != "full" else {}
     family = full_size_family(architecture, META, method=method, train=train)
     settings = family.recipe.method
-    layout = {"fused": not settings.trains_base, "float8": lean and not settings.trains_base}
-    components = {family.denoiser: family.placed(build(architecture, family.denoiser, "meta"), **layout)}
-    for encoder in family.encoders if settings.changes_text else ():
-        components[encoder] = family.placed(
-            build(architecture, encoder, "meta"), **layout | {"float8": False}
-        )
+    components = {
+        part: family.placed(part, build(architecture, part, "meta"), fused=not settings.trains_base)
+        for part in (family.denoiser, *(family.encoders if settings.changes_text else ()))
+    }
     if lean:
         components[family.denoiser].enable_gradient_checkpointing(
             lambda *arguments: checkpoint(*arguments, use_reentrant=False, preserve_rng_state=False)
@@ -75,11 +74,11 @@ def full_size_pass(name, kind, *, lean=False):
     ("name", "kind", "lean"),
     [
         pytest.param(
-            name, kind, lean, marks=[pytest.mark.thorough] * (lean or (name, kind) not in IN_EVERY_SUITE)
+            name, kind, lean, marks=[pytest.mark.thorough] * bool(lean or (name, kind) not in IN_EVERY_SUITE)
         )
         for name, family in FAMILIES.items()
         for kind in family.methods
-        for lean in (False, True)
+        for lean in (False, "float8", *["int8", "nf4"] * (kind == "lora"))
     ],
 )
 def test_a_full_size_pass_is_safe_to_capture_plain_and_fused(name, kind, lean):

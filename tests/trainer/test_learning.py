@@ -59,12 +59,24 @@ def test_lora_on_sd15(stars):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("float8", [False, True])
-def test_lora_on_flux(stars, float8):
+@pytest.mark.parametrize("model", ["sdxl", "flux"])
+def test_lora_learns_as_well_on_quantized_weights(stars, model, monkeypatch):
+    """The files are loaded on the unquantized base."""
+    # The same sums, which a CPU without VNNI takes sixty times as long for in integers.
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int())
     subject.write_pictures(stars.data)
-    stars.set(model={"source": "miniature:flux"}, method={"rank": 8}, train={"steps": 500, "float8": float8})
-    pipe = stock.load_lora(stock.pipeline("flux"), stars.run().exports["diffusers"])
-    assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
+    stars.set(
+        model={"source": f"miniature:{model}"},
+        method={"rank": 8},
+        train={"steps": 500} if model == "flux" else {},
+    )
+    options, scores = {"width": 128, "height": 128, **stock.FLUX_GUIDANCE} if model == "flux" else {}, {}
+    for kind in (None, "float8", "int8", "nf4"):
+        file = stars.run(train={"quantize": kind}).exports["diffusers"]
+        scores[kind] = stock.grade(stock.load_lora(stock.pipeline(model), file), **options)
+    print(scores)
+    assert_learnt(scores[None])
+    assert all(score["subject"] >= scores[None]["subject"] - 2 for score in scores.values())
 
 
 @pytest.mark.thorough
@@ -96,9 +108,8 @@ def test_lora_on_the_qwen_families(stars, model, steps):
     [
         ({"executor": "eager"}, []),
         ({"compile": True}, ["fused layers", "compiled blocks"]),
-        ({"float8": True}, ["fused layers"]),
     ],
-    ids=["plain", "compiled", "float8"],
+    ids=["plain", "compiled"],
 )
 def test_lora_learns_with_each_optimization(stars, train, optimizations):
     subject.write_pictures(stars.data)

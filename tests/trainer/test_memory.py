@@ -1,6 +1,7 @@
-"""Fitting a budget: checkpointing, micro-batches, float8, and batches for the frozen models."""
+"""Fitting a budget: checkpointing, micro-batches, and batches for the frozen models."""
 
 import itertools
+import re
 import shutil
 
 import numpy as np
@@ -19,18 +20,27 @@ from safelight.trainer.executors import graph
 from safelight.trainer.executors.fusion.base import ShadowWeights
 from safelight.trainer.families.stable_diffusion import StableDiffusionXL
 from safelight.trainer.loading.batching import AdaptiveBatcher
-from safelight.trainer.weights.float8 import Float8Linear
+from safelight.trainer.model import TunedModel
 from safelight.trainer.worker import device_checks
 
 
 @pytest.fixture
-def card(monkeypatch):
+def shares(monkeypatch):
+    """The shares of checkpointed blocks that the model has been set to."""
+    found, original = [0], TunedModel.set_checkpointing
+    monkeypatch.setattr(
+        TunedModel, "set_checkpointing", lambda self, share: found.append(share) or original(self, share)
+    )
+    return found
+
+
+@pytest.fixture
+def card(monkeypatch, shares):
     """A card that holds so many images in a pass, without checkpointing and with it."""
     predict, room = StableDiffusionXL.predict, {}
 
     def crowded(self, components, noisy, *arguments):
-        checkpointing = components["unet"].is_gradient_checkpointing
-        if len(noisy) > room[checkpointing or not torch.is_grad_enabled()]:
+        if len(noisy) > room[shares[-1] == 1 or not torch.is_grad_enabled()]:
             raise out_of_memory()
         return predict(self, components, noisy, *arguments)
 
@@ -62,15 +72,39 @@ def test_what_fits_is_chosen_and_told_and_trains_the_same(filled, card, room, ch
     assert filled.metrics("gradient_norm") == pytest.approx(expected, rel=1e-3)
 
 
+def test_only_as_many_blocks_are_checkpointed_as_it_takes(filled, card, monkeypatch):
+    """The card has room for 70% of what a pass saves for its backward pass without checkpointing."""
+    predict, saved = StableDiffusionXL.predict, []
+
+    def crowded(self, *arguments):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            prediction = predict(self, *arguments)
+        if sizes:
+            saved.append(sum(sizes))
+            if saved[-1] > 0.7 * saved[0]:
+                raise out_of_memory()
+        return prediction
+
+    filled.run("train")
+    expected = filled.metrics("gradient_norm")
+    card(9, 9)
+    monkeypatch.setattr(StableDiffusionXL, "predict", crowded)
+    ways = filled.run("train", force=["train"])["train"].details["ways"]
+    assert re.fullmatch(r"gradient checkpointing in \d+% of the blocks", ways[-1])
+    assert 0.5 * saved[0] < saved[-1] <= 0.7 * saved[0]
+    assert filled.metrics("gradient_norm") == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.fixture
-def plain_pass_needs_more(card, monkeypatch):
+def plain_pass_needs_more(card, shares, monkeypatch):
     """A GPU with room for four images fused, and for so many in the plain pass, as `card` counts them."""
     predict = StableDiffusionXL.predict
 
     def install(*room):
         def crowded(self, components, noisy, *arguments):
             is_plain = torch.is_grad_enabled() and not components["unet"]._forward_pre_hooks
-            if is_plain and len(noisy) > room[components["unet"].is_gradient_checkpointing]:
+            if is_plain and len(noisy) > room[shares[-1] == 1]:
                 raise out_of_memory()
             return predict(self, components, noisy, *arguments)
 
@@ -102,7 +136,7 @@ def test_graphs_get_a_plan_that_leaves_room_for_the_drivers_share_of_them(filled
     spare = iter([graph.GRAPH_BYTES - 1, graph.GRAPH_BYTES])  # for the second of two graphs
     monkeypatch.setattr(graph, "spare_vram", lambda device: next(spare))
     optimizations = filled.run("train", train={"steps": 5, "compile": False})["train"].details["ways"]
-    assert optimizations == ["CUDA graphs", "fused layers", "gradient checkpointing"]
+    assert optimizations == ["CUDA graphs", "fused layers", "gradient checkpointing in 12% of the blocks"]
 
 
 @pytest.mark.slow
@@ -156,7 +190,7 @@ def test_a_lack_of_memory_gives_advice(filled, card, monkeypatch):
 
     monkeypatch.setattr(InProcess, "call", as_a_child)
     card(0, 1)
-    advice = "train ran out of memory. You can remove train.gradient_checkpointing = false, set train.float8"
+    advice = "train ran out of memory. You can remove train.gradient_checkpointing = false, set train.quant"
     with pytest.raises(SafelightError, match=advice):
         filled.run(train={"gradient_checkpointing": False})
 
@@ -188,35 +222,6 @@ def test_portions_halve_until_they_fit_and_stay_so():
     assert portions.map(work, range(9)) == [-n for n in range(9)]
     assert portions.map(work, range(3)) == [0, -1, -2]
     assert sizes == [9, 4, 2, 2, 2, 2, 1, 2, 1]
-
-
-@pytest.mark.parametrize(
-    "backend", [None, pytest.param("aot_eager_decomp_partition", marks=pytest.mark.slow)]
-)
-def test_float8_is_near_the_weights_and_keeps_no_wide_copy_for_the_backward_pass(backend):
-    torch.manual_seed(0)
-    layer, inputs, kept = torch.nn.Linear(64, 32), torch.randn(5, 64, requires_grad=True), []
-    layer.weight.data *= torch.logspace(-4, 4, 32)[:, None]
-    layer.weight.data[0] = 0
-    narrow = Float8Linear(layer.requires_grad_(False))
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        outputs = (torch.compile(narrow, backend=backend) if backend else narrow)(inputs)
-    assert sum(tensor.nbytes for tensor in kept) == 32 * 64 + 32 * 4
-    widened = narrow(torch.eye(64)).T - narrow(torch.zeros(64, 64)).T
-    assert ((widened - layer.weight).norm(dim=1) <= 0.04 * layer.weight.norm(dim=1))[[0, *range(4, 32)]].all()
-    assert torch.allclose(torch.autograd.grad(outputs.sum(), inputs)[0], widened.sum(0), rtol=1e-3, atol=1e-2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["sdxl", "flux"])
-def test_float8_trains_again_and_exports_but_keeps_the_caches(filled, model):
-    filled.set(model={"source": f"miniature:{model}"}, evaluate={"prompts": ["a star"]})
-    filled.run("train")
-    losses = filled.metrics()
-    stages = filled.run(train={"float8": True})
-    assert stages.having("ran") == ["train", "evaluate", "export"]
-    assert "float8 default → true" in stages["train"].reason
-    assert losses != filled.metrics() == pytest.approx(losses, rel=0.2)
 
 
 def cached(project, kind):

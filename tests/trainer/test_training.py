@@ -209,13 +209,13 @@ def test_textual_inversion_moves_new_rows_in_both_encoders_and_no_old_one(tokene
     phase = loop.Phase(0, 2, frozenset(["embeddings"]), True)
     before = {
         name: {key: t.clone() for key, t in net.state_dict().items()}
-        for name, net in student._components.items()
+        for name, net in student.model.components.items()
     }
     student.set_phase(phase, list, 1)
     student.update(1, step_loader.micro_batches(phase, 1), 1)
     moved = [
         (name, key)
-        for name, net in student._components.items()
+        for name, net in student.model.components.items()
         for key, t in net.state_dict().items()
         if not t.equal(before[name][key])
     ]
@@ -228,7 +228,7 @@ def test_new_tokens_start_from_their_words_and_do_not_hijack_the_pooled_state(to
     tokened.run("text", method={"kind": "textual_inversion", "tokens": TOKENS})
     student, _ = tokened.train_step()
     ids, ends = (torch.from_numpy(array)[None] for array in tokened.family().text.encode("a <A> on white"))
-    ours = student._family.encode_text(student._components, ids, ends)
+    ours = student._family.encode_text(student.model.components, ids, ends)
     states, _, pooled, _ = stock.pipeline("sdxl").encode_prompt("a red star on white")
     assert ours["prompt_embeds"].equal(states)
     assert ours["pooled"].equal(pooled)

@@ -22,12 +22,25 @@ class Encoder:
     """Frozen components, which are reloaded in float32 if half precision overflows."""
 
     def __init__(self, context: WorkerContext, names: list[str], title: str) -> None:
+        """`title` is its slot among the loaded models too."""
         self._context, self._names, self._title = context, names, title
         self._runtime = Runtime.of(context.recipe)
         self._family = family_of(context.model, context.recipe, self._runtime.device)
         self._dtype = self._runtime.cache_dtype
-        self._components: Components = self._family.load(names, self._dtype)
+        self._components: Components = self._loaded()
         self._batcher = AdaptiveBatcher()
+
+    def _loaded(self) -> Components:
+        context, family = self._context, self._family
+
+        def load() -> Components:
+            context.loaded.offload_vae()
+            free_memory()
+            return family.load(self._names, self._dtype)
+
+        files = [(context.model.components[name], context.job.digests.get(name)) for name in self._names]
+        key = files, self._dtype, self._runtime.device, family.spec.quantized_encoders(context.recipe)
+        return context.loaded.get(self._title, key, load)
 
     def rounded_otherwise(self) -> AbstractContextManager[None]:
         """Round as another machine might have: "auto" is bfloat16 on most GPUs."""
@@ -51,8 +64,6 @@ class Encoder:
                 "Its weights are broken; replace them."
             )
         self._context.note(f"The {self._title} overflows in half precision, so it runs in float32.")
-        self._components.clear()
-        free_memory()
-        self._dtype = torch.float32
-        self._components = self._family.load(self._names, self._dtype)
+        self._components, self._dtype = {}, torch.float32
+        self._components = self._loaded()
         return self._finite(compute)

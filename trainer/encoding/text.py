@@ -12,6 +12,7 @@ from ...models.text import TextSpec
 from ...store.packs import Arrays
 from ..families.base import Batch
 from ..worker.context import WorkerContext
+from ..worker.loaded import TEXT
 from .base import Encoder
 
 _BUSY_TOKENS = 2048
@@ -39,7 +40,7 @@ def padded(row: Batch, spec: TextSpec, length: int, empty: Callable[[], Tensor])
 
 class PromptEncoder(Encoder):
     def __init__(self, context: WorkerContext) -> None:
-        super().__init__(context, context.model.family.encoders, "text encoder")
+        super().__init__(context, context.model.family.encoders, TEXT)
 
     def max_batch_size(self, text: str) -> int:
         return self._runtime.max_batch_size(self._family.text.length(text) / _BUSY_TOKENS)

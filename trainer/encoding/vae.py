@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...store.packs import Arrays
-from ..device import GIB
+from ..device import GIB, free_memory, is_out_of_memory
 from ..families.base import Batch
 from ..worker.context import WorkerContext
+from ..worker.loaded import VAE
 from .base import Encoder
 
 _BUSY_PIXELS = 4 * 1024**2
+_TILES = (None, 512, 256)  # pixels
 
 
 def _signed(pixels: Tensor) -> Tensor:
@@ -28,7 +31,11 @@ def image_tensor(pixels: np.ndarray) -> Tensor:
 
 class Vae(Encoder):
     def __init__(self, context: WorkerContext) -> None:
-        super().__init__(context, ["vae"], "VAE")
+        super().__init__(context, ["vae"], VAE)
+
+    def _on_device(self) -> Any:
+        vae = self._components["vae"]
+        return vae if vae.device.type == self._runtime.device.type else vae.to(self._runtime.device)
 
     def max_batch_size(self, pixels: np.ndarray) -> int:
         return self._runtime.max_batch_size(pixels[..., 0].size / _BUSY_PIXELS)
@@ -39,17 +46,36 @@ class Vae(Encoder):
         def compute(batch: Sequence[np.ndarray]) -> Batch:
             # As bytes, a quarter as much to upload; the arithmetic is the GPU's.
             pixels = torch.stack([torch.from_numpy(image).to(self._runtime.device) for image in batch])
-            mean, std = self._family.vae.encode(self._components["vae"], _signed(pixels).to(self._dtype))
+            mean, std = self._family.vae.encode(self._on_device(), _signed(pixels).to(self._dtype))
             return {"mean": mean, "deviation": std}
 
         return self._each(compute, images)
 
     def decode(self, latents: Tensor) -> np.ndarray:
+        """In tiles on a small GPU, and in smaller ones if the denoiser leaves no room for those."""
+        memory = self._runtime.memory
+        is_small = memory and memory < 16 * GIB * latents[0, 0].numel() / 128**2
+        *larger, smallest = _TILES[1:] if is_small else _TILES
+        for tile in larger:
+            try:
+                return self._decoded(latents, tile)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            free_memory()
+        return self._decoded(latents, smallest)
+
+    def _decoded(self, latents: Tensor, tile: int | None) -> np.ndarray:
         def compute() -> Batch:
-            vae, adapter, memory = self._components["vae"], self._family.vae, self._runtime.memory
-            if memory and memory < 16 * GIB * latents[0, 0].numel() / 128**2:
-                adapter.enable_tiling(vae)
-            return {"image": adapter.decode(vae, adapter.denormalize(latents).to(vae.device, self._dtype))}
+            vae, adapter = self._on_device(), self._family.vae
+            try:
+                if tile:
+                    adapter.enable_tiling(vae, tile)
+                return {
+                    "image": adapter.decode(vae, adapter.denormalize(latents).to(vae.device, self._dtype))
+                }
+            finally:
+                vae.disable_tiling()  # or it would encode in tiles too
 
         image = self._finite(compute)[0]["image"].transpose(1, 2, 0)
         return ((image / 2 + 0.5).clip(0, 1) * 255).round().astype(np.uint8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,25 @@ from ..device import free_memory, is_out_of_memory
 from ..families.base import Batch, split
 from .compile import worth_compiling
 from .eager import EagerExecutor, Optimization
-from .graph import GraphCapturer, GraphExecutor, largest_first
+from .graph import ForwardGraphs, GraphCapturer, GraphExecutor, largest_first
 from .rounding import nudged
 from .verify import Comparison, Failure, OptimizationCheck, PassResult, attempt, passed, perturbed
+
+_SHARES = [eighths / 8 for eighths in range(9)]
+_SLACK = 2**28  # bytes. A share that only just fits would fail later, on a longer caption or a hole
 
 
 class MemoryPlan(NamedTuple):
     """The settings that trade time for memory."""
 
-    checkpointing: bool
+    checkpointing: float
+    """The share of the blocks that are computed again in the backward pass."""
     micro_batch: int
+
+    @property
+    def cost(self) -> tuple[float, int]:
+        """Orders plans by their time. A smaller batch costs less than computing blocks twice."""
+        return self.checkpointing, -self.micro_batch
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,13 @@ class Options:
 
     capturer: Callable[[], GraphCapturer] | None
     fusion: Callable[[], Optimization] | None
-    compiler: Callable[[int], Optimization] | None
-    """It is called with the number of shapes."""
+    compiler: Callable[[int, bool], Optimization] | None
+    """It is called with the number of shapes, and whether to compile the resnets too."""
     always_compile: bool
+    has_resnets: bool
     checkpointing: bool | None
     """None leaves it to be chosen."""
-    set_checkpointing: Callable[[bool], None]
+    set_checkpointing: Callable[[float], None]
     rounding_step: float
     """The relative gap between neighbouring values in a pass."""
     max_graphs: int
@@ -71,12 +81,24 @@ class Autotuner:
         self._compiled_for: MemoryPlan | None = None  # None until compiling has been tried
         self._checks: dict[str, OptimizationCheck] = {}
         self.gradients = eager.gradients
-        self._use(MemoryPlan(bool(options.checkpointing), self._fullest))
+        self._slack: Tensor | None = None
+        self._uncompiled_plan = MemoryPlan(float(bool(options.checkpointing)), self._fullest)
+        self._use(self._uncompiled_plan)
         if batches:  # a rank's share of every batch can be empty
             reserved = options.reserved if options.has_budget else 0
             ballast = torch.empty(reserved, dtype=torch.uint8, device=eager.device)
             self._choose()
             del ballast
+            self._slack = None
+
+    @property
+    def forward_graphs(self) -> ForwardGraphs | None:
+        return self._graphs.forward_graphs if self._graphs and self._graphs.is_on else None
+
+    def release_graphs(self) -> None:
+        """Give their memory back. Each is captured again when its shape next comes."""
+        if self._graphs:
+            self._graphs.release()
 
     def backward(self, batch: Batch, weight: Tensor) -> Tensor:
         """The sum of the samples' losses, on the device. `weight` scales its gradient."""
@@ -89,10 +111,11 @@ class Autotuner:
     @property
     def optimizations(self) -> list[str]:
         """The names of all that differs from eager passes over whole batches."""
+        share = self._plan.checkpointing
         return [
             *[GraphExecutor.name] * bool(self._graphs and self._graphs.is_on),
             *(optimization.name for optimization in self._eager.optimizations),
-            *["gradient checkpointing"] * self._plan.checkpointing,
+            *["gradient checkpointing" + f" in {share:.0%} of the blocks" * (share < 1)] * (share > 0),
             *[f"micro-batches of {self._plan.micro_batch}"] * (self._plan.micro_batch < self._fullest),
         ]
 
@@ -123,24 +146,30 @@ class Autotuner:
 
     def _choose(self) -> None:
         plans = self._start()
-        first = self._plan
+        self._uncompiled_plan = self._plan
         if self._options.always_compile:
-            self._compile()
-        if capturer := self._options.capturer:
-            graphs = GraphExecutor(
-                self._eager, capturer, self._note, self._options.rounding_step, self._options.max_graphs
-            )
-            for _ in itertools.chain([first], plans):
-                self._check_compiled_again()
-                if not (failure := self._capture(graphs)):
-                    self._graphs = graphs
-                    return
-                if not failure.lacks_memory:
-                    break
-            assert failure
-            self._use(first)
+            plans = self._compile(self._options.has_resnets) or plans
+        if not (capturer := self._options.capturer):
+            return
+        first, step = self._plan, self._options.rounding_step
+        graphs = GraphExecutor(self._eager, capturer, self._note, step, self._options.max_graphs)
+        while True:
             self._check_compiled_again()
-            self._without(graphs.name, failure)
+            seconds: list[float] = []
+            failure = attempt(functools.partial(self._time, graphs, seconds))
+            graphs.release()
+            if seconds and worth_compiling(seconds[0], shapes := len(self._shapes)):
+                resnets = self._options.has_resnets and worth_compiling(seconds[0], shapes, True)
+                if roomier := self._compile(resnets):
+                    plans, first = roomier, self._plan
+            if not (failure := failure or self._capture(graphs)):
+                self._graphs = graphs
+                return
+            if not (failure.lacks_memory and next(plans, None)):
+                break
+        self._use(first)
+        self._check_compiled_again()
+        self._without(graphs.name, failure)
 
     def _start(self) -> Iterator[MemoryPlan]:
         """Fuse the layers if they pass, and use the first memory plan that fits. Returns the further plans.
@@ -169,14 +198,16 @@ class Autotuner:
         if not self._options.has_budget:
             yield self._plan
             return
-        # Parts of about equal size. A smaller batch costs less time than computing every block twice.
         sizes = {math.ceil(self._fullest / 2**n) for n in range(self._fullest.bit_length() + 1)}
-        wish = self._options.checkpointing
-        choices = [False, True] if wish is None else [wish]
-        found = False
-        for plan in (MemoryPlan(on, size) for on in choices for size in sorted(sizes, reverse=True)):
+        wish, found = self._options.checkpointing, False
+        shares = _SHARES if wish is None else [float(wish)]
+        for plan in sorted(
+            (MemoryPlan(share, size) for share in shares for size in sizes), key=lambda p: p.cost
+        ):
             self._use(plan)
             try:
+                self._slack, slack = None, _SLACK * (0 < plan.checkpointing < 1)
+                self._slack = torch.empty(slack, dtype=torch.uint8, device=self._eager.device)
                 PassResult.of(self._eager.backward, self._shapes[0], self.gradients)
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -223,7 +254,7 @@ class Autotuner:
     def _reference(self, batch: Batch) -> PassResult:
         """Run the pass without optimizations. Where that does not fit, it gets a leaner memory plan."""
         optimizations, plan = self._eager.optimizations, self._plan
-        plans = list(dict.fromkeys([plan, MemoryPlan(True, plan.micro_batch), MemoryPlan(True, 1)]))
+        plans = list(dict.fromkeys([plan, MemoryPlan(1, plan.micro_batch), MemoryPlan(1, 1)]))
 
         def backward(whole: Batch) -> Tensor:
             weight = whole.pop("weight")
@@ -243,12 +274,27 @@ class Autotuner:
             self._eager.optimizations = optimizations
             self._use(plan)
 
-    def _compile(self) -> None:
-        self._compiled_for = self._plan
-        shapes = self._shapes
-        if compiler := self._options.compiler:
-            self._note("Compiling the model's blocks. The first time, that can take minutes.")
-            self._compiled = self._add("compiled blocks", lambda: compiler(len(shapes)), shapes)
+    def _compile(self, resnets: bool) -> Iterator[MemoryPlan] | None:
+        """Compiled blocks keep fewer activations. If it plans anew for that, it returns the further plans."""
+        self._compiled_for, shapes = self._plan, self._shapes
+        if not (compiler := self._options.compiler):
+            return None
+        self._note("Compiling the model's blocks. The first time, that can take minutes.")
+        if resnets:
+            self._compiled = self._add(
+                "compiled blocks and resnets", lambda: compiler(len(shapes), True), shapes
+            )
+        self._compiled = self._compiled or self._add(
+            "compiled blocks", lambda: compiler(len(shapes), False), shapes
+        )
+        if not self._compiled or not self._options.has_budget or self._plan == (0, self._fullest):
+            return None
+        before, plans = self._plan, self._plans()
+        if attempt(lambda: next(plans)):
+            self._use(before)
+            return None
+        self._check_compiled_again()
+        return plans
 
     def _check_compiled_again(self) -> None:
         """Another memory plan has other shapes, and so other kernels."""
@@ -256,20 +302,21 @@ class Autotuner:
             self._compiled_for = self._plan
             self._eager.optimizations.remove(compiled)
             self._compiled = self._add(compiled.name, lambda: compiled, self._shapes)
+        if not self._compiled and self._plan.cost < self._uncompiled_plan.cost:
+            self._use(self._uncompiled_plan)
+
+    def _time(self, graphs: GraphExecutor, seconds: list[float]) -> None:
+        """Add the time of all passes, if compiling is still to be decided on."""
+        if self._options.compiler and not self._compiled_for:
+            # Only a replay shows the GPU's own speed: an eager pass waits for the host.
+            graphs.capture(largest := self._shapes[:1])
+            parts = self._parts(largest_first(self._batches)[0])
+            seconds.append(graphs.seconds(largest[0]) * len(parts) * self._passes)
 
     def _capture(self, graphs: GraphExecutor) -> Failure | None:
         def capture() -> None:
-            shapes = self._shapes
-            if self._options.compiler and not self._compiled_for:
-                # Only a replay shows the GPU's own speed: an eager pass waits for the host.
-                graphs.capture(shapes[:1])
-                parts = self._parts(largest_first(self._batches)[0])
-                seconds = graphs.seconds(shapes[0]) * len(parts) * self._passes
-                graphs.release()
-                if worth_compiling(seconds, len(shapes)):
-                    self._compile()
             graphs.capture(self._micro_batches)
-            self._options.measure(split(shapes[0], 1)[0])
+            self._options.measure(split(self._shapes[0], 1)[0])
 
         if failure := attempt(capture):
             graphs.release()
@@ -277,5 +324,6 @@ class Autotuner:
                 self._eager.optimizations.remove(self._compiled)
                 self._without(self._compiled.name, failure)
                 self._compiled = None
+                self._check_compiled_again()
                 return self._capture(graphs)
         return failure

@@ -12,22 +12,37 @@ from torch.fx.experimental import _config as shape_config
 # As `benchmarks/ceiling.py` finds them for SDXL on an H200.
 _SECONDS_FOR_ONE_SHAPE, _SECONDS_FOR_ANY_SHAPE = 26, 120
 _SHARE_SAVED = 0.23
-_MOST_VARIANTS = 24  # of one class of block; a further one runs uncompiled
+_RESNET_COST, _RESNET_SHARE_SAVED = 3.5, 0.05  # its seconds are that many times the blocks'
+_MOST_VARIANTS = 48  # of one class of block; a further one runs uncompiled
 BACKEND: Any = "inductor"
 
 
-def worth_compiling(seconds: float, shapes: int) -> bool:
-    """Whether compiling is worth it for so many seconds of replays."""
-    return _SHARE_SAVED * seconds > (_SECONDS_FOR_ONE_SHAPE if shapes == 1 else _SECONDS_FOR_ANY_SHAPE)
+def worth_compiling(seconds: float, shapes: int, resnets: bool = False) -> bool:
+    """Whether compiling the blocks, or the resnets beside them, repays so many seconds of replays."""
+    cost = _SECONDS_FOR_ONE_SHAPE if shapes == 1 else _SECONDS_FOR_ANY_SHAPE
+    return _RESNET_SHARE_SAVED * seconds > _RESNET_COST * cost if resnets else _SHARE_SAVED * seconds > cost
+
+
+def resnets_of(denoiser: Any) -> list[Any]:
+    return [block for block in denoiser.modules() if type(block).__name__ == "ResnetBlock2D"]
+
+
+def set_memory_format(denoiser: Any, memory_format: torch.memory_format) -> None:
+    """Lay out the frozen convolutions' weights. Their outputs follow."""
+    for layer in denoiser.modules():
+        if isinstance(layer, torch.nn.Conv2d) and not layer.weight.requires_grad:
+            layer.weight.data = layer.weight.data.contiguous(memory_format=memory_format)
 
 
 class CompiledBlocks:
-    name = "compiled blocks"
-
-    def __init__(self, denoiser: Any, shapes: int) -> None:
+    def __init__(self, denoiser: Any, shapes: int, resnets: bool = False) -> None:
         """With one shape the blocks are compiled for that alone, which is quicker."""
+        self.name = "compiled blocks and resnets" if resnets else "compiled blocks"
         kinds = denoiser._repeated_blocks or denoiser._no_split_modules  # Cosmos declares only the second
         blocks = [block for block in denoiser.modules() if type(block).__name__ in kinds]
+        blocks += resnets_of(denoiser) if resnets else []
+        # cuDNN convolves channels-last, and would otherwise copy each input and weight into that layout.
+        set_memory_format(denoiser, torch.channels_last if resnets else torch.contiguous_format)
         dynamic = shapes > 1
         self._forwards = [(b, torch.compile(b.forward, dynamic=dynamic, backend=BACKEND)) for b in blocks]
 

@@ -11,13 +11,14 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..device import free_memory
+from ...configs.recipe import Train
+from ..device import Runtime, free_memory
 from ..families.base import Batch
 from .eager import EagerExecutor
 from .rounding import nudged, runs_text_encoders
@@ -87,17 +88,38 @@ class CudaGraphCapturer:
         return graph.replay
 
 
+def capturer_for(train: Train, runtime: Runtime) -> Callable[[], GraphCapturer] | None:
+    return CudaGraphCapturer if train.executor != "eager" and runtime.device.type == "cuda" else None
+
+
 @dataclass(frozen=True)
-class _Graph:
+class Graph:
     inputs: Batch
-    loss: Tensor
+    output: Tensor
     replay: Callable[[], None]
+
+    @classmethod
+    def of(
+        cls, capturer: GraphCapturer, work: Callable[[Batch], Tensor], batch: Batch, output: Tensor
+    ) -> Graph:
+        """`output` is the buffer, on the device, for what `work` gives."""
+        # Captured over zeros, so that an input which got frozen into the graph shows in the comparison.
+        inputs = {name: torch.zeros_like(tensor, device=output.device) for name, tensor in batch.items()}
+        return cls(inputs, output, capturer.capture(lambda: output.copy_(work(inputs))))
 
     def run(self, batch: Batch) -> Tensor:
         for name, buffer in self.inputs.items():
             buffer.copy_(batch[name], non_blocking=True)
         self.replay()
-        return self.loss.clone()
+        return self.output.clone()
+
+
+@dataclass
+class ForwardGraphs:
+    """The graphs of sampling passes in one memory pool, by shape. None is a shape that runs without."""
+
+    capturer: GraphCapturer
+    by_shape: dict[tuple, Graph | None] = field(default_factory=dict)
 
 
 def shape_of(batch: Batch) -> tuple:
@@ -131,7 +153,9 @@ class GraphExecutor:
         self._eager, self._new_capturer, self._note = eager, capturer, note
         self._step, self._limit = rounding_step, limit
         self._capturer = capturer()
-        self._graphs: dict[tuple, _Graph] = {}
+        self.forward_graphs = ForwardGraphs(self._capturer)
+        """For previews. A pass without gradients fits in the pool that training's graphs have."""
+        self._graphs: dict[tuple, Graph] = {}
         self._examples: dict[tuple, Batch] = {}  # every shape that is known to run, with a graph or not
         self._comparisons: list[Comparison] = []
         self._failure: Failure | None = None
@@ -170,7 +194,7 @@ class GraphExecutor:
         eager_noise = self._repeated(self._warm_up, batches[0]).distance(expected[0])
         free_memory()
         for batch, outcome in zip(batches, expected, strict=True):
-            graph = self._captured(weighted(batch))
+            graph = Graph.of(self._capturer, self._eager.run, weighted(batch), gradients.new_zeros(()))
             # The second replay is the one compared, so that anything left over from the first shows.
             first, second = self._repeated(graph.run, batch), PassResult.of(graph.run, batch, gradients)
             noise = first.distance(second)
@@ -195,8 +219,10 @@ class GraphExecutor:
 
     def release(self) -> None:
         self._graphs, self._examples, self._comparisons = {}, {}, []
+        self.forward_graphs.by_shape.clear()
         free_memory()
         self._capturer = self._new_capturer()  # a pool ends with its last graph
+        self.forward_graphs = ForwardGraphs(self._capturer)
 
     def seconds(self, batch: Batch) -> float:
         """Time one graph replay."""
@@ -233,9 +259,3 @@ class GraphExecutor:
 
     def _warm_up(self, batch: Batch) -> Tensor:
         return self._capturer.warm_up(functools.partial(self._eager.backward, batch))
-
-    def _captured(self, batch: Batch) -> _Graph:
-        # Captured over zeros, so that an input which got frozen into the graph shows in the comparison.
-        inputs = {name: torch.zeros_like(t, device=self._eager.device) for name, t in batch.items()}
-        loss = torch.zeros((), device=self._eager.device)
-        return _Graph(inputs, loss, self._capturer.capture(lambda: loss.copy_(self._eager.run(inputs))))

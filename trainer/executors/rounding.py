@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..families.base import Batch
+from ..weights.quantized import INT8_STEP
 
 _MARGIN = 3  # the noise is a single sample
 _FLOOR = 1e-3  # float32 sums in another order differ by more than one moved input shows
@@ -18,9 +19,13 @@ _TF32_EPS = 2**-10
 _ACTIVATIONS = ("latents", "noise", "prompt_embeds", "pooled", "control")
 
 
-def rounding_step(dtype: torch.dtype, device: torch.device) -> float:
+def rounding_step(dtype: torch.dtype, device: torch.device, quantization: str | None = None) -> float:
     """The relative gap between neighbouring values in a pass. CUDA convolves float32 in TF32."""
-    return max(torch.finfo(dtype).eps, _TF32_EPS if device.type == "cuda" else 0)
+    return max(
+        torch.finfo(dtype).eps,
+        _TF32_EPS if device.type == "cuda" else 0,
+        INT8_STEP * (quantization == "int8"),
+    )
 
 
 def limit_for(noise: float, step: float) -> float:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..device import is_out_of_memory
 from ..families.base import Batch
@@ -61,6 +61,7 @@ class Comparison(NamedTuple):
     noise: float
     limit: float
     shape: str
+    subject: str = "the loss and gradients"
 
     @classmethod
     def of(cls, error: float, noise: float, step: float, batch: Batch) -> Comparison:
@@ -76,7 +77,7 @@ class Comparison(NamedTuple):
         return self
 
     def __str__(self) -> str:
-        subject = f"the loss and gradients at shape {self.shape} came out"
+        subject = f"{self.subject} at shape {self.shape} came out"
         if math.isinf(self.error):  # a check that proves nothing has failed
             return f"{subject} zero or not finite, so they cannot be compared"
         error, limit, noise = (f"{round(100 * x, 3):.3g}%" for x in (self.error, self.limit, self.noise))
@@ -118,19 +119,28 @@ def attempt(work: Callable[[], object]) -> Failure | None:
 
 
 @contextlib.contextmanager
-def perturbed(executor: EagerExecutor) -> Iterator[None]:
+def perturbed_weights(parameters: Sequence[nn.Parameter], size: float = 0.01) -> Iterator[None]:
     """At an adapter's zero start most gradients vanish, and would agree whatever was done to find them."""
-    gradients = executor.gradients.to("cpu", copy=True) if executor.gradients.any() else None
-    small = [p.data for p in executor.parameters if p.detach().square().mean() < 1e-5]
+    small = [p.data for p in parameters if p.detach().square().mean() < 1e-5]
     originals = [weight.to("cpu", copy=True) for weight in small]
     generator = torch.Generator().manual_seed(0)
     for weight in small:
-        weight.add_(torch.randn(weight.shape, generator=generator).to(executor.device), alpha=0.01)
+        weight.add_(torch.randn(weight.shape, generator=generator).to(weight.device), alpha=size)
     try:
         yield
     finally:
         for weight, original in zip(small, originals, strict=True):
             weight.copy_(original)
+
+
+@contextlib.contextmanager
+def perturbed(executor: EagerExecutor) -> Iterator[None]:
+    """Perturb its weights, and put its gradients back afterwards too."""
+    gradients = executor.gradients.to("cpu", copy=True) if executor.gradients.any() else None
+    try:
+        with perturbed_weights(executor.parameters):
+            yield
+    finally:
         if gradients is None:
             executor.gradients.zero_()
         else:

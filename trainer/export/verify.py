@@ -85,7 +85,7 @@ class ExportCheck:
         self._family = family_of(context.model, recipe, runtime.device)
         self._context, self._runtime, self._weights = context, runtime, weights
         self._batch = cached_input(context, self._family)
-        self._step = max(rounding_step(runtime.dtype, runtime.device), _LEAST_STEP)
+        self._step = max(rounding_step(runtime.dtype, runtime.device, recipe.train.quantization), _LEAST_STEP)
         self._references: dict[str, Reference] = {}
 
     def _predict(self, components: Components, method: Trainable | None, text: Batch) -> Outputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,14 +17,18 @@ from ...configs.recipe import Recipe
 from ...models.families.spec import renamed
 from ...models.info import BaseModelInfo
 from ..sampling.requests import SampleRequest
+from ..timeline import timed
 from ..weights.layout import arrange
 from ..weights.lora_files import KohyaPlace, LoraFile, LoraLayer
+from ..weights.quantized import LAYERS, Int8WeightLinear, QuantizedLinear
 from ..weights.reader import ComponentReader, empty_network
 from .vae import VaeAdapter
 
 Components = dict[str, Any]
 """Loaded components by name. Only those that the work at hand needs are present."""
 Batch = dict[str, Tensor]
+Predict = Callable[[Tensor, Tensor, Batch], Tensor]
+"""`Family.predict` on some components."""
 
 
 def split(batch: Batch, size: int) -> list[Batch]:
@@ -56,12 +61,12 @@ class Family(ABC):
         """
         return {name: self._load(name, dtype, fused, training) for name in names}
 
+    @timed("loading")
     def _load(self, name: str, dtype: torch.dtype, fused: bool, training: bool) -> nn.Module:
-        float8 = self.recipe.train.float8 and name == self.denoiser
         network = empty_network(self.model, name)
         merged = self.training_adapter(network) if training and name == self.denoiser else {}
         with ComponentReader(network, self.model, name, merged) as reader:
-            self._arrange(network, fused, float8, lambda path: reader.load(path, dtype, torch.device("cpu")))
+            self._arrange(name, network, fused, lambda path: reader.load(path, dtype, torch.device("cpu")))
             reader.load("", dtype, self.device)
         return network.eval().to(self.device)
 
@@ -82,15 +87,24 @@ class Family(ABC):
             )
         return {name: layer for name, layer in found.items() if layer}
 
-    def placed(self, network: nn.Module, *, fused: bool, float8: bool) -> nn.Module:
-        """Lay out a network that has its weights, as `load` would."""
-        self._arrange(network, fused, float8, lambda path: None)
+    def placed(self, name: str, network: nn.Module, *, fused: bool) -> nn.Module:
+        """Lay out a component that has its weights, as `load` would."""
+        self._arrange(name, network, fused, lambda path: None)
         return network.eval().to(self.device)
 
-    def _arrange(self, network: nn.Module, fused: bool, float8: bool, read: Callable[[str], None]) -> None:
+    def _arrange(self, name: str, network: nn.Module, fused: bool, read: Callable[[str], None]) -> None:
         network.requires_grad_(False)
-        if fused or float8:
-            arrange(network, self.device, self.spec, fuse=fused, float8=float8, read=read)
+        kind: type[QuantizedLinear] | None = None
+        if name == self.denoiser:  # the few layers outside its blocks are small, and all passes through them
+            kind, paths = LAYERS.get(self.recipe.train.quantization or ""), self.spec.blocks
+        elif name in self.spec.quantized_encoders(self.recipe):
+            kind, paths = Int8WeightLinear, ""
+
+        def quantized(path: str) -> type[QuantizedLinear] | None:
+            return kind if kind and re.search(paths, path) else None
+
+        if fused or kind:
+            arrange(network, self.device, self.spec, fuse=fused, quantized=quantized, read=read)
 
     def starting_noise(self, requests: Sequence[SampleRequest]) -> Tensor:
         """What a stock pipeline draws from a CPU generator with each request's seed."""
@@ -131,11 +145,15 @@ class Family(ABC):
         """The training loss of each sample."""
 
     @abstractmethod
-    def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
+    def denoise(self, predict: Predict, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
         """Sample the latents of requests with one size, guidance and number of steps.
 
         `conditions` hold the negative prompts' rows, then the prompts'.
         """
+
+    def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
+        """`denoise`, with eager passes."""
+        return self.denoise(functools.partial(self.predict, components), requests, conditions)
 
     @abstractmethod
     def pipeline(self, components: Components) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .. import objectives
 from ..sampling.requests import SampleRequest
-from .base import Batch, Components, Family
+from .base import Batch, Components, Family, Predict
 
 
 def patch_positions(packed: Tensor) -> Tensor:
@@ -42,24 +43,22 @@ class FlowFamily(Family):
         exponents = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
         return objectives.flow_shift(latents[0, 0].numel() // self.spec.patch**2, tokens, exponents)
 
-    def _velocity(
-        self, components: Components, noisy: Tensor, timesteps: Tensor, conditions: Batch
-    ) -> Tensor:
-        predicted = self.predict(components, noisy, self.model_time(timesteps), conditions)
+    def _velocity(self, predict: Predict, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
+        predicted = predict(noisy, self.model_time(timesteps), conditions)
         return predicted if self.velocity_sign > 0 else -predicted
 
     def prediction(self, components: Components, batch: Batch) -> Tensor:
         latents, limits = batch["latents"], self.recipe.train.timestep_range
         sigma = objectives.flow_sigma(batch["quantile"], self.shift(latents), limits)
         noisy = torch.lerp(latents, batch["noise"], sigma[:, None, None, None])
-        return self._velocity(components, noisy, 1000 * sigma, batch)
+        return self._velocity(functools.partial(self.predict, components), noisy, 1000 * sigma, batch)
 
     def loss(self, components: Components, batch: Batch, *, weighted: bool = True) -> Tensor:
         predicted = self.prediction(components, batch)
         target = batch["target"] if "target" in batch else batch["noise"] - batch["latents"]
         return objectives.squared_error(predicted, target, batch.get("mask"))
 
-    def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
+    def denoise(self, predict: Predict, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
         latents, scheduler = self.starting_noise(requests), self._scheduler()
         count, steps, guidance = len(requests), requests[0].steps, requests[0].guidance
         sigmas = np.linspace(1, 1 / steps, steps)
@@ -70,7 +69,7 @@ class FlowFamily(Family):
         conditions["guidance"] = torch.full((passes * count,), guidance, device=self.device)
         for timestep in scheduler.timesteps:
             noisy = latents.repeat(passes, 1, 1, 1)
-            flow = self._velocity(components, noisy, timestep.expand(len(noisy)), conditions).float()
+            flow = self._velocity(predict, noisy, timestep.expand(len(noisy)), conditions).float()
             guided = flow[:count] + guidance * (flow[-count:] - flow[:count])
             latents = scheduler.step(guided, timestep, latents).prev_sample
         return latents

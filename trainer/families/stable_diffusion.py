@@ -15,7 +15,7 @@ from ...models.info import BaseModelInfo
 from .. import objectives
 from ..sampling.requests import SampleRequest
 from ..weights import original_names
-from .base import Batch, Components, Family, KohyaPlace
+from .base import Batch, Components, Family, KohyaPlace, Predict
 
 
 def _run_clip(encoder: Any, ids: Tensor) -> Any:
@@ -70,7 +70,7 @@ class StableDiffusion(Family):
             return loss * weight
         return loss
 
-    def sample(self, components: Components, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
+    def denoise(self, predict: Predict, requests: Sequence[SampleRequest], conditions: Batch) -> Tensor:
         request, rows = requests[0], 2 * len(requests)
         scheduler = diffusers.EulerDiscreteScheduler(**self.model.scheduler)
         scheduler.set_timesteps(request.steps, self.device)
@@ -80,7 +80,7 @@ class StableDiffusion(Family):
         conditions = {**conditions, "time_ids": time_ids}
         for timestep in scheduler.timesteps:
             noisy = scheduler.scale_model_input(latents, timestep).repeat(2, 1, 1, 1)
-            both = self.predict(components, noisy, timestep.expand(rows), conditions)
+            both = predict(noisy, timestep.expand(rows), conditions)
             without, with_prompt = both.float().chunk(2)
             guided = without + max(request.guidance, 1) * (with_prompt - without)
             latents = scheduler.step(guided, timestep, latents).prev_sample

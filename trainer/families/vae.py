@@ -27,9 +27,9 @@ class VaeAdapter:
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
         return vae.decode(latents).sample
 
-    def enable_tiling(self, vae: Any) -> None:
+    def enable_tiling(self, vae: Any, side: int) -> None:
         vae.enable_tiling()
-        vae.tile_sample_min_size, vae.tile_latent_min_size = 512, 512 // self._scale_factor
+        vae.tile_sample_min_size, vae.tile_latent_min_size = side, side // self._scale_factor
 
     def normalize(self, latents: Tensor) -> Tensor:
         return (latents - self._shift) * self._scale
@@ -55,8 +55,8 @@ class QwenVaeAdapter(VaeAdapter):
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
         return super().decode(vae, latents[:, :, None])[:, :, 0]
 
-    def enable_tiling(self, vae: Any) -> None:
-        vae.enable_tiling(512, 512, 384, 384)
+    def enable_tiling(self, vae: Any, side: int) -> None:
+        vae.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
 
     def normalize(self, latents: Tensor) -> Tensor:
         return (latents - self._mean.to(latents.device)) / self._std.to(latents.device)

@@ -17,7 +17,9 @@ from ..encoding.base import Encoder
 from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
 from ..families.base import Batch
+from ..timeline import timed
 from ..worker.context import WorkerContext
+from ..worker.loaded import TEXT
 from .collator import Collator, Sample
 
 _ITEMS = 3
@@ -102,6 +104,7 @@ def _texts(context: WorkerContext, rows: list[tuple[Sample, Batch]]) -> Iterator
         yield compare(cached, functools.partial(encode, sample.text, tokens), encoder)
 
 
+@timed("checks")
 def check_caches(context: WorkerContext, collator: Collator) -> dict[str, dict[str, float]]:
     """For each cache in use, how many items were compared and the largest relative difference."""
     indices = [
@@ -111,11 +114,11 @@ def check_caches(context: WorkerContext, collator: Collator) -> dict[str, dict[s
         (sample, {n: t[0] for n, t in collator.batch([sample]).items()})
         for sample in collator.samples(indices)
     ]
-    comparisons = {"latents": list(_images(context, collator, rows))}
+    # The text first: its encoders may still be loaded, and the VAE may not fit beside them.
+    texts = {"text": list(_texts(context, rows))} if context.recipe.caches_text else {}
+    context.loaded.drop(TEXT)
     free_memory()
-    if context.recipe.caches_text:
-        comparisons["text"] = list(_texts(context, rows))
-        free_memory()
+    comparisons = {"latents": list(_images(context, collator, rows)), **texts}
     for cache, found in comparisons.items():
         for difference, limit in chain(*found):
             if difference > limit:

@@ -12,9 +12,11 @@ from ..checkpoints import read_tensors
 from ..device import Runtime, free_memory
 from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
-from ..export.formats import FORMATS, as_exported
+from ..export.formats import FORMATS
 from ..families import family_of
+from ..model import TunedModel
 from ..worker.context import WorkerContext
+from ..worker.loaded import TEXT
 from ..worker.requests import GenerateFromExports, GenerateGrid
 from .sampler import Sampler, conditions_of
 
@@ -32,6 +34,7 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
         texts = "", wanted.prompt, wanted.negative or ""
         encoded = {text: tensors_of(encoder.encode([text])[0]) for text in texts}
         del encoder
+        context.loaded.drop(TEXT)
         free_memory()
     first, path = next(iter(chosen.values()))
     pipeline = first.open(path, runtime.dtype)
@@ -49,20 +52,16 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
 
 
 def generate_grid(context: WorkerContext, request: GenerateGrid) -> None:
-    store, sampler, sampled = context.store, Sampler(context, True, None), dict[str, torch.Tensor]()
-    wanted = request.sample.model_copy(update={"control": request.control})
-    total = len(request.checkpoints) * len(request.strengths)
+    store, wanted = context.store, request.sample.model_copy(update={"control": request.control})
+    sampler, total = Sampler.of(context, [wanted]), len(request.checkpoints) * len(request.strengths)
+    sampler.forward = TunedModel.of(context).sampling_pass  # fused layers and graphs have one strength
     for row, manifest in enumerate(request.checkpoints):
-        weights = as_exported(read_tensors(store, store.required(manifest)), context.recipe)
+        weights = read_tensors(store, store.required(manifest))
         for column, strength in enumerate(request.strengths):
-            context.progress(len(sampled), total)
+            context.progress(row * len(request.strengths) + column, total)
             context.end_if_stopped("Stopped.")
-            sampler.switch_to(weights, strength)
-            sampled |= sampler.latents(
-                {f"{row}-{column}": wanted}, lambda path: np.array(Image.open(path)), lambda _: None
-            )
-    del sampler
-    free_memory()
-    vae = Vae(context)
-    for name, latents in sampled.items():
-        Image.fromarray(vae.decode(latents)).save(Path(request.folder, f"{name}.png"))
+            sampler.load(weights, strength)
+            for name, pixels in sampler.images(
+                {f"{row}-{column}": wanted}, lambda p: np.array(Image.open(p))
+            ):
+                Image.fromarray(pixels).save(Path(request.folder, f"{name}.png"))

@@ -41,7 +41,8 @@ def model_inputs(recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str
         "noise schedule": key_of(model.scheduler),
         "clip_skip": recipe.captions.clip_skip or 1,
         "precision": recipe.train.precision,
-        **({"float8": True} if recipe.train.float8 else {}),
+        **recipe.train.keyed_quantization,
+        **model.family.text_quantization(recipe),
         **{name: rule for name, rule in rules.items() if name != "max_tokens"},
     }
 

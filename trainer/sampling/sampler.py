@@ -1,8 +1,10 @@
-"""Generating samples into a cache, with one model in memory at a time."""
+"""Generating samples into a cache."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,19 +13,21 @@ from torch import Tensor
 from ...configs.errors import SafelightError
 from ...store.packs import ItemCache, ItemReader
 from ..checkpoints import read_tensors
-from ..device import Runtime, free_memory
+from ..device import free_memory, is_out_of_memory
 from ..encoding.text import PromptEncoder, padded, tensors_of
 from ..encoding.vae import Vae, image_tensor
+from ..executors.graph import ForwardGraphs
 from ..export.formats import as_exported
-from ..families import family_of
-from ..families.base import Batch, Components, Family
+from ..families.base import Batch, Family
 from ..loading.batching import AdaptiveBatcher, batch_by_shape
-from ..methods import Trainable
+from ..model import TunedModel
 from ..worker.context import WorkerContext
-from ..worker.requests import GenerateSamples
+from ..worker.loaded import DENOISER, SCORER
+from ..worker.requests import EncodePrompts, GenerateSamples
 from .requests import SampleRequest
 
-_ROUND = 64  # samples between two loads of the models, and the most that an interruption loses
+Value = TypeVar("Value")
+_ROUND = 64  # samples in a pack, and the most that a kill loses
 _BUSY_PIXELS = 8 * 1024**2  # fewer, and a step waits for the host to launch its kernels
 
 
@@ -35,12 +39,21 @@ def cached_prompts(context: WorkerContext, texts: set[str]) -> dict[str, Batch]:
     reader, present = ItemReader(context.store, index.select(keys.values())), index.keys()
     found = {text: reader.read(key) for text, key in keys.items() if key in present}
     if missing := sorted(texts - found.keys()):
+        context.loaded.drop(DENOISER)  # the two may not fit together
         encoder = PromptEncoder(context)
         with cache.writer() as writer:
             for text in missing:
                 (found[text],) = encoder.encode([text])
                 writer.add(keys[text], found[text])
     return {text: tensors_of(arrays) for text, arrays in found.items()}
+
+
+def texts_of(requests: Iterable[SampleRequest]) -> set[str]:
+    return {"", *(text or "" for request in requests for text in (request.prompt, request.negative))}
+
+
+def encode_prompts(context: WorkerContext, request: EncodePrompts) -> None:
+    cached_prompts(context, texts_of(request.samples))
 
 
 def _length(family: Family, request: SampleRequest, encoded: dict[str, Batch]) -> int:
@@ -63,57 +76,80 @@ def conditions_of(family: Family, requests: Sequence[SampleRequest], encoded: di
 
 
 class Sampler:
-    """The base model, or with `tuned` the recipe's method on it, at `weights` or else at its start."""
+    """Samples from the model at the weights that it has."""
 
-    def __init__(self, context: WorkerContext, tuned: bool, weights: dict[str, Tensor] | None) -> None:
-        self._context, self._tuned, self._weights = context, tuned, weights
-        self._runtime = Runtime.of(context.recipe)
-        self._family = family_of(context.model, context.recipe, self._runtime.device)
-        self._batcher, self._strength, self._keeps = AdaptiveBatcher(), 1.0, False
-        self._kept: dict[str, tuple[Components, Trainable]] = {}
+    def __init__(self, context: WorkerContext, model: TunedModel, prompts: dict[str, Batch]) -> None:
+        """`prompts` are the encoded ones, unless the model has text encoders of its own."""
+        self._context, self._model, self._family, self._prompts = context, model, model.family, prompts
+        self._batcher = AdaptiveBatcher()
+        self.forward: Callable[[Batch], Tensor] = self._fast_forward
+        self.graphs: Callable[[], ForwardGraphs | None] = lambda: model.sampling_graphs
+        self.make_room: Callable[[], None] = model.release_sampling_graphs
+        """Called when memory runs out with one sample at a time, before one more try."""
 
-    def switch_to(self, weights: dict[str, Tensor], strength: float) -> None:
-        """Sample with other weights from now on. The models then stay loaded."""
-        self._weights, self._strength, self._keeps = weights, strength, True
+    @classmethod
+    def of(cls, context: WorkerContext, requests: Iterable[SampleRequest], tuned: bool = True) -> Sampler:
+        has_encoders = tuned and context.recipe.method.changes_text
+        prompts = {} if has_encoders else cached_prompts(context, texts_of(requests))
+        return cls(context, TunedModel.of(context, tuned), prompts)
 
-    def _loaded(self, names: Sequence[str]) -> tuple[Components, Trainable]:
-        if not (loaded := self._kept.get(names[0])):
-            free_memory()
-            components = self._family.load(names, self._runtime.dtype)
-            loaded = components, Trainable(self._family, components, None if self._tuned else ())
-        if self._keeps:
-            self._kept[names[0]] = loaded
-        if self._weights:
-            loaded[1].load(self._weights)
-        loaded[1].set_strength(self._strength)
-        return loaded
+    def load(self, weights: Mapping[str, Tensor] | None, strength: float = 1) -> None:
+        """Sample as the export of those weights would from now on, or with None from the base model."""
+        self._model.load(weights and as_exported(weights, self._context.recipe))
+        self._model.method.set_strength(strength)
 
-    def _encoded(self, requests: Sequence[SampleRequest]) -> dict[str, Batch]:
-        texts = {"", *(text or "" for request in requests for text in (request.prompt, request.negative))}
-        if not (self._tuned and self._context.recipe.method.changes_text):
-            return cached_prompts(self._context, texts)
-        components, spec = self._loaded(self._family.encoders)[0], self._family.text
-        with self._runtime.autocast():
-            rows = {text: self._family.encode_tokens(components, [spec.encode(text)]) for text in texts}
+    def _fast_forward(self, inputs: Batch) -> Tensor:
+        return self._model.sampling_executor.run(inputs, self.graphs(), self._context.send)
+
+    def _predict(self, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
+        return self.forward({**conditions, "latents": noisy, "timesteps": timesteps.contiguous()})
+
+    def _encoded(self, requests: Iterable[SampleRequest]) -> dict[str, Batch]:
+        if not self._model.encodes_text:
+            return self._prompts
+        components, spec = self._model.components, self._family.text
+        with self._model.runtime.autocast():
+            rows = {t: self._family.encode_tokens(components, [spec.encode(t)]) for t in texts_of(requests)}
         return {text: {name: tensor[0].float() for name, tensor in row.items()} for text, row in rows.items()}
 
-    @torch.no_grad()
-    def latents(
+    def _with_room(self, work: Callable[[], Value]) -> Value:
+        try:
+            return work()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        self.make_room()
+        self._context.loaded.drop(SCORER)
+        self._context.loaded.offload_vae()
+        free_memory()
+        return work()
+
+    def images(
+        self,
+        requests: Mapping[str, SampleRequest],
+        control: Callable[[str], np.ndarray],
+        tick: Callable[[int], None] = lambda _: None,
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Each request's key and pixels; fewer, if the work is stopped."""
+        with self._model.evaluating():
+            sampled = self._latents(requests, control, tick)
+        vae = self._with_room(functools.partial(self._context.kept, Vae))
+        for key, latents in sampled.items():
+            yield key, self._with_room(functools.partial(vae.decode, latents))
+
+    def _latents(
         self,
         requests: Mapping[str, SampleRequest],
         control: Callable[[str], np.ndarray],
         tick: Callable[[int], None],
     ) -> dict[str, Tensor]:
-        """Sample latents, by their keys; fewer, if the work is stopped."""
-        encoded = self._encoded(list(requests.values()))
-        components, method = self._loaded([self._family.denoiser])
+        encoded, runtime = self._encoded(requests.values()), self._model.runtime
 
         def sample(batch_items: Sequence[SampleRequest]) -> Iterable[Tensor]:
-            if pixels := [image_tensor(control(p.control)) for p in batch_items if p.control]:
-                method.receive({"control": torch.stack(pixels).to(self._runtime.device)})
             conditions = conditions_of(self._family, batch_items, encoded)
-            with self._runtime.autocast():
-                latents = self._family.sample(components, batch_items, conditions)
+            if pixels := [image_tensor(control(p.control)) for p in batch_items if p.control]:
+                conditions["control"] = torch.stack(pixels).to(runtime.device)
+            latents = self._family.denoise(self._predict, batch_items, conditions)
             if not latents.isfinite().all():
                 raise SafelightError(
                     "Sampling gave NaN, so the weights have diverged. Nothing was exported. "
@@ -132,41 +168,40 @@ class Sampler:
             )
 
         def most(key: str) -> int:
-            return self._runtime.max_batch_size(requests[key].width * requests[key].height / _BUSY_PIXELS)
+            return runtime.max_batch_size(requests[key].width * requests[key].height / _BUSY_PIXELS)
 
         sampled: dict[str, Tensor] = {}
         for keys in batch_by_shape(requests, kind, most):
-            sampled.update(zip(keys, self._batcher.map(sample, [requests[key] for key in keys]), strict=True))
+            batch = functools.partial(self._batcher.map, sample, [requests[key] for key in keys])
+            sampled.update(zip(keys, self._with_room(batch), strict=True))
             tick(len(keys))
             if self._context.stop.is_set():
                 break
         return sampled
 
 
+def controls_of(cache: ItemCache, requests: Iterable[SampleRequest]) -> Callable[[str], np.ndarray]:
+    reader = ItemReader(cache.store, cache.index().select(each.control for each in requests if each.control))
+    return lambda key: reader.read(key)["image"]
+
+
 def generate_samples(context: WorkerContext, request: GenerateSamples) -> None:
     cache, store = ItemCache(context.store, request.kind, request.namespace), context.store
     wanted = [sample for group in request.groups for sample in group.samples.values()]
-    controls = ItemReader(store, cache.index().select(sample.control for sample in wanted if sample.control))
-    total, done = len(wanted), 0
+    controls, total, done = controls_of(cache, wanted), len(wanted), 0
 
     def tick(count: int) -> None:
         nonlocal done
         context.progress(done := done + count, total)
 
     context.progress(0, total)
+    sampler = Sampler.of(context, wanted, request.tuned)
     for group in request.groups:
-        weights = None
-        if group.checkpoint:
-            weights = as_exported(read_tensors(store, store.required(group.checkpoint)), context.recipe)
-        sampler = Sampler(context, group.tuned, weights)
+        sampler.load(read_tensors(store, store.required(group.checkpoint)) if group.checkpoint else None)
         keys = list(group.samples)
         for start in range(0, len(keys), _ROUND):
             requests = {key: group.samples[key] for key in keys[start : start + _ROUND]}
-            sampled = sampler.latents(requests, lambda key: controls.read(key)["image"], tick)
-            free_memory()
-            encoder = Vae(context)
             with cache.writer() as writer:
-                for key, latents in sampled.items():
-                    writer.add(key, {"image": encoder.decode(latents)})
-            del encoder
+                for key, pixels in sampler.images(requests, controls, tick):
+                    writer.add(key, {"image": pixels})
             context.end_if_stopped()

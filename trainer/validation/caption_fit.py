@@ -15,8 +15,8 @@ from ...store.keys import seed_of
 from ...store.packs import Arrays
 from ..loading.batching import batch_by_shape
 from ..loading.collator import Collator, Sample
+from ..model import TunedModel
 from ..objectives import timestep_quantile
-from ..step import TrainStep
 from ..worker.context import WorkerContext
 from .loss import measuring_batch_size
 
@@ -25,9 +25,7 @@ _FIRST_DRAWS, _FEWEST_DRAWS, _MORE_DRAWS = 4, 2, 8
 _SHARE_FOR_ALL = 0.75
 
 
-def measure_caption_fit(
-    context: WorkerContext, collator: Collator, train_step: TrainStep, passes: int
-) -> Arrays:
+def measure_caption_fit(context: WorkerContext, collator: Collator, model: TunedModel, passes: int) -> Arrays:
     """A few draws for as many images as `passes` allows, then more for the worst. All are log ratios."""
     dataset, recipe, for_all = context.dataset, context.recipe, int(_SHARE_FOR_ALL * passes)
     rows = dataset.training_rows[: 4 * passes].tolist()
@@ -51,7 +49,7 @@ def measure_caption_fit(
             samples(rows, draws), lambda each: collator.shape_of([each[1]]), lambda _: size
         ):
             names, batch = zip(*part, strict=True)
-            losses.update(zip(names, train_step.measure(collator.batch(batch)).tolist(), strict=True))
+            losses.update(zip(names, model.measure(collator.batch(batch)).tolist(), strict=True))
             context.progress(len(losses), 2 * len(rows) * draws, "captions")
             context.end_if_stopped()
         for row, draw in ((row, draw) for row in rows for draw in range(draws)):

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..checkpoints import Metrics
 from ..step import diverged
+from ..timeline import timed
 from ..worker.context import WorkerContext
 from .loss import ValidationLoss
 from .statistics import NOT_MOVING, Difference, verdict
@@ -20,10 +21,13 @@ _MOST_EPSILON_LOSS = 0.5
 class EarlyStopping:
     """Construct it before loading a checkpoint, as it measures the base model. The metrics hold its state."""
 
+    @timed("checks")
     def __init__(self, context: WorkerContext, validation_loss: ValidationLoss, total: int) -> None:
         self._context, self._loss, self._total = context, validation_loss, total
         self._settings = context.recipe.check
         self._base = validation_loss.measure()
+        self.losses = {0: self._base}
+        """What it has measured, by step."""
         self._told: set[str] = set()
         self._check_prediction_type()
 
@@ -48,11 +52,13 @@ class EarlyStopping:
             self._told.add(topic)
             self._context.note(f"At step {step:,}: {message}")
 
+    @timed("checks")
     def check(self, metrics: Metrics) -> bool:
         """Add a check to the last row. Returns whether it has the lowest held-out loss so far."""
         row, earlier, losses = metrics[-1], self._checks(metrics), self._loss.measure()
         if not all(map(math.isfinite, losses["loss"])):
             raise diverged(row["step"])
+        self.losses[row["step"]] = losses
         found = verdict(self._base, losses, row["step"], self._loss.held_out)
         row.update(self._figures(losses), verdict=found.state, probe=self._loss.identity)
         previous = earlier[-1]["item_losses"] if earlier else self._base["loss"]

@@ -12,8 +12,8 @@ from ...configs.recipe import Recipe
 from ...store.keys import seed_of
 from ..families.base import Batch
 from ..loading.collator import Collator, Sample
+from ..model import TunedModel
 from ..objectives import timestep_quantile
-from ..step import TrainStep
 from ..worker.context import WorkerContext
 from .statistics import measured_examples
 
@@ -25,8 +25,8 @@ def measuring_batch_size(recipe: Recipe) -> int:
 
 
 class ValidationLoss:
-    def __init__(self, context: WorkerContext, collator: Collator, train_step: TrainStep) -> None:
-        self._collator, self._train_step, self._recipe = collator, train_step, context.recipe
+    def __init__(self, context: WorkerContext, collator: Collator, model: TunedModel) -> None:
+        self._collator, self._model, self._recipe = collator, model, context.recipe
         self._examples, self.held_out = measured_examples(context.dataset, context.recipe)
         self._size = measuring_batch_size(self._recipe)
         self.identity = f"{len(self._examples)}×{self._recipe.validation.repeats}"
@@ -61,7 +61,7 @@ class ValidationLoss:
 
     def loss_at(self, quantile: float) -> float:
         """The first example's loss at one timestep quantile."""
-        return float(self._train_step.measure(self._collator.batch([self._sample(0, quantile)])))
+        return float(self._model.measure(self._collator.batch([self._sample(0, quantile)])))
 
     def measure(self) -> dict[str, list[float]]:
         train, repeats = self._recipe.train, self._recipe.validation.repeats
@@ -73,7 +73,7 @@ class ValidationLoss:
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(count, dtype=torch.float64))
 
         def add(name: str, indices: list[int], batch: Batch, draws: int) -> None:
-            sums[name].index_add_(0, torch.tensor(indices), self._train_step.measure(batch).double() / draws)
+            sums[name].index_add_(0, torch.tensor(indices), self._model.measure(batch).double() / draws)
 
         for indices, batch in self._batches(quantiles):
             add("loss", indices, batch, repeats)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from PIL import Image
 
 from ...configs.errors import UserError
 from ...store.packs import ItemCache, ItemReader, all_finite
+from ...store.results import Result
 from ..checkpoints import read_tensors
-from ..device import Runtime
+from ..device import Runtime, free_memory, is_out_of_memory
 from ..export.formats import as_exported
-from ..families import family_of
 from ..loading.collator import Collator
-from ..step import TrainStep, diverged
+from ..model import TunedModel
+from ..step import diverged
+from ..timeline import timed
 from ..worker.context import WorkerContext
+from ..worker.loaded import DENOISER, SCORER
 from ..worker.requests import Embed, MeasureLosses
 from .caption_fit import measure_caption_fit
 from .loss import ValidationLoss
@@ -25,21 +29,28 @@ from .loss import ValidationLoss
 
 def measure_losses(context: WorkerContext, request: MeasureLosses) -> None:
     namespace, checkpoints = request.namespace, request.checkpoints
-    recipe, store, runtime = context.recipe, context.store, Runtime.of(context.recipe)
-    family = family_of(context.model, recipe, runtime.device)
-    train_step = TrainStep(context, family, runtime)
-    validation_loss = ValidationLoss(context, collator := Collator(context, family), train_step)
-    base_first = sorted(checkpoints.items(), key=lambda item: bool(item[1]))
+    recipe, store, model = context.recipe, context.store, TunedModel.of(context)
+    validation_loss = ValidationLoss(context, collator := Collator(context, model.family), model)
+
+    def measured(checkpoint: Result | None) -> dict[str, list[float]]:
+        """The learning check has measured unrounded weights, which only `evaluate.adaptive` accepts."""
+        name = (checkpoint.kind, checkpoint.info["step"]) if checkpoint else None
+        if name in model.losses and (recipe.evaluate.adaptive or not checkpoint):
+            return model.losses[name]
+        weights = read_tensors(store, checkpoint) if checkpoint else None
+        model.load(as_exported(weights, recipe) if weights and not recipe.evaluate.adaptive else weights)
+        return validation_loss.measure()
+
     with ItemCache(store, "losses", namespace).writer() as writer:
         if request.caption_fit:
             key, passes = request.caption_fit
-            if not all_finite(fit := measure_caption_fit(context, collator, train_step, passes)):
+            model.load(None)
+            if not all_finite(fit := measure_caption_fit(context, collator, model, passes)):
                 raise diverged(0)
             writer.add(key, fit)
-        for done, (key, manifest) in enumerate(base_first, 1):
-            if checkpoint := manifest and store.required(manifest):
-                train_step.method.load(as_exported(read_tensors(store, checkpoint), recipe))
-            losses = {name: np.array(values) for name, values in validation_loss.measure().items()}
+        for done, (key, manifest) in enumerate(checkpoints.items(), 1):
+            checkpoint = store.required(manifest) if manifest else None
+            losses = {name: np.array(values) for name, values in measured(checkpoint).items()}
             if not all_finite(losses):
                 raise diverged(checkpoint.info["step"] if checkpoint else 0)
             writer.add(key, losses)
@@ -50,6 +61,7 @@ def measure_losses(context: WorkerContext, request: MeasureLosses) -> None:
 class Embedder:
     """Unit vectors from DINOv2 or its like, or from CLIP, with the model's own preprocessing."""
 
+    @timed("loading")
     def __init__(self, folder: str, device: torch.device) -> None:
         options = {"local_files_only": True, "trust_remote_code": False}
         model = transformers.AutoModel.from_pretrained(
@@ -81,10 +93,23 @@ def _unit(output: Any) -> np.ndarray:
 
 
 def embed(context: WorkerContext, request: Embed) -> None:
+    """Beside the denoiser, which further samples may need, unless there is no room for both."""
+    try:
+        return _embed(context, request)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    context.loaded.drop(DENOISER, SCORER)
+    free_memory()
+    return _embed(context, request)
+
+
+def _embed(context: WorkerContext, request: Embed) -> None:
     store, index = context.store, ItemCache(context.store, "samples", request.samples_namespace).index()
     samples = ItemReader(store, index.select(request.inputs))
     try:
-        embedder = Embedder(request.folder, Runtime.of(context.recipe).device)
+        load = functools.partial(Embedder, request.folder, Runtime.of(context.recipe).device)
+        embedder = context.loaded.get(f"{SCORER} {request.setting}", request.namespace, load)
         embedder.image(Image.new("RGB", (64, 64)))
         if any(isinstance(given, str) for given in request.inputs.values()):
             embedder.text("")

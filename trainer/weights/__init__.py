@@ -1,1 +1,1 @@
-"""Loading a component's weights: their names in files, their layout in memory, and float8."""
+"""Loading a component's weights: their names in files, their layout in memory, and quantization."""

@@ -1,4 +1,4 @@
-"""How a frozen network's linear layers lie in memory: side by side if they read one input, perhaps in float8.
+"""How a frozen network's linear layers lie in memory: together if they read one input, perhaps quantized.
 
 It is settled on the way to the device. Rearranging there would leave holes that a CUDA graph cannot use.
 """
@@ -6,7 +6,6 @@ It is settled on the way to the device. Rearranging there would leave holes that
 from __future__ import annotations
 
 import copy
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ...models.families import FamilySpec
-from .float8 import Float8Linear
+from .quantized import QuantizedLinear
 
-_MAX_FUSED = 24  # bounds what float8 widens at once
+_MAX_FUSED = 24  # bounds what is dequantized at once
 
 
 class FusedLinear(NamedTuple):
@@ -75,10 +74,10 @@ def arrange(
     spec: FamilySpec,
     *,
     fuse: bool,
-    float8: bool,
+    quantized: Callable[[str], type[QuantizedLinear] | None],
     read: Callable[[str], None],
 ) -> None:
-    """Move the linear layers to the device, fused or in float8 as the spec allows.
+    """Move the linear layers to the device, fused as the spec allows, and of the class for their path.
 
     `read` loads the weights of the layer at a path just before its turn, so the host never holds them all.
     """
@@ -89,9 +88,8 @@ def arrange(
         return linears.pop(path)
 
     def placed(path: str, layer: nn.Linear) -> nn.Linear:
-        # The few layers outside the blocks are small, and every value passes through them.
-        narrow = float8 and re.search(spec.blocks, path)
-        return Float8Linear(layer.to(device)) if narrow else layer.to(device)
+        kind = quantized(path)
+        return kind(layer.to(device)) if kind else layer.to(device)
 
     fused_linears = vars(network)["fused_linears"] = []
     for paths, reads_text in list(_groups(linears, spec.qkv_groups, spec.cross_attention_kv) if fuse else ()):

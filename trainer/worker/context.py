@@ -14,6 +14,7 @@ from ...data.scan import sources_of
 from ...store.local_cache import LocalCache, cache_home
 from ...store.packs import ItemReader
 from ...store.results import Store
+from .loaded import LoadedModels
 from .requests import Job, Listener, Note, Progress
 
 Kept = TypeVar("Kept")
@@ -27,11 +28,13 @@ class WorkerContext:
         job: Job,
         send: Listener = lambda _: None,
         stop: threading.Event | None = None,
+        loaded: LoadedModels | None = None,
     ) -> None:
         self.job, self.recipe, self.model = job, job.recipe, job.model
         self.store = Store(job.recipe.store)
         self.send = send
         self.stop = stop or threading.Event()
+        self.loaded = loaded or LoadedModels()
         self._readers: dict[str, ItemReader] = {}
         self._kept: dict[object, Any] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 
 import torch
@@ -14,7 +15,9 @@ from ..families import family_of
 from ..families.base import Family
 from ..gpu_checks import gpu_problem
 from ..optimizers import STATE_BYTES, optimizer_class
+from ..timeline import timed
 from ..trackers import check_installed
+from ..weights.quantized import BYTES, kernel_fault
 from ..weights.reader import ComponentReader, empty_network
 from .context import WorkerContext
 from .requests import CheckDevice, DescribeDevice, DeviceInfo
@@ -29,11 +32,11 @@ def _parameters(family: Family, name: str) -> int:
 
 def _weight_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
     """The weights, and for a full fine-tune their gradients, optimizer state and average."""
-    count = _parameters(family, family.denoiser)
+    count, size = _parameters(family, family.denoiser), runtime.dtype.itemsize
     encoders = [] if recipe.caches_text else family.encoders
     text = sum(_parameters(family, name) for name in encoders)
     if not recipe.method.trains_base:
-        return count * (1 if recipe.train.float8 else runtime.dtype.itemsize) + text * runtime.dtype.itemsize
+        return int(count * BYTES.get(recipe.train.quantization or "", size) + text * size)
     trained = count + text * recipe.method.text_encoders
     for_each_trained = 4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0)
     return 4 * (count + text) + trained * for_each_trained
@@ -47,8 +50,8 @@ def _refuse_what_cannot_fit(recipe: Recipe, family: Family, runtime: Runtime) ->
         advice = "Lower buckets.resolution, set a half train.precision, or use a smaller model."
         if recipe.method.trains_base:
             advice = 'Use train.optimizer = "adafactor", no method.ema, or method.kind = "lora".'
-        elif not recipe.train.float8 and runtime.device.type == "cuda":
-            advice = "Set train.float8 = true, lower buckets.resolution, or use a smaller model."
+        elif recipe.train.quantization != "nf4" and runtime.device.type == "cuda":
+            advice = 'Set train.quantize = "nf4", lower buckets.resolution, or use a smaller model.'
         limit = "train.memory_gib allows" if runtime.budget == runtime.memory else "the GPU has"
         raise UserError(
             f"Training this recipe needs about {needed / GIB:.1f} GiB, "
@@ -82,8 +85,11 @@ def _check_other_weights(family: Family) -> None:
 def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
-    if recipe.train.float8 and runtime.device.type == "mps":
-        raise UserError("train.float8: Apple's GPUs have no such type. Remove it.")
+    if (kind := recipe.train.quantization) and (fault := kernel_fault(kind, runtime.device, runtime.dtype)):
+        raise UserError(
+            f"train.{'quantize' if recipe.train.quantize else 'float8'}: {kind} does not work on this "
+            f"{runtime.device.type} device ({fault}). Choose another train.quantize, or none."
+        )
     gpus = max(1, torch.cuda.device_count())
     if runtime.device.type != "cpu" and recipe.cluster.processes > gpus:
         raise UserError(f"cluster.processes: this machine has only {gpus} GPU{'s' * (gpus > 1)}. Lower it.")
@@ -93,6 +99,7 @@ def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
         _refuse_what_cannot_fit(recipe, family, runtime)
 
 
+@timed("checks")
 def check_device(context: WorkerContext, request: CheckDevice) -> None:
     """The model's weights may still be on the hub."""
     recipe, model, runtime = context.recipe, context.model, Runtime.of(context.recipe)
@@ -114,4 +121,7 @@ def check_device(context: WorkerContext, request: CheckDevice) -> None:
 def describe_device(context: WorkerContext, request: DescribeDevice) -> DeviceInfo:
     runtime, problem = Runtime.of(context.recipe), gpu_problem()
     name = torch.cuda.get_device_name() if runtime.device.type == "cuda" else runtime.device.type.upper()
-    return DeviceInfo(name, runtime.memory and runtime.memory / GIB, str(problem) if problem else None)
+    gib, compiles = runtime.memory and runtime.memory / GIB, bool(importlib.util.find_spec("triton"))
+    return DeviceInfo(
+        name, gib, str(problem) if problem else None, compiles and runtime.device.type == "cuda"
+    )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...data.sampler import SampleIndex
-from ..device import GIB, Runtime, free_memory
+from ..device import GIB, Runtime
 from ..encoding.text import PromptEncoder
 from ..encoding.vae import Vae
 from ..families import family_of
@@ -77,7 +77,6 @@ def time_steps(context: WorkerContext, request: TimeSteps) -> StepTimes:
     row = int(np.argmax(dataset.column("width") * dataset.column("height")))
     samples = collator.samples([SampleIndex(row, seed) for seed in range(dataset.column("repeats")[row])])
     seconds = _encoding_seconds(context, samples[0])
-    free_memory()
     began = time.perf_counter()
     compared = check_caches(context, collator)
     train_step = TrainStep(context, family, runtime)
@@ -99,7 +98,7 @@ def time_steps(context: WorkerContext, request: TimeSteps) -> StepTimes:
             torch.accelerator.synchronize()
 
     seconds["step"] = _seconds(step) * passes / len(micro_batches)
-    seconds["forward"] = _seconds(functools.partial(train_step.measure, batch)) / len(samples)
+    seconds["forward"] = _seconds(functools.partial(train_step.model.measure, batch)) / len(samples)
     geometry = samples[0].example.geometry
     return StepTimes(
         runtime.device.type,

@@ -51,6 +51,11 @@ class Request(Generic[Reply]):
         return _adapter(get_args(type(self).__orig_bases__[0])[0])  # type: ignore[attr-defined]
 
 
+@dataclass
+class Ping(Request[None]):
+    """Answered once the worker has imported its libraries. It needs no job."""
+
+
 class MachineInfo(NamedTuple):
     device: str
     details: dict[str, str]
@@ -61,13 +66,15 @@ class MachineInfo(NamedTuple):
 
 @dataclass
 class DescribeMachine(Request[MachineInfo]):
-    """The only request that needs no job."""
+    """It needs no job."""
 
 
 class DeviceInfo(NamedTuple):
     name: str
     gib: float | None
     problem: str | None
+    compiles: bool = False
+    """Whether `torch.compile` has what it needs."""
 
 
 @dataclass
@@ -106,11 +113,17 @@ class CacheText(Request[None]):
     entries: dict[str, str]
 
 
+@dataclass
+class EncodePrompts(Request[None]):
+    """Cache the samples' prompts now, so that the text encoders need not take the denoiser's place later."""
+
+    samples: list[SampleRequest]
+
+
 class SampleGroup(NamedTuple):
-    """Samples of one model, by their keys: the base, or if `tuned` the method at its checkpoint, if any."""
+    """Samples of one model, by their keys: a checkpoint's manifest, or None for the base model."""
 
     samples: dict[str, SampleRequest]
-    tuned: bool
     checkpoint: str | None
 
 
@@ -119,6 +132,8 @@ class GenerateSamples(Request[None]):
     kind: str
     namespace: str
     groups: list[SampleGroup]
+    tuned: bool = True
+    """Whether the recipe's method is attached. If not, its tokens are unknown."""
 
 
 @dataclass
@@ -155,6 +170,17 @@ class TrainResult(NamedTuple):
     compared: dict[str, dict[str, int | float]]
 
 
+class PreviewPlan(NamedTuple):
+    """What training generates every `train.sample_every` steps, into the cache of samples."""
+
+    namespace: str
+    rows: list[list[SampleRequest]]
+    base: Any
+    """The base model's identity in a sample's key."""
+    tuned: list[Any]
+    """What follows the digest of the weights in a checkpoint's."""
+
+
 @dataclass
 class Train(Request[TrainResult]):
     """Train to the last step or to `pause`, from the manifest `start`."""
@@ -169,6 +195,7 @@ class Train(Request[TrainResult]):
     """With `resume_from`: whether the optimizer's state at `start` is of the recipe's optimizer."""
     record: str = ""
     """What trackers know this run by."""
+    previews: PreviewPlan | None = None
 
 
 @dataclass
@@ -265,6 +292,20 @@ class Note(Event):
 @dataclass
 class LibraryWarning(Event):
     message: str
+
+
+@dataclass
+class Previewed(Event):
+    """The samples of the weights with that digest are in the cache, and so are the base model's."""
+
+    step: int
+    weights: str
+
+
+@dataclass
+class Spent(Event):
+    seconds: dict[str, float]
+    """By activity."""
 
 
 @dataclass

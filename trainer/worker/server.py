@@ -8,6 +8,7 @@ import json
 import os
 import queue
 import signal
+import sys
 import threading
 import traceback
 import warnings
@@ -18,6 +19,7 @@ from ...configs.errors import SafelightError
 from ...store.disk import full_disk_message
 from . import requests
 from .context import WorkerContext
+from .loaded import LoadedModels
 from .pipes import take_pipes
 from .requests import Event, Job, Listener, Note, Request
 
@@ -50,29 +52,26 @@ class _Server:
     def __init__(self, send: Listener, stop: threading.Event) -> None:
         self._send, self._stop = send, stop
         self._last: tuple[type, WorkerContext] | None = None
+        self._loaded = LoadedModels()
 
     def _context(self, request: Request[Any], job: Job) -> WorkerContext:
-        """Shards follow one another with one job, and keep its models loaded. Anything else frees them."""
-        from ..device import free_memory
-
+        """Shards follow one another with one job, and share its open datasets."""
         is_same = self._last and (self._last[0], self._last[1].job) == (type(request), job)
         if not (self._last and is_same and isinstance(request, requests.CacheLatents | requests.CacheText)):
-            self._last = None
-            free_memory()
-            self._last = type(request), WorkerContext(job, self._send, self._stop)
+            self._last = type(request), WorkerContext(job, self._send, self._stop, self._loaded)
         self._last[1].end_if_stopped()
         return self._last[1]
 
     def serve(self, message: dict[str, Any]) -> None:
         try:
             _import_torch()
-            from .handlers import HANDLERS
+            from .handlers import handle
 
             if not gc.get_freeze_count():
                 gc.freeze()  # the libraries' million objects would make each later collection slow
             request = Request.from_json(message["request"])
             context = self._context(request, Job.model_validate(message["job"])) if message["job"] else None
-            reply = HANDLERS[type(request)](context, request)
+            reply = handle(context, request)
             if context:
                 context.store.digests.save()
             self._send(requests.Done(request.reply_adapter.dump_python(reply, mode="json")))
@@ -108,6 +107,8 @@ def main() -> None:
                 queued.put(request)
         os._exit(0)  # every write to the store is intact or absent, so there is nothing to tidy
 
+    # On import, bitsandbytes would ask the hub for a CPU kernel that nothing here calls.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     warnings.showwarning = forward  # type: ignore[assignment]
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -92,7 +92,7 @@ class Fusion:
             for shadow_weights in self._shadow_weights:
                 shadow_weights.refresh()
             yield
-            for shadow_weights in self._shadow_weights:
+            for shadow_weights in self._shadow_weights if torch.is_grad_enabled() else ():
                 shadow_weights.add_gradients()
         finally:
             for parent, name, layer, _ in self._swaps:

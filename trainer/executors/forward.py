@@ -1,0 +1,85 @@
+"""Passes without gradients, for sampling: fused and replayed, once each has given the eager output."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from ..device import free_memory
+from ..families.base import Batch
+from ..worker.requests import Listener, Note, UsingGraphs
+from .eager import Optimization
+from .graph import ForwardGraphs, Graph, shape_of
+from .rounding import nudged
+from .verify import Comparison, attempt, perturbed_weights
+
+_MOST_GRAPHS = 4
+_PERTURBATION = 0.05  # more than training's: an adapter is all of the gradients, but little of a prediction
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    error = float((found.float() - expected.float()).norm() / expected.float().norm())
+    return error if math.isfinite(error) else math.inf
+
+
+class ForwardExecutor:
+    """Its passes read the weights where they lie, so one graph serves every checkpoint."""
+
+    def __init__(
+        self,
+        eager: Callable[[Batch], Tensor],
+        fusion: Callable[[], Optimization] | None,
+        parameters: Sequence[nn.Parameter],
+        rounding_step: float,
+    ) -> None:
+        self._eager, self._untried, self._parameters, self._step = eager, fusion, parameters, rounding_step
+        self._fusion: Optimization | None = None
+
+    def run(self, inputs: Batch, graphs: ForwardGraphs | None, send: Listener) -> Tensor:
+        if self._untried:
+            self._fuse(self._untried, inputs, send)
+        if not graphs:
+            return self._pass(inputs)
+        if (shape := shape_of(inputs)) not in graphs.by_shape and len(graphs.by_shape) < _MOST_GRAPHS:
+            send(UsingGraphs())
+            graphs.by_shape[shape] = None
+            self._try("CUDA graphs", functools.partial(self._capture, inputs, graphs), send)
+        return graph.run(inputs) if (graph := graphs.by_shape.get(shape)) else self._pass(inputs)
+
+    def _pass(self, inputs: Batch) -> Tensor:
+        with self._fusion.applied() if self._fusion else contextlib.nullcontext():
+            return self._eager(inputs)
+
+    def _try(self, name: str, work: Callable[[], None], send: Listener) -> None:
+        with perturbed_weights(self._parameters, _PERTURBATION):
+            failure = attempt(work)
+        if failure:
+            free_memory()
+            send(Note(f"Sampling continues without {name}, which is slower ({failure.reason})."))
+
+    def _confirm(self, found: Tensor, expected: Tensor, inputs: Batch) -> None:
+        error, noise = _distance(found, expected), 0.0
+        if not Comparison.of(error, noise, self._step, inputs).ok:  # the noise costs a pass
+            with nudged(inputs, (), self._step) as moved:
+                noise = _distance(self._eager(moved), expected)
+        Comparison.of(error, noise, self._step, inputs)._replace(subject="the prediction").confirmed()
+
+    def _fuse(self, make: Callable[[], Optimization], inputs: Batch, send: Listener) -> None:
+        def fuse() -> None:
+            with (fusion := make()).applied():
+                found = self._eager(inputs)
+            self._confirm(found, self._eager(inputs), inputs)
+            self._fusion = fusion
+
+        self._untried = None
+        self._try("fused layers", fuse, send)
+
+    def _capture(self, inputs: Batch, graphs: ForwardGraphs) -> None:
+        expected = graphs.capturer.warm_up(functools.partial(self._pass, inputs))
+        graph = Graph.of(graphs.capturer, self._pass, inputs, expected.new_zeros(expected.shape))
+        self._confirm(graph.run(inputs), expected, inputs)
+        graphs.by_shape[shape_of(inputs)] = graph
