@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -141,3 +142,6 @@ def write_random_model(model: str, folder: Path, device: str, components: Sequen
     for component in components or ARCHITECTURES[model]:
         shutil.rmtree(folder / component)
         build(model, component, device).bfloat16().save_pretrained(folder / component)
+    if model == "krea2":  # the miniature reads other layers of its text encoder
+        index = json.loads((path := folder / "model_index.json").read_text())
+        path.write_text(json.dumps(index | {"text_encoder_select_layers": None}))

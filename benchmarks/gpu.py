@@ -167,7 +167,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="rows of speed.py, tests, or more-tests; default: all")
     parser.add_argument("--minutes", type=float, default=9, help="the length of this slice")
     parser.add_argument("--results", type=Path, help="default: build/gpu/results.jsonl, or rehearsal.jsonl")
-    parser.add_argument("--models", type=Path, default=ROOT / "build/gpu/models", help="keeps 105 GB")
+    parser.add_argument("--models", type=Path, default=ROOT / "build/gpu/models", help="needs 45 GB")
     parser.add_argument("--retry", action="store_true", help="run again what has failed")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--steps", type=int, help="instead of each row's own number; 16 in a rehearsal")

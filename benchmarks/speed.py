@@ -32,7 +32,7 @@ from unittest import mock
 import baselines
 import numpy as np
 import torch
-from architectures import write_random_model
+from architectures import ARCHITECTURES, write_random_model
 from baselines import DEVICE, Size, mean_item, median_step
 from PIL import Image
 
@@ -45,6 +45,7 @@ from safelight.tasks.workers.process import WorkerFailed
 
 ASPECTS = (1, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 5 / 12)
 _AS_INIT = {"prompts": ["a photo", "a photo on a beach"], "steps": 15, "adaptive": True}
+_LARGEST_MODEL = 45e9  # bytes, with room for a store
 TOKEN = {"token": "<a>", "init": "star"}
 
 
@@ -257,11 +258,15 @@ def measure(name: str, models: Path, miniature: bool, steps: int | None = None, 
     )
     model = (MINIATURES if miniature else models.resolve()) / row.model
     if not model.exists():  # made aside, so that the next row does not find half of one
+        models.mkdir(parents=True, exist_ok=True)
+        for other in ARCHITECTURES if shutil.disk_usage(models).free < _LARGEST_MODEL else ():
+            shutil.rmtree(models / other, ignore_errors=True)
         shutil.rmtree(partial := model.with_suffix(".partial"), ignore_errors=True)
         apart(write_random_model, row.model, partial, DEVICE)
         partial.rename(model)
     with tempfile.TemporaryDirectory() as scratch:
-        return row.measure(row, model, Path(scratch))
+        result = row.measure(row, model, Path(scratch))
+    return f"{result}; the target is {row.target}" if row.target and not miniature else result
 
 
 def hardware() -> str:

@@ -158,7 +158,7 @@ class TunedModel:
         denoiser = {self.family.denoiser: self.denoiser}
         fusion = functools.partial(fusion_of, self.family, denoiser, self.runtime.dtype)
         fuses = self.fuses and not self._training_adapter.layers  # fused layers would pass its hooks by
-        weights = list(self.method.weights.values())
+        weights = [] if self.family.recipe.method.trains_base else list(self.method.weights.values())
         return ForwardExecutor(self.sampling_pass, fusion if fuses else None, weights, self.rounding_step)
 
     @functools.cached_property

@@ -21,13 +21,30 @@ def agrees_with_eager_training(project, device, stop_at=None, **settings):
             project.run("train", stop_at=stop_at, train=settings)
     stages = project.run(train=settings)
     assert "CUDA graphs" in stages["train"].details["ways"], stages.notes
-    assert "goes on without" not in stages.notes
+    assert "continues without" not in stages.notes
     return project.metrics("gradient_norm") == pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_cuda_graphs_agree_with_eager_training(filled, gpu, recipe):
     assert agrees_with_eager_training(vary(filled, recipe), gpu)
+
+
+@pytest.mark.parametrize("recipe", ["lora", "flux in nf4", "krea2 in int8"])
+def test_previews_and_evaluation_replay_graphs_and_change_no_step(filled, gpu, recipe):
+    vary(filled, recipe).set(train={"device": gpu, "compile": False}, evaluate={"prompts": ["a star"]})
+    filled.run("train", store="plain")
+    expected = filled.metrics("gradient_norm")
+    stages = filled.run(train={"sample_every": 1})
+    assert "CUDA graphs" in stages["train"].details["ways"]
+    assert " without " not in stages.notes
+    assert filled.metrics("gradient_norm") == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw8bit", "prodigy"])
+def test_optimizers_that_do_not_wait_agree_with_their_libraries(filled, gpu, optimizer):
+    vary(filled, "lora").set(train={"optimizer": optimizer})
+    assert agrees_with_eager_training(filled, gpu, stop_at=2)
 
 
 @pytest.mark.parametrize("limit", [8, 1])

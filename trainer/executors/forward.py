@@ -18,7 +18,7 @@ from .rounding import nudged
 from .verify import Comparison, attempt, perturbed_weights
 
 _MOST_GRAPHS = 4
-_PERTURBATION = 0.05  # more than training's: an adapter is all of the gradients, but little of a prediction
+_FIRST_PERTURBATION, _TELLING_CHANGE, _TRIES = 0.02, 0.05, 5
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
@@ -38,6 +38,7 @@ class ForwardExecutor:
     ) -> None:
         self._eager, self._untried, self._parameters, self._step = eager, fusion, parameters, rounding_step
         self._fusion: Optimization | None = None
+        self._perturbation = 0.0
 
     def run(self, inputs: Batch, graphs: ForwardGraphs | None, send: Listener) -> Tensor:
         if self._untried:
@@ -47,15 +48,30 @@ class ForwardExecutor:
         if (shape := shape_of(inputs)) not in graphs.by_shape and len(graphs.by_shape) < _MOST_GRAPHS:
             send(UsingGraphs())
             graphs.by_shape[shape] = None
-            self._try("CUDA graphs", functools.partial(self._capture, inputs, graphs), send)
+            self._try("CUDA graphs", functools.partial(self._capture, inputs, graphs), inputs, send)
         return graph.run(inputs) if (graph := graphs.by_shape.get(shape)) else self._pass(inputs)
 
     def _pass(self, inputs: Batch) -> Tensor:
         with self._fusion.applied() if self._fusion else contextlib.nullcontext():
             return self._eager(inputs)
 
-    def _try(self, name: str, work: Callable[[], None], send: Listener) -> None:
-        with perturbed_weights(self._parameters, _PERTURBATION):
+    def _telling_perturbation(self, inputs: Batch) -> float:
+        """An adapter makes so little of a prediction that a fault in it would pass for rounding."""
+        if not self._perturbation and self._parameters:
+            before, size = self._eager(inputs), _FIRST_PERTURBATION
+            for _ in range(_TRIES):
+                self._perturbation = size
+                with perturbed_weights(self._parameters, size):
+                    change = _distance(self._eager(inputs), before)
+                if change > _TELLING_CHANGE:
+                    break
+                size *= min(
+                    2, math.sqrt(2 * _TELLING_CHANGE / (change + 1e-9))
+                )  # it is quadratic in the size
+        return self._perturbation
+
+    def _try(self, name: str, work: Callable[[], None], inputs: Batch, send: Listener) -> None:
+        with perturbed_weights(self._parameters, self._telling_perturbation(inputs)):
             failure = attempt(work)
         if failure:
             free_memory()
@@ -76,7 +92,7 @@ class ForwardExecutor:
             self._fusion = fusion
 
         self._untried = None
-        self._try("fused layers", fuse, send)
+        self._try("fused layers", fuse, inputs, send)
 
     def _capture(self, inputs: Batch, graphs: ForwardGraphs) -> None:
         expected = graphs.capturer.warm_up(functools.partial(self._pass, inputs))

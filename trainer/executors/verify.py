@@ -120,25 +120,25 @@ def attempt(work: Callable[[], object]) -> Failure | None:
 
 @contextlib.contextmanager
 def perturbed_weights(parameters: Sequence[nn.Parameter], size: float = 0.01) -> Iterator[None]:
-    """At an adapter's zero start most gradients vanish, and would agree whatever was done to find them."""
-    small = [p.data for p in parameters if p.detach().square().mean() < 1e-5]
-    originals = [weight.to("cpu", copy=True) for weight in small]
+    weights = [parameter.data for parameter in parameters]
+    originals = [weight.to("cpu", copy=True) for weight in weights]
     generator = torch.Generator().manual_seed(0)
-    for weight in small:
+    for weight in weights:
         weight.add_(torch.randn(weight.shape, generator=generator).to(weight.device), alpha=size)
     try:
         yield
     finally:
-        for weight, original in zip(small, originals, strict=True):
+        for weight, original in zip(weights, originals, strict=True):
             weight.copy_(original)
 
 
 @contextlib.contextmanager
 def perturbed(executor: EagerExecutor) -> Iterator[None]:
-    """Perturb its weights, and put its gradients back afterwards too."""
+    """At an adapter's zero start most gradients vanish, and would agree whatever was done to find them."""
+    small = [p for p in executor.parameters if p.detach().square().mean() < 1e-5]
     gradients = executor.gradients.to("cpu", copy=True) if executor.gradients.any() else None
     try:
-        with perturbed_weights(executor.parameters):
+        with perturbed_weights(small):
             yield
     finally:
         if gradients is None:
