@@ -5,6 +5,7 @@ python benchmarks/quantization.py [sdxl flux ...]
 
 from __future__ import annotations
 
+import re
 import sys
 from unittest import mock
 
@@ -51,7 +52,10 @@ def _gradients(name: str, quantize: str | None) -> torch.Tensor:
     batch |= {key: torch.randn_like(batch[key]) for key in ("latents", "noise", "prompt_embeds", "pooled")}
     with torch.autocast("cpu", torch.bfloat16):
         loss = family.loss(components, batch).sum()
-    found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    inside = [
+        weight for key, weight in weights.items() if re.search(family.spec.blocks, key.partition(".")[2])
+    ]
+    found = torch.autograd.grad(loss, inside, materialize_grads=True)
     return torch.cat([gradient.flatten() for gradient in found]).double()
 
 

@@ -7,6 +7,7 @@ end, outlives a killed run, and fails when two runs first use a Prefect home at 
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import socket
 import subprocess
@@ -132,6 +133,7 @@ def _serve(ui_port: int) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
 
+    gc.set_threshold(100_000)  # or a quarter of the start goes on collecting what imports have just made
     import uvicorn
     from prefect.server.api.server import create_app
 

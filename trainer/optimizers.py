@@ -10,14 +10,11 @@ from torch import nn
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
+from .imports import bitsandbytes
 from .optimizer_steps import use_step_without_waiting
 from .schedule import DENOISER, EMBEDDINGS, TEXT
 
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # for each trained weight
-_EXTRAS = {
-    "adamw8bit": ("bitsandbytes.optim", "AdamW8bit", "8bit"),
-    "prodigy": ("prodigyopt", "Prodigy", "prodigy"),
-}
 
 
 def optimizer_class(name: str) -> Any:
@@ -26,10 +23,14 @@ def optimizer_class(name: str) -> Any:
     if name == "adafactor":
         # torch's own scales its steps by the weights' size, and an adapter starts at zero.
         return importlib.import_module("transformers.optimization").Adafactor
-    module, attribute, extra = _EXTRAS[name]
     try:
-        return getattr(importlib.import_module(module), attribute)
+        return (
+            bitsandbytes().optim.AdamW8bit
+            if name == "adamw8bit"
+            else importlib.import_module("prodigyopt").Prodigy
+        )
     except ImportError:
+        extra = name.removeprefix("adamw")
         raise UserError(f"train.optimizer: {name} needs: pip install 'safelight[{extra}]'") from None
 
 
@@ -57,7 +58,7 @@ def make_optimizer(recipe: Recipe, param_group: str, parameters: list[nn.Paramet
         "adafactor": {"relative_step": False, "scale_parameter": False},
         "prodigy": {"use_bias_correction": True, "safeguard_warmup": True},
     }.get(name, {})
-    if name in _EXTRAS and not recipe.method.trains_base:
+    if name in ("adamw8bit", "prodigy") and not recipe.method.trains_base:
         parameters = [_flattened(parameters)]  # these launch kernels for each tensor, and SDXL has 1,444
     rate, decay = learning_rates(recipe)[param_group], recipe.train.weight_decay
     optimizer = optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..imports import bitsandbytes
+
 _FLOAT8 = torch.float8_e4m3fn
 _NF4_BLOCK = 64
 # CUDA's integer product needs more than 16 rows and sides in eights. Some versions need rows in 32s.
@@ -152,10 +154,10 @@ class Nf4Linear(QuantizedLinear):
 
     @staticmethod
     def quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
-        from bitsandbytes.functional import quantize_4bit
-
         blocks = pad(weight, (0, -weight.shape[1] % _NF4_BLOCK)).contiguous()
-        packed, state = quantize_4bit(blocks, blocksize=_NF4_BLOCK, quant_type="nf4")
+        packed, state = bitsandbytes().functional.quantize_4bit(
+            blocks, blocksize=_NF4_BLOCK, quant_type="nf4"
+        )
         # Each scale is one of the weights, so their type holds it exactly.
         return packed.view(len(weight), -1), state.absmax.view(len(weight), -1).to(weight.dtype)
 

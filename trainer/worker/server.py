@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import gc
+import importlib
 import json
 import os
 import queue
 import signal
-import sys
 import threading
 import traceback
 import warnings
@@ -17,6 +18,7 @@ from typing import Any
 
 from ...configs.errors import SafelightError
 from ...store.disk import full_disk_message
+from ..imports import hidden
 from . import requests
 from .context import WorkerContext
 from .loaded import LoadedModels
@@ -35,6 +37,20 @@ def _import_torch() -> None:
             f"torch cannot be imported ({error}). Install it again: "
             "uv pip install --reinstall-package torch torch --torch-backend auto"
         ) from None
+
+
+@functools.cache
+def _import_libraries() -> None:
+    """diffusers and PEFT would spend a second on importing bitsandbytes, for layers that are not used."""
+    gc.disable()  # imports leave no garbage
+    try:
+        with hidden("bitsandbytes"):
+            _import_torch()
+            importlib.import_module(".handlers", __package__)
+            importlib.import_module("peft.import_utils").is_bnb_available()  # it keeps its first answer
+        gc.freeze()  # the libraries' million objects would make each later collection slow
+    finally:
+        gc.enable()
 
 
 def _failure(error: Exception) -> Event:
@@ -64,11 +80,9 @@ class _Server:
 
     def serve(self, message: dict[str, Any]) -> None:
         try:
-            _import_torch()
+            _import_libraries()
             from .handlers import handle
 
-            if not gc.get_freeze_count():
-                gc.freeze()  # the libraries' million objects would make each later collection slow
             request = Request.from_json(message["request"])
             context = self._context(request, Job.model_validate(message["job"])) if message["job"] else None
             reply = handle(context, request)
@@ -107,8 +121,6 @@ def main() -> None:
                 queued.put(request)
         os._exit(0)  # every write to the store is intact or absent, so there is nothing to tidy
 
-    # On import, bitsandbytes would ask the hub for a CPU kernel that nothing here calls.
-    sys.modules["kernels"] = None  # type: ignore[assignment]
     warnings.showwarning = forward  # type: ignore[assignment]
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
     for number in (signal.SIGINT, signal.SIGTERM):
