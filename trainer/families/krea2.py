@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
@@ -12,9 +16,21 @@ from .flow import FlowFamily, patch_positions
 from .vae import QwenVaeAdapter
 
 
+def _checkpointed(transformer: Any, forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    """diffusers leaves these blocks out, though at twelve rows a token they keep 1.6 GiB of a long caption."""
+    if torch.is_grad_enabled() and transformer.gradient_checkpointing:
+        return transformer._gradient_checkpointing_func(forward, states)
+    return forward(states)
+
+
 class Krea2(FlowFamily):
     vae_adapter = QwenVaeAdapter
     text: Krea2Text
+
+    def _arrange(self, name: str, network: Any, fused: bool, read: Callable[[str], None]) -> None:
+        super()._arrange(name, network, fused, read)
+        for block in network.text_fusion.layerwise_blocks if name == self.denoiser else ():
+            block.forward = functools.partial(_checkpointed, network, block.forward)
 
     def encode_text(self, components: Components, ids: Tensor, eos_positions: Tensor) -> Batch:
         """The stock pipeline pads before the closing tokens, but masks that and gives it no positions."""
