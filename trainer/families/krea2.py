@@ -17,7 +17,7 @@ from .vae import QwenVaeAdapter
 
 
 def _checkpointed(transformer: Any, forward: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-    """diffusers leaves these blocks out, though at twelve rows a token they keep 1.6 GiB of a long caption."""
+    """diffusers leaves these blocks out, though they keep 1.6 GiB for a long caption."""
     if torch.is_grad_enabled() and transformer.gradient_checkpointing:
         return transformer._gradient_checkpointing_func(forward, states)
     return forward(states)
