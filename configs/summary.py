@@ -18,6 +18,7 @@ def main_settings(recipe: Recipe, steps: int) -> dict[str, str]:
         "Batch size": f"{recipe.global_batch_size}" + f" × {train.accumulation}" * (train.accumulation > 1),
         "Resolution": "{}×{}".format(*recipe.buckets.size),
         "Text encoders": method.text_encoders and "trained",
+        "Frozen weights": train.quantization,
         "Trigger": recipe.captions.trigger,
         "Class": preservation.class_word if preservation else recipe.prior and recipe.prior.prompt,
         "Seed": str(recipe.seed),

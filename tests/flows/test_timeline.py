@@ -23,8 +23,9 @@ def test_each_second_counts_once_towards_the_innermost_activity(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_answer_and_the_report_have_the_whole_job(filled, served):
-    filled.write(train={"sample_every": 1}, evaluate={"prompts": ["a star"]})
+def test_the_answer_and_the_report_have_the_whole_job(filled, served, scorers):
+    """In a real worker, whose imports must leave both bitsandbytes and the scoring models usable."""
+    filled.write(train={"sample_every": 1, "quantize": "nf4"}, evaluate={"prompts": ["a star"], **scorers})
     answer = filled.json("run", "recipe.toml")
     found = answer["timeline"]
     assert " ".join(found) == (

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from safelight.demo import subject
-from safelight.trainer.step import TrainStep
+from safelight.trainer.model import TunedModel
 
 
 @pytest.mark.slow
 def test_wrong_captions_are_found_within_the_budget_and_shown_under_todays_names(project, monkeypatch):
     wrong = subject.write_miscaptioned(project.data, random.Random(0), ["color", "background"])
-    rows, measure = [], TrainStep.measure
+    rows, measure = [], TunedModel.measure
     monkeypatch.setattr(
-        TrainStep, "measure", lambda self, b: rows.append(len(b["latents"])) or measure(self, b)
+        TunedModel, "measure", lambda self, b: rows.append(len(b["latents"])) or measure(self, b)
     )
     project.set(buckets={"resolution": 128}, train={"steps": 1})
     project.run("train")

@@ -348,7 +348,7 @@ def test_lllite_starts_as_the_base_model_and_caches_change_nothing(filled):
     student, step_loader = filled.train_step()
     batch = step_loader.micro_batches(loop.Phase(0, 1, frozenset(), True), 1)[0].batch
     plain = student._family.loss(student._family.load(["unet"], torch.float32), batch)
-    assert student.measure(batch).equal(plain)
+    assert student.model.measure(batch).equal(plain)
 
 
 @pytest.mark.slow
