@@ -166,7 +166,7 @@ def test_init_finds_the_companions_and_gives_a_turbo_its_adapter(filled, full_si
         ]
         assert found == [*model["text_encoders"], model["vae"]]
         assert recipe["model"].get("training_adapter", "") == FAMILIES[name].training_adapter
-        assert ("quantize" in recipe["train"]) == (name == "z-image")
+        assert recipe["train"].get("quantize") == {"z-image": "float8", "krea2": "nf4"}.get(name)
     with pytest.raises(UserError, match=r"is Qwen3 4B.* needs Qwen3-VL 4B"):
         family_in(filled, **models["krea2"] | {"text_encoders": models["z-image"]["text_encoders"]})
     with pytest.raises(UserError, match="latents of another shape"):

@@ -82,9 +82,12 @@ class _Operand(NamedTuple):
     memory: _Memory
     dtype: torch.dtype
     layout: tuple
+    is_conj: bool
+    """A complex tensor's conjugate is a view with this flag."""
 
     def tensor(self):
-        return torch.empty(0, dtype=self.dtype).set_(self.memory.storage(), *self.layout)
+        tensor = torch.empty(0, dtype=self.dtype).set_(self.memory.storage(), *self.layout)
+        return tensor.conj() if self.is_conj else tensor
 
 
 def _mapped(kind, convert, value):
@@ -111,7 +114,9 @@ class _Recording(TorchDispatchMode):
         memory = self._memories.setdefault(storage, _Memory(storage))
         if memory in self.last_use:
             self.last_use[memory] = len(self.calls)
-        return _Operand(memory, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+        return _Operand(
+            memory, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()), tensor.is_conj()
+        )
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
