@@ -11,7 +11,7 @@ from standins import RECIPES, record_with, vary
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from safelight.trainer.executors import compile, graph, rounding
-from safelight.trainer.executors.fusion import base
+from safelight.trainer.executors.fusion import base, fusion_of
 from safelight.trainer.families.stable_diffusion import StableDiffusionXL
 from safelight.trainer.schedule import phases
 
@@ -78,6 +78,19 @@ def test_a_fusion_that_is_wrong_is_left_out(filled, monkeypatch):
     stages = filled.run("train", force=["train"])
     assert "without fused layers, which is slower (the " in stages.notes
     assert same(expected, filled.weights())
+
+
+def test_sd15s_projections_are_products_in_a_fused_pass_and_convolutions_after_it(filled):
+    filled.run("text", model={"source": "miniature:sd15"})
+    model = filled.train_step()[0].model
+    projection = model.denoiser.mid_block.attentions[0]
+
+    def state():
+        return projection.use_linear_projection, type(projection.proj_in).__name__ == "Conv2d"
+
+    with torch.no_grad(), fusion_of(model.family, model.components, torch.float32).applied():
+        assert state() == (True, False)
+    assert state() == (False, True)
 
 
 def checks(project, **train):

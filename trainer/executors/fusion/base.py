@@ -54,14 +54,18 @@ class Fusion:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._swaps: list[tuple[nn.Module, str, nn.Module, nn.Module]] = []
+        self._swaps: list[tuple[dict[str, Any], str, object, object]] = []
         self._shadow_weights: list[ShadowWeights] = []
         self._slots: list[Slot] = []
         self._openings: list[tuple[nn.Module, Callable[[dict[str, Any]], None]]] = []
 
     def swap(self, network: nn.Module, path: str, stand_in: nn.Module) -> None:
         parent, _, name = path.rpartition(".")
-        self._swaps.append((network.get_submodule(parent), name, network.get_submodule(path), stand_in))
+        layers = network.get_submodule(parent)._modules
+        self._swaps.append((layers, name, layers[name], stand_in))
+
+    def override(self, module: nn.Module, attribute: str, value: object) -> None:
+        self._swaps.append((vars(module), attribute, vars(module)[attribute], value))
 
     def shadow_weights(
         self, weights: Sequence[nn.Parameter], shape: Sequence[int], **layout: Any
@@ -87,16 +91,16 @@ class Fusion:
             for network, work in self._openings
         ]
         try:
-            for parent, name, _, stand_in in self._swaps:
-                parent._modules[name] = stand_in
+            for namespace, name, _, stand_in in self._swaps:
+                namespace[name] = stand_in
             for shadow_weights in self._shadow_weights:
                 shadow_weights.refresh()
             yield
             for shadow_weights in self._shadow_weights if torch.is_grad_enabled() else ():
                 shadow_weights.add_gradients()
         finally:
-            for parent, name, layer, _ in self._swaps:
-                parent._modules[name] = layer
+            for namespace, name, original, _ in self._swaps:
+                namespace[name] = original
             for hook in hooks:
                 hook.remove()
             # Graphs share a memory pool, so no tensor may outlive its pass.

@@ -22,11 +22,19 @@ class _Adapter(NamedTuple):
     scale: float
 
 
-def _adapter(layer: Any) -> _Adapter | None:
-    if isinstance(layer, peft.tuners.lora.Linear):
-        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        return _Adapter(down, up, layer.scaling["default"])
-    return None
+def _adapter(layer: Any) -> _Adapter:
+    return _Adapter(layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"])
+
+
+class _Pointwise(nn.Module):
+    """A 1×1 convolution as the linear layer that it is."""
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return nn.functional.linear(rows, self.conv.weight.flatten(1), self.conv.bias)
 
 
 class _Stack(nn.Module):
@@ -76,7 +84,7 @@ def _adapt(fusion: Fusion, stacks: Sequence[tuple[_Stack, list[_Adapter]]]) -> N
     """Stacks of one shape get their adapters: the downs above each other, and the ups along a diagonal."""
     adapters = [adapter for _, own in stacks for adapter in own]
     count, first = len(stacks[0][1]), adapters[0]
-    (rank, inputs), outputs = first.down.shape, len(first.up)
+    (rank, inputs), outputs = first.down.shape[:2], len(first.up)
     downs = fusion.shadow_weights([adapter.down for adapter in adapters], (len(stacks), count * rank, inputs))
     ups = fusion.shadow_weights(
         [adapter.up for adapter in adapters],
@@ -115,7 +123,9 @@ def _read_text_at_once(
 
 def fuse_linears(fusion: Fusion, network: nn.Module) -> None:
     layers = dict(network.named_modules())
-    lone = {path: adapter for path, layer in layers.items() if (adapter := _adapter(layer))}
+    lone = {
+        path: _adapter(layer) for path, layer in layers.items() if isinstance(layer, peft.tuners.lora.Linear)
+    }
     by_shape = defaultdict(list)
 
     def stack(paths: Sequence[str], base: nn.Module, adapters: list[_Adapter]) -> None:
@@ -139,5 +149,12 @@ def fuse_linears(fusion: Fusion, network: nn.Module) -> None:
             stack(fused.paths, fused.linear, adapters)
     for path, adapter in lone.items():
         stack([path], layers[path].get_submodule("base_layer"), [adapter])
+    for path, layer in layers.items():
+        # SD1.5 projects into and out of its transformers by convolutions. This makes it do so as SDXL does.
+        ends: dict[str, Any] = {end: layers.get(end) for end in (f"{path}.proj_in", f"{path}.proj_out")}
+        if all(isinstance(conv, peft.tuners.lora.Conv2d) for conv in ends.values()):
+            fusion.override(layer, "use_linear_projection", True)
+            for end, conv in ends.items():
+                stack([end], _Pointwise(conv.base_layer), [_adapter(conv)])
     for stacks in by_shape.values():
         _adapt(fusion, stacks)
