@@ -1,10 +1,9 @@
 """What lies around the steps of a job, on the CPU. The sides take turns, and each keeps its best round.
 
-    python benchmarks/job.py previews step
+    python benchmarks/job.py previews
     python benchmarks/job.py start-up passes --against OTHER/bin/safelight    # another release, installed
 
 previews  Training with five previews, against training without plus the same samples by themselves.
-step      A LoRA step of full-size SD1.5 at 256², against the plain diffusers + PEFT loop.
 start-up  From the command to the first step, with empty caches and no Prefect server running.
 passes    Images through the denoiser outside the steps, and its loads, in each release's `init` recipe
           for 25 captioned photos and SDXL. The miniature stands in, with the real model's sampling steps.
@@ -22,7 +21,6 @@ from collections import Counter
 from pathlib import Path
 
 import speed
-from architectures import write_random_model
 
 from safelight.configs import load_recipe
 from safelight.demo import subject
@@ -144,19 +142,7 @@ def previews(folder: Path, args: argparse.Namespace) -> str:
     return f"{both:.1f} s against {training:.1f} s + {sampling:.1f} s: {both / (training + sampling):.2f}×"
 
 
-def step(folder: Path, args: argparse.Namespace) -> str:
-    write_random_model("sd15", folder / "model", "cpu", ["unet", "text_encoder"])
-    speed.write_photos(folder, [(256, 256)])
-    row = speed.Row(speed.step, "sd15", 256, 10, train={"save_every": 10})
-    ours, plain = [], []
-    for _ in range(args.rounds):
-        found = speed.apart(speed.pipeline, row, folder / "model", folder, "train")
-        ours.append(speed.median_step(found.ends["train"]))
-        plain.append(speed.plain_step(row, folder / "model", folder, found))
-    return speed.compared(min(ours), min(plain), "a step")
-
-
-ROWS = {"previews": previews, "step": step, "start-up": start_up, "passes": passes}
+ROWS = {"previews": previews, "start-up": start_up, "passes": passes}
 
 
 def main() -> None:
