@@ -123,7 +123,7 @@ def _method(report: ImportReport, family: str) -> None:
         token = {
             "token": report.take("embedding.trigger", "method.tokens", "custom_embedding"),
             "init": report.take("embedding.init_words", "method.tokens", "*"),
-            "vectors": whole(report.take("embedding.tokens", "method.tokens", 4)),
+            "vectors": report.take_number(whole, "embedding.tokens", "method.tokens", 4),
         }
         report.put("method.tokens", [token])
     if not any(name.startswith("network.") for name in report.options):
@@ -177,7 +177,9 @@ def _datasets(report: ImportReport) -> None:
 
 
 def _prompts(report: ImportReport) -> None:
-    size = [whole(report.take(f"sample.{side}", "evaluate.prompts", 512)) for side in ("width", "height")]
+    size = [
+        report.take_number(whole, f"sample.{side}", "evaluate.prompts", 512) for side in ("width", "height")
+    ]
     given = [
         *report.take("sample.prompts", "evaluate.prompts", []),
         *report.take("sample.samples", "evaluate.prompts", []),
@@ -190,7 +192,10 @@ def _prompts(report: ImportReport) -> None:
         part = ImportReport(options, {"prompt": text})
         part.put(
             "size",
-            [whole(part.take(side, "size", n)) for side, n in zip(("width", "height"), size, strict=True)],
+            [
+                part.take_number(whole, side, "size", n)
+                for side, n in zip(("width", "height"), size, strict=True)
+            ],
         )
         for option in ("neg", "negative_prompt"):
             part.carry(option, "negative", str)
@@ -210,10 +215,10 @@ def _training(report: ImportReport, find: Find) -> None:
     if report.get("train.optimizer") == "prodigy" and report.get("train.learning_rate") < 0.1:
         report.put("train.learning_rate", 1.0)  # as ai-toolkit does
     names = ("train.gradient_accumulation", "train.gradient_accumulation_steps")
-    if (batches := max(whole(report.take(name, "train.accumulation", 1)) for name in names)) > 1:
+    if (batches := max(report.take_number(whole, name, "train.accumulation", 1) for name in names)) > 1:
         report.put("train.accumulation", batches)
     if report.is_on("train.ema_config.use_ema", "method.ema"):
-        report.put("method.ema", float(report.take("train.ema_config.ema_decay", "method.ema", 0.999)))
+        report.put("method.ema", report.take_number(float, "train.ema_config.ema_decay", "method.ema", 0.999))
     else:
         report.skip("train.ema_config.ema_decay", "it is off")
     if report.get("method.text_encoders"):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import UserError
 from .common import FLOWS, Find, finish, import_optimizer, put_resolutions, share_settings, unsupported_model
 from .reading import flattened, read_settings, read_text
 from .report import ImportReport, by_name
@@ -143,7 +144,9 @@ def _datasets(report: ImportReport, find: Find) -> None:
             if is_whole:
                 part.refuse("text.tag_dropout_mode", "each tag is dropped by itself")
         if part.get("captions"):
-            part.put("captions.keep_tags", whole(part.take("text.keep_tags_count", "captions.keep_tags", 1)))
+            part.put(
+                "captions.keep_tags", part.take_number(whole, "text.keep_tags_count", "captions.keep_tags", 1)
+            )
         shared, part.settings = flattened(part.settings), {"path": path, "format": "folder"}
         share_settings(report, shared, path)
         part.settings |= (
@@ -173,8 +176,8 @@ def _prompts(report: ImportReport, find: Find) -> None:
         part.carry("diffusion_steps", "steps", whole)
         part.carry("cfg_scale", "guidance", float)
         if part.options.keys() >= {"width", "height"}:
-            part.put("size", [whole(part.take(side, "size")) for side in ("width", "height")])
-        seeds.append(whole(part.take("seed", "seed", 42)))
+            part.put("size", [part.take_number(whole, side, "size") for side in ("width", "height")])
+        seeds.append(part.take_number(whole, "seed", "seed", 42))
         report.include(part, "evaluate.prompts", "samples.")
         prompts.append(part.settings)
     if prompts:
@@ -187,13 +190,13 @@ def _prompts(report: ImportReport, find: Find) -> None:
 def _method(report: ImportReport, family: str) -> None:
     given = report.take("training_method", "method.kind")
     if given not in _KINDS:
-        raise unsupported_model(f"by {given}")
+        raise UserError(f"training_method is {given!r}. Safelight imports {', '.join(_KINDS)}.")
     report.put("method.kind", kind := _KINDS[given])
     if kind == "textual_inversion":
         token = {
             "token": report.take("embedding.placeholder", "method.tokens", "<embedding>"),
             "init": report.take("embedding.initial_embedding_text", "method.tokens", "*"),
-            "vectors": whole(report.take("embedding.token_count", "method.tokens", 1)),
+            "vectors": report.take_number(whole, "embedding.token_count", "method.tokens", 1),
         }
         report.put("method.tokens", [token])
         return
@@ -212,8 +215,8 @@ def _method(report: ImportReport, family: str) -> None:
     if kind == "full":
         report.skip("peft_type", "it is off")
         return
-    report.put("method.rank", whole(report.take("lora_rank", "method.rank", 16)))
-    report.put("method.alpha", float(report.take("lora_alpha", "method.alpha", 1)))
+    report.put("method.rank", report.take_number(whole, "lora_rank", "method.rank", 16))
+    report.put("method.alpha", report.take_number(float, "lora_alpha", "method.alpha", 1))
     report.carry("dropout_probability", "method.dropout", float)
     report.carry("lora_model_name", "method.init", location)
     for option, plain in (("peft_type", "LORA"), ("lora_decompose", False)):
@@ -251,17 +254,19 @@ def _training(report: ImportReport, family: str) -> None:
     for name in _OF_OTHER_OPTIMIZERS:
         report.skip(f"optimizer.{name}", "the chosen model, method or option does not read it")
     if report.take("ema", "method.ema", "OFF") != "OFF":
-        report.put("method.ema", float(report.take("ema_decay", "method.ema", 0.999)))
+        report.put("method.ema", report.take_number(float, "ema_decay", "method.ema", 0.999))
     if report.options.get("loss_weight_fn") == "MIN_SNR_GAMMA":
         report.take("loss_weight_fn", "train.min_snr_gamma")
         report.put(
-            "train.min_snr_gamma", float(report.take("loss_weight_strength", "train.min_snr_gamma", 5))
+            "train.min_snr_gamma", report.take_number(float, "loss_weight_strength", "train.min_snr_gamma", 5)
         )
     ends = (("min_noising_strength", 0), ("max_noising_strength", 1))
-    timesteps = [round(1000 * float(report.take(name, "train.timestep_range", end))) for name, end in ends]
+    timesteps = [
+        round(1000 * report.take_number(float, name, "train.timestep_range", end)) for name, end in ends
+    ]
     if timesteps != [0, 1000]:
         report.put("train.timestep_range", timesteps)
-    if skipped := whole(report.take("text_encoder_layer_skip", "captions.clip_skip", 0)):
+    if skipped := report.take_number(whole, "text_encoder_layer_skip", "captions.clip_skip", 0):
         report.put("captions.clip_skip", skipped + 1)
         if family != "sd1":
             report.drop("captions.clip_skip", "only SD1 has a choice of layer")

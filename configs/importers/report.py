@@ -5,12 +5,14 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from ..errors import UserError
 from .values import flag, is_off
 
 # For the others, 0 is how GUIs write that an option is switched off.
 _TAKE_ZERO = ("seed", "train.max_grad_norm", "prior.weight")
+Number = TypeVar("Number", int, float)
 
 
 @dataclass
@@ -88,6 +90,16 @@ class ImportReport:
             self.carried[option] = setting
         value = self.options.pop(option, None)
         return default if value in (None, "") else value
+
+    def take_number(
+        self, convert: Callable[[Any], Number], option: str, setting: str, default: Any = None
+    ) -> Number:
+        given = self.take(option, setting, default)
+        try:
+            return convert(given)
+        except (ValueError, TypeError, OverflowError):
+            kind = "number" if convert is float else "whole number"
+            raise UserError(f"{option} is {given!r} in these settings. Make it a {kind}.") from None
 
     def is_on(self, option: str, setting: str) -> bool:
         return flag(self.take(option, setting, False))

@@ -71,7 +71,7 @@ def _method(report: ImportReport, kind: str, text_is_frozen: bool) -> None:
 def _token(report: ImportReport) -> None:
     token = {
         "token": report.take("token_string", "method.tokens", "<token>"),
-        "vectors": whole(report.take("num_vectors_per_token", "method.tokens", 1)),
+        "vectors": report.take_number(whole, "num_vectors_per_token", "method.tokens", 1),
     }
     file = report.take("weights", "method.tokens")
     word = report.take("init_word", "method.tokens", "thing")

@@ -134,7 +134,9 @@ def import_prompts(report: ImportReport, find: Find, needs_control: bool, *, inl
         if needs_control:
             one.carry("controlnet_image", "control", location)
         if options.keys() & {"width", "height"}:
-            one.put("size", [whole(one.take(side, "size", 512)) // 8 * 8 for side in ("width", "height")])
+            one.put(
+                "size", [one.take_number(whole, side, "size", 512) // 8 * 8 for side in ("width", "height")]
+            )
         seeds += [whole(options.pop("seed"))] if "seed" in options else []
         report.unsupported |= {
             f"{name} in a sample prompt": "it has no equivalent" for name in (*options, *one.unsupported)

@@ -364,10 +364,13 @@ def test_a_onetrainer_config_with_its_concepts(project, imported):
         ),
         ("a.yaml", "config: {process: 3}", "not settings that their trainer would take"),
         ("a.json", '{"training_method": "LORA", "model_type": "SANA"}', "train SANA"),
+        ("a.json", '{"training_method": "lora"}', "training_method is 'lora'. Safelight imports LORA,"),
+        ("a.json", '{"training_method": "LORA", "lora_alpha": "n/a"}', "lora_alpha is 'n/a'.* a number"),
+        ("a.yaml", JOB.replace("width: 64", "width: wide"), "sample.width is 'wide'.* a whole number"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.json", "[]", "no table of settings"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_imported_is_refused_with_its_cause(project, imported, name, text, message):
     (project.root / name).write_text(text)
