@@ -27,7 +27,9 @@ TOKEN_PROMPT = "a photo of a <sks> on a {} background"
 
 
 @pytest.fixture
-def stars(project):
+def stars(project, monkeypatch):
+    # The same sums, which a CPU without VNNI takes sixty times as long for in integers.
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int())
     project.set(
         buckets={"resolution": 128},
         train=TRAIN,
@@ -60,10 +62,8 @@ def test_lora_on_sd15(stars):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("model", ["sdxl", "flux"])
-def test_lora_learns_as_well_on_quantized_weights(stars, model, monkeypatch):
+def test_lora_learns_as_well_on_quantized_weights(stars, model):
     """The files are loaded on the unquantized base."""
-    # The same sums, which a CPU without VNNI takes sixty times as long for in integers.
-    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.double() @ b.double()).int())
     subject.write_pictures(stars.data)
     stars.set(
         model={"source": f"miniature:{model}"},
@@ -98,8 +98,14 @@ def test_lora_on_the_qwen_families(stars, model, steps):
     subject.write_pictures(stars.data)
     stars.set(model={"source": f"miniature:{model}"}, method={"rank": 8}, train={"steps": steps})
     assert right(stock.pipeline(model)) <= 2
-    exports = (stars.run(seed=seed).exports["kohya"] for seed in range(3))
-    assert np.mean([right(stock.load_lora(stock.pipeline(model), file)) for file in exports]) >= 13
+
+    def trained(**changes):
+        return right(stock.load_lora(stock.pipeline(model), stars.run(**changes).exports["kohya"]))
+
+    scores = [trained(seed=seed) for seed in range(3)]
+    assert np.mean(scores) >= 13
+    quantized = [trained(seed=0, train={"quantize": kind}) for kind in ("int8", "nf4")]
+    assert min(quantized) >= scores[0] - 2
 
 
 @pytest.mark.thorough
