@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 from safelight.configs import load_recipe
 from safelight.configs.reference import reference
@@ -59,10 +60,10 @@ def test_the_documented_commands_run(project, served):
         project.cli(command, *arguments)
         if command == "init":  # a shorter run, which downloads nothing
             recipe = project.root / "recipe.toml"
-            recipe.write_text(
-                recipe.read_text().replace("steps = 300", "steps = 2")
-                + 'steps = 1\nsubject_model = ""\nprompt_model = ""\n'
-            )
+            settings = tomlkit.parse(recipe.read_text("utf-8"))
+            settings["train"]["steps"] = 2
+            settings["evaluate"].update(steps=1, subject_model="", prompt_model="")
+            recipe.write_text(tomlkit.dumps(settings), "utf-8")
     assert (project.root / "moon.png").exists()
 
 

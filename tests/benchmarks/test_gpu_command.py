@@ -87,7 +87,14 @@ def test_a_rehearsal_runs_tests_and_then_rows_without_prefect(results, tmp_path)
     env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert subprocess.run([sys.executable, "-c", "import prefect"], env=env, capture_output=True).returncode
     results.add(earlier := "test_cuda_graphs_agree_with_eager_training[flux in float8]", "passed")
-    line = [sys.executable, command.__file__, "flux", "tests", "-k", "with_eager_training and flux"]
+    line = [
+        sys.executable,
+        command.__file__,
+        "flux",
+        "tests",
+        "-k",
+        "with_eager_training and flux and not nf4",
+    ]
     line += ["--rehearse", "--steps=4", "--minutes=60", f"--results={results.path}"]
     done = subprocess.run(line, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

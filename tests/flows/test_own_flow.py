@@ -142,7 +142,10 @@ def test_the_manuals_two_pools(filled, served):
         )
         wait_for(lambda: ask(served, f"flow_runs/{run['id']}")["end_time"], 400)
     assert ask(served, f"flow_runs/{run['id']}")["state_type"] == "COMPLETED"
+    # The server's own filter of task runs by work pool lets those of every pool through.
+    pools = {each["work_pool_name"]: each["id"] for each in ask(served, "flow_runs/filter", {})}
     for pool, stages in {"cpu": "bucket scan", "gpu": "evaluate export latents text train"}.items():
-        runs = ask(served, "task_runs/filter", {"work_pools": {"name": {"any_": [pool]}}})
-        assert sorted(task["name"] for task in runs if task["tags"] == [pool]) == stages.split()
+        runs = ask(served, "task_runs/filter", {"flow_runs": {"id": {"any_": [pools[pool]]}}})
+        found = sorted((task["name"], task["tags"]) for task in runs if task["tags"])
+        assert found == [(stage, [pool]) for stage in stages.split()]
     assert not filled.run(model={"source": "miniature:flux"}).having("ran")

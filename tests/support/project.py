@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import threading
-import urllib.request
 
 import numpy as np
 import pytest
@@ -26,11 +25,13 @@ from safelight.trainer.worker.requests import Job, Progress, Request, Spent, Tra
 
 
 def ask(url, path, body=None):
-    """Of a Prefect server's API."""
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(f"{url}/{path}", data, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as response:
-        return json.loads(response.read() or "null")
+    """Of a Prefect server's API, which answers 503 to what a client should try again."""
+    import urllib3  # it comes with Prefect, which the GPU tests do without
+
+    retries = urllib3.Retry(5, status_forcelist=[503], allowed_methods=None, backoff_factor=0.2)
+    response = urllib3.request("GET" if body is None else "POST", f"{url}/{path}", json=body, retries=retries)
+    assert response.status < 400, response.data
+    return json.loads(response.data or "null")
 
 
 def daily(cases, *names):
