@@ -28,6 +28,7 @@ from safelight.demo import subject
 from safelight.store import gc
 from safelight.store.journal import records
 from safelight.store.results import Store
+from safelight.store.verify import verify
 
 RECIPE = """
 model.source = "miniature:sdxl"
@@ -84,7 +85,7 @@ class Trial:
         return {name: array.tobytes() for name, array in load_file(self.out / "recipe.safetensors").items()}
 
     def audit(self, expected: dict[str, bytes]) -> None:
-        problems = gc.verify(Store(self.store)).problems
+        problems = verify(Store(self.store)).problems
         problems += ["the weights differ"] * (self.weights() != expected)
         problems += [f"{path} is left" for path in self.out.rglob("*.partial")]
         alive = [p for p in self.processes if p.is_running() and p.status() != "zombie"]
@@ -126,7 +127,7 @@ def outage(trial: Trial) -> str:
         time.sleep(20)
         s3.start()
         told = trial.finish(process)
-        problems = gc.verify(Store(trial.store)).problems
+        problems = verify(Store(trial.store)).problems
     trial.store = str(trial.root / "undisturbed")  # the server has gone, and its store was verified above
     return f"{told}; {len(problems)} problems in the store"
 
