@@ -9,6 +9,7 @@ import argparse
 import itertools
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--model", default=Evaluate().subject_model)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        scorer = find_scorer(args.model, "--model", Store(scratch).digests, fetch=True)
+        scorer = find_scorer(args.model, "--model", Store(scratch).digests, mock.Mock())  # a silent download
     if scorer.missing:
         raise SystemExit(scorer.missing)
     embedder = Embedder(scorer.folder, torch.device("cpu"))
