@@ -19,9 +19,14 @@ os.environ.update(
 os.environ.pop("PREFECT_API_URL", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # bit-for-bit results need one thread count everywhere
 
+import contextlib
+
 import pytest
 import servers
+import simulated_gpu
 from project import Project
+
+simulated_gpu.prepare()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,33 +85,34 @@ def scorers(tmp_path_factory):
     return save_scorers(tmp_path_factory.mktemp("scorers"))
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--rehearse-gpu", action="store_true", help="without CUDA, replay the GPU tests on the CPU"
-    )
+@pytest.fixture
+def plug_in():
+    """Gives torch a simulated GPU with `Card`'s arguments, in the place of any earlier one."""
+    if not simulated_gpu.prepare():
+        pytest.skip("the simulated GPU needs Linux, torch's CPU build and a C++ compiler")
+    from simulated_gpu.card import Card
+    from simulated_gpu.driver import plugged_in
+
+    with contextlib.ExitStack() as slot:
+
+        def plug(**card):
+            slot.close()
+            return slot.enter_context(plugged_in(Card(**card)))
+
+        yield plug
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    """The device of a test marked `gpu`. In a rehearsal it is the CPU, with the stand-in for graphs."""
-    import standins
+def gpu(request):
+    """CUDA for a test marked `gpu`: the machine's own, or else a simulated card."""
     import torch
 
-    if torch.cuda.is_available():
-        return "cuda"
-    standins.record_with(monkeypatch)
-    return "cpu"
+    if not torch.cuda.is_available():
+        request.getfixturevalue("plug_in")()
+    return "cuda"
 
 
 def pytest_collection_modifyitems(config, items):
-    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
-    if gpu_tests:
-        import torch
-
-        for item in gpu_tests:
-            is_rehearsed = config.getoption("--rehearse-gpu") and "gpu" in item.fixturenames
-            if not (torch.cuda.is_available() or is_rehearsed):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     # The long ones first, so that none is left to run alone at the end.
     items.sort(key=lambda item: (item.path.name != "test_learning.py", not item.get_closest_marker("slow")))
 

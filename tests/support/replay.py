@@ -98,7 +98,7 @@ def _mapped(kind, convert, value):
     return [_mapped(kind, convert, item) for item in value] if isinstance(value, list | tuple) else value
 
 
-class _Recording(TorchDispatchMode):
+class Recording(TorchDispatchMode):
     """It runs each operator to learn its outputs' layout, and `undo` takes the effects back."""
 
     def __init__(self):
@@ -154,7 +154,7 @@ class _Recording(TorchDispatchMode):
                 kept.fill_(0xFF)  # NaN: with CUDA, no kernel has written to it yet
 
 
-class _Replay:
+class Replay:
     def __init__(self, recording):
         self._calls = [(*call, []) for call in recording.calls]
         for memory, index in recording.last_use.items():
@@ -178,10 +178,10 @@ class ReplayCapturer:
         return work()
 
     def capture(self, work):
-        recording = _Recording()
+        recording = Recording()
         try:
             with NoHostReads(), recording:
                 work()
         finally:
             recording.undo()
-        return _Replay(recording)
+        return Replay(recording)
