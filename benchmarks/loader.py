@@ -40,7 +40,7 @@ def images_a_second(folder: Path, batch: int) -> float:
     }
     (execution := Execution(Session(load_recipe(recipe)), until="text")).run()
     run = execution.context().with_weights()
-    context, runtime = WorkerContext(run.job()), Runtime.of(run.recipe)
+    context, runtime = WorkerContext(run.job()), Runtime.of(run.recipe, run.model)
     collator = Collator(context, family_of(run.model, run.recipe, runtime.device))
     step_loader, (phase,) = StepLoader(context, collator, runtime, slice(None)), phases(run.recipe, STEPS)
     began = time.perf_counter()

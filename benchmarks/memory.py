@@ -29,6 +29,7 @@ from speed import apart
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
+from safelight.models.families.spec import VRAM_ALLOWANCE
 from safelight.trainer.encoding.jitter import jittered
 from safelight.trainer.executors.eager import EagerExecutor
 from safelight.trainer.executors.fusion import fusion_of
@@ -37,7 +38,6 @@ from safelight.trainer.families.base import Batch, Family
 from safelight.trainer.methods import Trainable
 from safelight.trainer.optimizers import STATE_BYTES
 
-ALLOWANCE = 1.5
 SIDES = {"sd15": 512, "sd21": 768}
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 
@@ -56,7 +56,7 @@ class Card(Tally):
         self.peak = self.live
         with self:
             yield
-        self.peaks[title] = max(self.peaks.get(title, 0), self.peak / 2**30 + ALLOWANCE)
+        self.peaks[title] = max(self.peaks.get(title, 0), self.peak / 2**30 + VRAM_ALLOWANCE)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outputs = function(*args, **(kwargs or {}))

@@ -20,10 +20,15 @@ class Kind:
     parts: tuple[str, ...]
     formats: tuple[str, ...]
     learning_rate: float
+    optional_formats: tuple[str, ...] = ()
+
+    @property
+    def all_formats(self) -> tuple[str, ...]:
+        return self.formats + self.optional_formats
 
 
 KINDS = {
-    "lora": Kind(("lora",), ("kohya", "diffusers"), 1e-4),
+    "lora": Kind(("lora",), ("kohya", "diffusers"), 1e-4, ("sd-scripts",)),
     "textual_inversion": Kind(("embeddings",), ("embedding",), 5e-3),
     "pivotal": Kind(("embeddings", "lora"), ("kohya", "diffusers", "embedding"), 1e-4),
     "full": Kind(("full",), ("pipeline", "checkpoint"), 5e-6),
@@ -156,5 +161,6 @@ def export_path(format_name: str, name: str, method: Method) -> str:
     folders = {
         "diffusers": f"{name}-diffusers/pytorch_lora_weights.safetensors",
         "pipeline": f"{name}-pipeline",
+        "sd-scripts": f"{name}-sd-scripts.safetensors",
     }
     return folders.get(format_name, f"{name}.safetensors")

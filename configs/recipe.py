@@ -14,6 +14,7 @@ from .quality import Check, Evaluate, Gate
 from .section import Count, Guidance, Location, Precision, Rate, SamplerSteps, Section, Seed
 
 Timestep = Annotated[int, Field(ge=0, le=1000)]
+FormatName = Literal["kohya", "diffusers", "sd-scripts", "embedding", "lllite", "pipeline", "checkpoint"]
 
 
 class Model(Section):
@@ -25,6 +26,8 @@ class Model(Section):
     """`.safetensors` files, in any order. Needed if `source` has none; otherwise they replace its own."""
     vae: Location | None = None
     """A hub id, a folder or a `.safetensors` file. Needed if `source` has no VAE; otherwise a replacement."""
+    distilled: bool | None = None
+    """Whether `source` is a [Turbo](models.md#turbo-models) or the like. Default: by its config or name."""
     training_adapter: Location | None = None
     """For a distilled model: a frozen LoRA's file, on in training and off in samples and exports."""
     evaluate_on: Location | None = None
@@ -106,6 +109,10 @@ class Train(Section):
     """Min-SNR loss weighting; 5 is usual."""
     noise_offset: Annotated[float, Field(ge=0)] = 0.0
     """The strength of offset noise."""
+    shift: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    """Flow models: above 1, more [steps at high noise](models.md#noise-levels). Default: sampling's shift."""
+    timestep_distribution: Literal["logit_normal", "uniform"] = "logit_normal"
+    """Flow models: how noise levels are drawn, before the shift."""
     timestep_range: tuple[Timestep, Timestep] = (0, 1000)
     """Timesteps are drawn from the first up to, but without, the second."""
     timestep_bias: Rate = 1.0
@@ -121,11 +128,11 @@ class Train(Section):
     gradient_checkpointing: bool | None = None
     """Trades time for memory. Default: in as many blocks as it takes for one image to fit."""
     executor: Literal["auto", "eager", "graph"] = "auto"
-    """`auto` replays CUDA graphs on CUDA. `eager` is, by default, plain diffusers and PEFT."""
+    """`auto` replays CUDA graphs if it times a gain, and `graph` always. `eager` is diffusers and PEFT."""
     fuse: bool | None = None
     """Run adapters and attention's projections in fewer kernels. Default: unless `executor` is `eager`."""
     compile: bool | None = None
-    """Compile the transformer blocks. Default: with CUDA graphs, if the run is long enough to repay it."""
+    """Compile the transformer blocks. Default: on CUDA, if the run is long enough and it times a gain."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where every stage runs its models."""
     save_every: Count | None = None
@@ -173,8 +180,8 @@ class Export(Section):
     """The folder they are published in."""
     side_copy_of: Location | None = None
     """The recipe's own folder, if `to` only gets a copy that is no new version. `--set export.to` sets it."""
-    formats: tuple[Literal["kohya", "diffusers", "embedding", "lllite", "pipeline", "checkpoint"], ...] = ()
-    """Default: every format that the method has; `kohya` alone where that file serves diffusers too."""
+    formats: tuple[FormatName, ...] = ()
+    """Default: the method's, but not `sd-scripts`; `kohya` alone where that file serves diffusers too."""
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: float16, but float32 for embeddings and LLLite."""
     checkpoint: Literal["best", "recommended", "last"] | Count = "recommended"
@@ -250,7 +257,7 @@ class Recipe(Section):
     def _tables_agree(self) -> Self:
         if self.method.trains_base and (self.model.training_adapter or self.model.evaluate_on):
             raise ValueError("model.training_adapter and model.evaluate_on are for adapters; remove them")
-        kind, formats = self.method.kind, KINDS[self.method.kind].formats
+        kind, formats = self.method.kind, KINDS[self.method.kind].all_formats
         if wrong := [name for name in self.export.formats if name not in formats]:
             raise ValueError(f"export.formats: {kind} is exported as {' or '.join(formats)}, not {wrong[0]}")
         if kind == "pivotal" and self.export.formats and "embedding" not in self.export.formats:

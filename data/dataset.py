@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
@@ -94,6 +95,12 @@ class BucketedDataset:
     def take(self, rows: list[int]) -> list[Example]:
         views = self._views.take(pa.array(rows, pa.int64()))
         return [example for table in self._tables(views) for example in _examples(table)]
+
+    def wordiest_rows(self, count: int = 16) -> list[int]:
+        """Trained examples with the longest captions, in characters."""
+        lengths = pc.utf8_length(self._items["caption"]).to_numpy()[self.column("item")]
+        rows = np.flatnonzero(self.trained)
+        return rows[np.argsort(lengths[rows])[-count:]].tolist()
 
     def column(self, name: str) -> np.ndarray:
         """A column of numbers, one for each example."""

@@ -78,6 +78,20 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
         raise UserError(f"captions.max_tokens: {family.title} counts its template too. Use at least 16.")
     if family.is_flow and (recipe.train.min_snr_gamma or recipe.method.conv):
         raise UserError(f"train.min_snr_gamma and method.conv do not apply to {family.title}. Remove them.")
+    if not family.is_flow and (given := recipe.train.keyed().keys() & {"shift", "timestep_distribution"}):
+        raise UserError(
+            f"train.{min(given)} is for flow models, and {family.title} draws its timesteps uniformly. "
+            "Remove it; train.timestep_bias favours high or low noise."
+        )
+    if family.overflows_in_float16 and recipe.train.precision == "float16" and not model.is_toy:
+        raise UserError(
+            f"train.precision: {family.title} gives NaN in float16. Remove the setting, and it runs in "
+            "bfloat16, or in float32 on a GPU without that."
+        )
+    if "sd-scripts" in recipe.export.formats and not family.lora_prefix:
+        raise UserError(
+            f'export.formats: sd-scripts reads {family.title}\'s kohya file. Use "kohya" for "sd-scripts".'
+        )
     if skip and not family.has_clip_skip:
         raise UserError(
             f"captions.clip_skip: {family.title} always uses one fixed layer. Remove the setting."

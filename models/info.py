@@ -36,6 +36,10 @@ class BaseModelInfo(BaseModel, frozen=True):
     """Whether the stock pipeline uses zeros when it is given no negative prompt."""
     pipeline_options: dict[str, Any] = {}
     is_distilled: bool = False
+    is_distillation_guessed: bool = True
+    """Whether nothing but its name says if it is distilled."""
+    is_blank: bool = False
+    """For trials of memory: it loads as zeros, and its files are not read."""
     training_adapter: Component | None = None
     evaluate_on: BaseModelInfo | None = None
     """This model with another denoiser, and that one's scheduler."""
@@ -62,6 +66,10 @@ class BaseModelInfo(BaseModel, frozen=True):
         """Whether the guidance scale is an input of the denoiser."""
         return bool(self.components[self.family.denoiser].config.get("guidance_embeds"))
 
+    def guidance_passes(self, guidance: float) -> int:
+        """The denoiser's passes in a sampling step. A flow model can do without the negative prompt's."""
+        return 1 if self.family.is_flow and (self.takes_guidance or guidance <= 1) else 2
+
     @property
     def is_toy(self) -> bool:
         return self.resolution < 256
@@ -83,10 +91,14 @@ class BaseModelInfo(BaseModel, frozen=True):
 
     @property
     def distillation_warning(self) -> str | None:
-        what = self.family.distillation(self)
+        what = self.family.distillation(self) if self.is_distillation_guessed else None
         if not what and self.is_distilled:
-            word = distilled_by_name(self.label)
-            what = f'has "{word}" in its name, so it is probably distilled' if word else "is distilled"
+            what = "is distilled"
+            if self.is_distillation_guessed:
+                word = distilled_by_name(self.label)
+                what = (
+                    f'has "{word}" in its name, so it is taken as distilled unless model.distilled is false'
+                )
         if not what or self.training_adapter:
             return None
         fix = "Train on the model that it was made from, and load the result into this one."
@@ -94,4 +106,16 @@ class BaseModelInfo(BaseModel, frozen=True):
             fix = f'Set model.training_adapter = "{adapter}", or train on its base, with model.evaluate_on.'
         return (
             f"{self.label} {what}. Training undoes a distillation, and samples in few steps get worse. {fix}"
+        )
+
+    @property
+    def distillation_doubt(self) -> str | None:
+        """For a single file of a family that has a Turbo: nothing in it says which of the two it is."""
+        is_single_file = self.components[self.family.denoiser].prefix is not None
+        is_open = is_single_file and self.is_distillation_guessed and not self.is_distilled
+        if not (is_open and self.family.training_adapter):
+            return None
+        return (
+            f"{self.label} is taken for a base {self.family.title}, by its name alone. "
+            "If it comes from Turbo, set model.distilled = true; false silences this."
         )

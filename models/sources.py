@@ -20,7 +20,7 @@ from .files import single_files
 from .files.components import Component, read_json
 from .files.folders import MINIATURES, ModelFolder, checked_component
 from .files.headers import Header, read_header
-from .files.quantization import refuse_unreadable
+from .files.quantization import quantized_weights
 from .files.single_files import TextEncoder
 from .files.weights import on_this_machine
 from .hub.downloads import DownloadListener
@@ -30,7 +30,9 @@ from .schedulers import flow_schedule, noise_schedule
 
 __all__ = ["MINIATURES", "IncompleteModel", "ModelFinder", "find_model"]
 
-_DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "net.", "")
+_DENOISER_PREFIXES = ("model.diffusion_model.", "model.diffusion_model.net.", "diffusion_model.", "net.", "")
+# Some all-in-one files have Stable Diffusion's names for the other parts.
+_OLDER_PREFIXES = {"vae.": "first_stage_model.", "text_encoders.": "cond_stage_model."}
 
 
 class IncompleteModel(UserError):
@@ -181,11 +183,14 @@ class ModelFinder:
         """The fields of `BaseModelInfo` that follow the denoiser."""
         source = self._settings.source
         label = source if is_hub_id(source) or source.startswith("miniature:") else Path(source).name
-        marked = self._index.get("is_distilled") if not self._file else None
+        marked = self._settings.distilled
+        if marked is None and not self._file:
+            marked = self._index.get("is_distilled")
         is_distilled = bool(distilled_by_name(label)) if marked is None else bool(marked)
         return {
             "label": label,
             "is_distilled": is_distilled,
+            "is_distillation_guessed": marked is None,
             "scheduler": self._scheduler(denoiser, is_distilled),
         }
 
@@ -242,8 +247,13 @@ class ModelFinder:
         return self._in_file(self._file, self._prefix_of(part), part, self._setting)
 
     def _prefix_of(self, part: str) -> str:
-        is_denoiser = part == self.family.denoiser
-        return self._prefix if is_denoiser else self.family.prefixes[part].format(denoiser=self._prefix)
+        if part == self.family.denoiser:
+            return self._prefix
+        usual = self.family.prefixes[part].format(denoiser=self._prefix)
+        older = [
+            old + usual.removeprefix(new) for new, old in _OLDER_PREFIXES.items() if usual.startswith(new)
+        ]
+        return next((prefix for prefix in (usual, *older) if single_files.holds(self._header, prefix)), usual)
 
     def _in_file(self, file: Path, prefix: str, part: str, setting: str) -> Component:
         names = [name.removeprefix(prefix) for name in read_header(file).tensors if name.startswith(prefix)]
@@ -269,7 +279,7 @@ class ModelFinder:
             needs = f"{self.family.title} needs {' and '.join(map(str, places))}."
             file = on_this_machine(location, setting)
             header = read_header(file, setting)
-            refuse_unreadable(file, header, setting)
+            quantized_weights(file, header, setting)
             encoder = single_files.text_encoder_in(header)
             if encoder is None:
                 raise UserError(f"{setting}: {file} is not a whole CLIP, T5 or Qwen3 text encoder. {needs}")

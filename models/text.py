@@ -139,6 +139,10 @@ class TextSpec(ABC):
         """The length of a batch with that longest entry. Each distinct one costs a CUDA graph."""
         return length
 
+    def attended_length(self, length: int) -> int:
+        """The number of rows that the denoiser attends to, for an entry of that length and its padding."""
+        return length
+
     @abstractmethod
     def encode(self, text: str, arrange: Arrange | None = None, length: int = 0) -> Tokens:
         """Tokenize a caption. A trainable spec pads it to `length`."""

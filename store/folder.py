@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..configs.errors import UserError
+from ..configs.installing import install_extra
 from ..configs.locations import is_url, parent
 from . import windows
 from .windows import long_path, retry_while_locked
@@ -102,7 +103,7 @@ class Folder:
                 )
             except (ImportError, ValueError) as error:
                 extra = _EXTRAS.get(url.partition(":")[0])
-                fix = f"Install it with: pip install 'safelight[{extra}]'" if extra else str(error)
+                fix = f"Install it with: {install_extra(extra)}" if extra else str(error)
                 raise UserError(f"{url}: there is no driver for this kind of URL. {fix}") from None
             _check_credentials(self._system, url)
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import errno
 import gc
+import math
 import re
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
+from ..models.info import BaseModelInfo
 from . import gpu_checks
 
 GIB = 2**30
@@ -32,6 +35,26 @@ _HOST_LACK = re.compile(
 _ALLOCATOR = re.compile(r"CUDA driver error|INTERNAL ASSERT FAILED at .*CUDACachingAllocator")
 
 
+def device_of(recipe: Recipe) -> torch.device:
+    """The device that the recipe asks for, which also becomes torch's current one."""
+    # Asked only as needed, so that a run on the CPU never touches the driver.
+    available: dict[str, Callable[[], bool]] = {
+        "cuda": gpu_checks.cuda_works,
+        "mps": torch.backends.mps.is_available,
+        "cpu": lambda: True,
+    }
+    name: str = recipe.train.device
+    if name == "auto":
+        name = next(name for name, found in available.items() if found())
+    elif not available[name]():
+        fix = (name == "cuda" and gpu_checks.gpu_problem()) or 'Use "auto", or run `safelight doctor`.'
+        raise UserError(f"train.device: torch finds no {name} device here. {fix}")
+    if name != "cuda":
+        return torch.device(name)
+    torch.cuda.set_device(device := gpu_checks.local_gpu())
+    return device
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -42,26 +65,14 @@ class Runtime:
     budget: int | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> Runtime:
-        # Asked only as needed, so that a run on the CPU never touches the driver.
-        available: dict[str, Callable[[], bool]] = {
-            "cuda": gpu_checks.cuda_works,
-            "mps": torch.backends.mps.is_available,
-            "cpu": lambda: True,
-        }
-        name: str = recipe.train.device
-        if name == "auto":
-            name = next(name for name, found in available.items() if found())
-        elif not available[name]():
-            fix = (name == "cuda" and gpu_checks.gpu_problem()) or 'Use "auto", or run `safelight doctor`.'
-            raise UserError(f"train.device: torch finds no {name} device here. {fix}")
-        device, fast = torch.device(name), torch.float32
-        if name == "cuda":
-            device = gpu_checks.local_gpu()
-            torch.cuda.set_device(device)
+    def of(cls, recipe: Recipe, model: BaseModelInfo) -> Runtime:
+        device, fast = device_of(recipe), torch.float32
+        if device.type == "cuda":
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
             fast = torch.bfloat16 if has_bfloat16 else torch.float16
         safe = torch.float32 if fast == torch.float16 else fast  # SDXL's VAE overflows in float16
+        if model.family.overflows_in_float16:
+            fast = safe
 
         def chosen(precision: str, default: torch.dtype) -> torch.dtype:
             return default if precision == "auto" else getattr(torch, precision)
@@ -90,7 +101,7 @@ class Runtime:
         if self.device.type == "mps":
             torch.mps.set_per_process_memory_fraction(self.memory / self._capacity)
             return
-        usable = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        usable = gpu_checks.free_vram(self.device) + torch.cuda.memory_reserved(self.device)
         limit = min(self.memory - _CONTEXT, usable - _HEADROOM)
         torch.cuda.set_per_process_memory_fraction(max(limit, 0) / self._capacity, self.device)
 
@@ -139,6 +150,34 @@ class Runtime:
         return torch.autocast(self.device.type, dtype, enabled=mixed, cache_enabled=False)
 
 
+class Stopwatch:
+    """The time since it was made, up to the end of all that has been queued on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._began = time.perf_counter()
+        self._event = self._recorded() if device.type == "cuda" else None
+
+    @staticmethod
+    def _recorded() -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        event.synchronize()
+        return event
+
+    def seconds(self) -> float:
+        if self._event is None:
+            return time.perf_counter() - self._began
+        return self._event.elapsed_time(self._recorded()) / 1000
+
+
+def allowed_vram(device: torch.device) -> float:
+    """The bytes that torch may reserve on a CUDA device."""
+    if device.type != "cuda":
+        return math.inf
+    total = torch.cuda.get_device_properties(device).total_memory
+    return torch.cuda.get_per_process_memory_fraction(device) * total
+
+
 def free_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
@@ -156,6 +195,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether the GPU or the host has run out."""
     lacks_vram = isinstance(error, torch.OutOfMemoryError) or bool(_LACK.search(str(error)))
     return lacks_vram or _lacks_host_memory(error)
+
+
+def fits_in_memory(work: Callable[[], object]) -> bool:
+    try:
+        work()
+        return True
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    free_memory()  # out here, as the error's frames hold the tensors
+    return False
 
 
 def may_come_from_gpu(error: BaseException) -> bool:

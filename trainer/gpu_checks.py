@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import platform
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch.backends import cuda as cuda_backend
+
+from ..configs.installing import reinstall_torch
 
 _LEAST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version, from NVIDIA's compatibility table
 _TURING = 7.5  # CUDA 13 drops every GPU before it
@@ -31,10 +37,6 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.cause} {self.fix}"
-
-
-def _reinstall(backend: str) -> str:
-    return f"uv pip install --reinstall-package torch torch --torch-backend {backend}"
 
 
 def _query(fields: str) -> list[list[str]]:
@@ -61,6 +63,42 @@ def local_gpu() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
 
+def _has_windows_driver() -> bool:
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
+
+
+def free_vram(device: torch.device) -> int:
+    """In bytes. Under Windows' driver model CUDA sees no other program's memory, but the driver does."""
+    free = torch.cuda.mem_get_info(device)[0]
+    if _has_windows_driver():
+        own = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired, KeyError, ValueError):
+            mebibytes = dict(map(tuple, _query("uuid,memory.free")))[own].removesuffix(" MiB")  # type: ignore[arg-type]
+            free = min(free, int(mebibytes) * 2**20)
+    return free
+
+
+def gpu_names(device: torch.device) -> list[str]:
+    """The GPUs that this process answers for. A node's first rank has all of its ranks'."""
+    if device.type != "cuda":
+        return ["mps"] if device.type == "mps" else []
+    count = 0 if int(os.environ.get("LOCAL_RANK", 0)) else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+
+
+def attention_kernel(dtype: torch.dtype, *, masked: bool) -> str:
+    """The best of torch's kernels that can train attention on the GPU. `math` is many times slower."""
+    heads = torch.zeros(1, 2, 128, 64, dtype=dtype, device=local_gpu(), requires_grad=True)
+    mask = heads.new_zeros(1, 1, 1, 128) if masked else None
+    call = cuda_backend.SDPAParams(heads, heads, heads, mask, 0.0, False, False)
+    kernels = {
+        "flash": cuda_backend.can_use_flash_attention,
+        "cuDNN": cuda_backend.can_use_cudnn_attention,
+        "memory-efficient": cuda_backend.can_use_efficient_attention,
+    }
+    return next((name for name, can_use in kernels.items() if can_use(call)), "math")
+
+
 @functools.cache
 def _has_kernels() -> bool:
     try:
@@ -84,7 +122,7 @@ def diagnose(gpus: Sequence[NvidiaGpu], cuda: str | None, is_seen: bool) -> Prob
         return Problem("driver", cause, "Restart the machine, or install the driver again.")
     name, driver, capability = gpus[0]
     version, is_old = int(driver.partition(".")[0]), capability is not None and capability < _TURING
-    command = _reinstall("cu126" if is_old else "auto")
+    command = reinstall_torch("cu126" if is_old else "auto")
     if capability is not None and capability < _MAXWELL:
         return Problem("gpu", f"The {name} is too old for torch.", "Use another GPU.")
     if version < min(_LEAST_DRIVER.values()):
@@ -116,5 +154,5 @@ def gpu_problem() -> Problem | None:
         return diagnose(gpus, torch.version.cuda, torch.cuda.is_available())
     if os.path.exists("/dev/kfd") and not torch.version.hip:
         cause = "This torch was built without ROCm, so it cannot use the AMD GPU."
-        return Problem("torch", cause, f"Run: {_reinstall('auto')}")
+        return Problem("torch", cause, f"Run: {reinstall_torch('auto')}")
     return None

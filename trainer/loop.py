@@ -15,7 +15,7 @@ from ..configs.errors import SafelightError, Stopped
 from ..store.background import AsyncWriter
 from . import checkpoints
 from .checkpoint_manager import FINAL, STOP, CheckpointManager
-from .device import Runtime
+from .device import Runtime, device_of
 from .distributed import ProcessGroup
 from .families import family_of
 from .loading.cache_check import check_caches
@@ -24,6 +24,7 @@ from .loading.prefetch import prefetch
 from .loading.step_loader import StepLoader
 from .sampling.previews import Previews
 from .schedule import Phase, rate_factor
+from .slowdown import SlowdownWatch
 from .step import TrainStep, Update
 from .timeline import timed
 from .trackers import MetricsLog, metrics_log
@@ -41,8 +42,9 @@ class Trainer:
     def __init__(self, context: WorkerContext, request: Train) -> None:
         self._trajectory, self._pinned = request.checkpoints, request.pinned
         self._context, self._recipe = context, context.recipe
-        self.runtime = Runtime.of(context.recipe)
-        self._ranks = ranks = ProcessGroup(self.runtime.device)
+        # First, as the other ranks wait here until the first has their GPUs, and only then see what is free.
+        self._ranks = ranks = ProcessGroup(device_of(context.recipe))
+        self.runtime = Runtime.of(context.recipe, context.model)
         family = family_of(context.model, context.recipe, self.runtime.device)
         self.collator = Collator(context, family)
         self._previews = Previews(context, request.previews) if request.previews and ranks.is_main else None
@@ -68,10 +70,12 @@ class Trainer:
         self.collator.reads.clear()
         self._saving = AsyncWriter()
         self._is_asked_to_stop = False
+        self._saved_step, self._slowdown = self.step, SlowdownWatch()
 
     @timed("steps")
     def run(self, last: int, log: MetricsLog) -> None:
         self._context.progress(self.step, self.manager.total)
+        self._try_later_phases()
         try:
             for phase in self.manager.phases:
                 steps = range(max(self.step, phase.start) + 1, min(phase.end, last) + 1)
@@ -80,15 +84,35 @@ class Trainer:
         finally:
             self._saving.finish()
         is_over = self.ended_because or self.step == self.manager.total
-        if self._ranks.broadcast(own := self._fingerprint()) != own:
-            raise SafelightError(
-                "The training processes ended with different weights. "
-                "Check that all have the same model and versions."
-            )
         if is_over and self._ranks.is_main:
             saved = self.manager.checkpoints()[-1].info
             if saved["role"] != FINAL:  # a longer run saved it in passing
                 self._snapshot(FINAL, saved["milestone"])()
+
+    def _try_later_phases(self) -> None:
+        """One that trains more weights than the next step does must not be the first to run out of memory."""
+        groups = [phase.param_groups for phase in self.manager.phases if phase.end > self.step]
+        if self.runtime.memory and any(later - groups[0] for later in groups):
+            reads = self.collator.reads.copy()
+            steps = range(self.step + 1, self.manager.total + 1)
+            self.train_step.try_every_phase(self._step_loader.shapes(steps))
+            self.collator.reads = reads
+
+    def _while_tuning(self, what: str) -> None:
+        self._context.progress(self.step, self.manager.total, f"tuning: {what}")
+        self._context.end_if_stopped()
+
+    def _stopped(self) -> Stopped:
+        if not self.step:
+            return Stopped("Stopped before the first step. The same command starts it again.")
+        return Stopped(
+            f"Stopped at step {self.step} of {self.manager.total}, and saved. The same command resumes."
+        )
+
+    def _save(self, reason: str, is_best: bool) -> None:
+        self._saving.finish()  # first, or two copies of the state would be in memory
+        self._saving.start(self._snapshot(reason, is_best))
+        self._saved_step = self.step
 
     def _snapshot(self, reason: str, is_best: bool) -> Callable[[], None]:
         write = checkpoints.snapshot(self.manager, self.train_step, self.step, self._metrics, reason, is_best)
@@ -99,10 +123,17 @@ class Trainer:
 
         return write_and_prune
 
-    def _fingerprint(self) -> list[int]:
-        """The sum of each weight's bits."""
-        weights = self.train_step.weights.values() if self._ranks.count > 1 else ()
-        return [int(weight.detach().view(torch.int32).sum()) for weight in weights]
+    def _check_ranks_agree(self) -> None:
+        """Before a save, so that no checkpoint outlasts a failed check. Every rank raises, the first too."""
+        if self._ranks.count > 1:
+            weights = self.train_step.weights.values()
+            own = torch.stack([weight.detach().view(torch.int32).sum() for weight in weights]).tolist()
+            differs = torch.tensor(float(self._ranks.broadcast(own) != own), device=self.runtime.device)
+            if self._ranks.all_reduce(differs):
+                raise SafelightError(
+                    f"The training processes have different weights at step {self.step}, so it was not "
+                    "saved. Check that all have the same model and versions."
+                )
 
     def _run_phase(self, phase: Phase, steps: range, last: int, log: MetricsLog) -> None:
         step_loader, total = self._step_loader, self.manager.total
@@ -113,9 +144,13 @@ class Trainer:
             if p.end > self.step and p.param_groups == phase.param_groups
         )
         reads = self.collator.reads.copy()
-        self.train_step.set_phase(
-            phase, functools.partial(step_loader.shapes, steps), left * step_loader.passes
-        )
+        shapes = functools.partial(step_loader.shapes, steps)
+        try:
+            self.train_step.set_phase(phase, shapes, left * step_loader.passes, self._while_tuning)
+        except Stopped:
+            if self._ranks.is_main and self._saved_step < self.step:
+                self._save(STOP, False)
+            raise self._stopped() from None
         self.collator.reads = reads  # what its checks read is not trained on
         threads = 1 if self._context.store.folder.is_local else _REMOTE_READERS
         if self.collator.runs_models:  # which must not happen on another thread while a graph is captured
@@ -145,6 +180,9 @@ class Trainer:
                 )
                 seconds = time.perf_counter() - began
                 self.pace.update({"images": images, "seconds": seconds, "waiting": waited})
+                latents = sum(micro_batch.batch["latents"].numel() for micro_batch in micro_batches)
+                if self.runtime.memory and (warning := self._slowdown.warning(seconds - waited, latents)):
+                    self._context.alert(warning)
                 if pauses:
                     self._check_and_save(last, log)
                 if self.ended_because:
@@ -196,12 +234,13 @@ class Trainer:
             self.ended_because = self._ranks.broadcast(self.ended_because)
         reason = self.manager.reason_to_save(step, step == total or bool(self.ended_because), is_best)
         stopping = self._is_stopping
+        if stopping or step == last or self._is_checked():
+            self._check_ranks_agree()
         if self._ranks.is_main and (stopping or reason or step == last):
-            self._saving.finish()  # first, or two copies of the state would be in memory
-            self._saving.start(self._snapshot(reason or STOP, is_best))
+            self._save(reason or STOP, is_best)
         log.add(self._metrics[-1])
         if stopping:
-            raise Stopped(f"Stopped at step {step} of {total}, and saved. The same command resumes.")
+            raise self._stopped()
 
 
 def train(context: WorkerContext, request: Train) -> TrainResult:

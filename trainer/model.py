@@ -69,7 +69,7 @@ class TunedModel:
     @classmethod
     def of(cls, context: WorkerContext, tuned: bool = True) -> TunedModel:
         """The one that an earlier request has left in memory, at whatever weights, or else a new one."""
-        runtime = Runtime.of(context.recipe)
+        runtime = Runtime.of(context.recipe, context.model)
 
         def load() -> TunedModel:
             return cls(context, family_of(context.model, context.recipe, runtime.device), runtime, tuned)

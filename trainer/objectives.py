@@ -61,19 +61,26 @@ def flow_shift(tokens: int, counts: tuple[int, int], exponents: tuple[float, flo
     return math.exp(exponents[0] + slope * (tokens - counts[0]))
 
 
-def _flow_quantile(sigma: float, shift: float) -> float:
-    """The share of the shifted logit-normal distribution that lies below σ."""
+def _flow_quantile(sigma: float, shift: float, distribution: str) -> float:
+    """The share of the shifted distribution that lies below σ."""
+    if distribution == "uniform":
+        return sigma / (shift - (shift - 1) * sigma)
     return NormalDist(math.log(shift)).cdf(math.log(sigma / (1 - sigma))) if 0 < sigma < 1 else sigma
 
 
-def flow_sigma(quantile: Tensor, shift: float, limits: tuple[int, int] = (0, 1000)) -> Tensor:
-    """A logit-normal σ from a uniform quantile, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024).
+def flow_sigma(
+    quantile: Tensor, shift: float, limits: tuple[int, int] = (0, 1000), distribution: str = "logit_normal"
+) -> Tensor:
+    """A logit-normal or uniform σ from a quantile, shifted to sσ / (1 + (s − 1)σ) (Esser et al. 2024).
 
     The quantile lies within `limits`, which count in thousandths, and the distribution is cut off at them.
     """
-    if limits == (0, 1000):
-        normal = math.sqrt(2) * torch.erfinv((2 * quantile - 1).clamp(-0.99999, 0.99999))
-        return torch.sigmoid(normal + math.log(shift))
-    low, high = (limit / 1000 for limit in limits)
-    first, last = _flow_quantile(low, shift), _flow_quantile(high, shift)
-    return flow_sigma(first + (quantile - low) / (high - low) * (last - first), shift).clamp(low, high)
+    if limits != (0, 1000):
+        low, high = (limit / 1000 for limit in limits)
+        first, last = (_flow_quantile(sigma, shift, distribution) for sigma in (low, high))
+        within = first + (quantile - low) / (high - low) * (last - first)
+        return flow_sigma(within, shift, distribution=distribution).clamp(low, high)
+    if distribution == "uniform":
+        return shift * quantile / (1 + (shift - 1) * quantile)
+    normal = math.sqrt(2) * torch.erfinv((2 * quantile - 1).clamp(-0.99999, 0.99999))
+    return torch.sigmoid(normal + math.log(shift))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..configs.errors import UserError
+from ..configs.installing import install_extra
 from ..configs.recipe import Recipe
 from .imports import bitsandbytes
 from .optimizer_steps import use_step_without_waiting
@@ -31,7 +32,7 @@ def optimizer_class(name: str) -> Any:
         )
     except ImportError:
         extra = name.removeprefix("adamw")
-        raise UserError(f"train.optimizer: {name} needs: pip install 'safelight[{extra}]'") from None
+        raise UserError(f"train.optimizer: {name} needs: {install_extra(extra)}") from None
 
 
 def learning_rates(recipe: Recipe) -> dict[str, float]:

@@ -12,19 +12,22 @@ from torch import Tensor
 
 from ..configs.errors import SafelightError, UserError
 from ..store.keys import seed_of
-from .device import Runtime, free_memory
+from .device import Runtime, free_memory, is_out_of_memory
 from .distributed import ProcessGroup
 from .executors.autotune import Autotuner, Options
-from .executors.compile import CompiledBlocks, resnets_of
+from .executors.compile import CompiledBlocks, has_triton, resnets_of
 from .executors.eager import EagerExecutor, attach
 from .executors.fusion import fusion_of
 from .executors.graph import max_graphs
+from .executors.memory_plan import hungriest
 from .families.base import Batch, Family
+from .fitting import try_sampling, try_training
 from .loading.step_loader import MicroBatch
 from .model import TunedModel
 from .optimizers import STATE_BYTES, learning_rates, make_optimizer
 from .schedule import Phase
 from .timeline import timed
+from .weights.quantized import widened
 from .worker.context import WorkerContext
 from .worker.requests import UsingGraphs
 
@@ -95,11 +98,28 @@ class TrainStep:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
+    def _state_to_come(self, param_groups: Iterable[str]) -> int:
+        """The bytes of their optimizers' state that are not allocated yet."""
+        stateless = (self.method.groups[name] for name in param_groups if not self._optimizers[name].state)
+        count = sum(weight.numel() for group in stateless for weight in group.values())
+        return STATE_BYTES[self._recipe.train.optimizer] * count
+
     @timed("autotuning")
-    def set_phase(self, phase: Phase, shapes: Callable[[], Iterable[Batch]], passes: int) -> None:
+    def try_every_phase(self, batches: Iterable[Batch]) -> None:
+        """Raise now if a later phase would run out of memory. It comes before the first `set_phase`."""
+        try_training(self.model, hungriest(list(batches)), self._state_to_come(self.method.groups))
+
+    @timed("autotuning")
+    def set_phase(
+        self,
+        phase: Phase,
+        shapes: Callable[[], Iterable[Batch]],
+        passes: int,
+        announce: Callable[[str], None] = lambda _: None,
+    ) -> None:
         """Train the phase's weights from now on, and no others.
 
-        `shapes` gives a batch of each shape, the most frequent first.
+        `shapes` gives a batch of each shape, the most frequent first. `Options` explains `announce`.
         """
         if self._phase == (phase.param_groups, phase.regularised):
             return
@@ -123,53 +143,53 @@ class TrainStep:
             attach(
                 gradients, self._optimizers[param_group].param_groups[0]["params"]
             )  # it may have joined them
-        options = self._options()
+        options = self._options(announce)
         if options.capturer:
             self._context.send(UsingGraphs())
         has_choice = options.has_budget or options.capturer or options.fusion or options.compiler
+        has_choice = has_choice or options.widened
         batches = list(shapes()) if has_choice else []
-        self.executor = Autotuner(eager, options, batches, passes, self._context.note)
+        self.executor = Autotuner(eager, options, batches, passes)
         if options.has_budget:
             self._context.note(f"Steps run with {', '.join(self.executor.optimizations) or 'eager passes'}.")
 
-    def _options(self) -> Options:
+    def _options(self, announce: Callable[[str], None]) -> Options:
         train, model, dtype = self._recipe.train, self.model, self._runtime.dtype
         capturer, fuses, is_cuda = model.capturer, model.fuses, self._runtime.device.type == "cuda"
-        compiles = bool(capturer if train.compile is None else train.compile)
+        compiles = bool(capturer and has_triton() if train.compile is None else train.compile)
         if self.model.draws and (capturer or fuses or compiles):
             self._context.note(
                 "method.dropout draws inside the model, so these steps run eagerly, and slower."
             )
             capturer, fuses, compiles = None, False, False
-        stateless = (
-            self.method.groups[param_group]
-            for param_group in self._param_groups
-            if not self._optimizers[param_group].state
-        )
-        count = sum(weight.numel() for group in stateless for weight in group.values())
         return Options(
             capturer=capturer,
             fusion=functools.partial(fusion_of, self._family, model.components, dtype) if fuses else None,
             compiler=functools.partial(CompiledBlocks, model.denoiser) if compiles else None,
-            # Uncompiled, int8 spends on rounding what its products save.
-            always_compile=bool(train.compile) or (compiles and is_cuda and train.quantize == "int8"),
+            always_capture=train.executor == "graph",
+            always_compile=bool(train.compile),
             has_resnets=is_cuda and bool(resnets_of(model.denoiser)),
             checkpointing=train.gradient_checkpointing,
             set_checkpointing=model.set_checkpointing,
             rounding_step=model.rounding_step,
+            widened=functools.partial(widened, model.denoiser) if train.quantize == "int8" else None,
             max_graphs=max_graphs(self._runtime.memory),
             has_budget=self._runtime.memory is not None,
-            reserved=STATE_BYTES[train.optimizer] * count,
+            reserved=self._state_to_come(self._param_groups),
             measure=model.measure,
+            rehearse=functools.partial(try_sampling, self._context, model),
+            announce=announce,
+            note=self._context.note,
+            alert=self._context.alert,
         )
 
-    def update(
-        self, step: int, micro_batches: Sequence[MicroBatch], rate_factor: float
-    ) -> Callable[[], Update]:
-        """Start the `step`-th update, counted from 1. Nothing waits for it until the answer is called."""
+    def _backward(self, step: int, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """Fill the gradients, and return the tally.
+
+        It has the sums of the subject's and the class's losses, their counts, a stop, and the norm's place.
+        """
         self.executor.gradients.zero_()
         scale = self._scaler.scale(torch.ones((), device=self._runtime.device))
-        # The sums of the subject's and the class's losses, their counts, a stop, and the gradient's norm.
         tally = torch.zeros(6, device=self._runtime.device)
         tally[4].fill_(self._context.stop.is_set())
         for index, micro_batch in enumerate(micro_batches):
@@ -179,6 +199,23 @@ class TrainStep:
             batch = batch | {"target": self.model.base_prediction(batch)} if "target" in batch else batch
             tally[int(micro_batch.is_class)].add_(self.executor.backward(batch, scale * micro_batch.weight))
             tally[2 + micro_batch.is_class].add_(len(micro_batch.batch["latents"]))
+        return tally
+
+    def _backward_with_room(self, step: int, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """The memory plan has been tried, but holes in the VRAM, or a shape that comes late, can undo it."""
+        while True:
+            try:
+                return self._backward(step, micro_batches)
+            except Exception as error:
+                if not (is_out_of_memory(error) and self.executor.make_room()):
+                    raise
+            free_memory()
+
+    def update(
+        self, step: int, micro_batches: Sequence[MicroBatch], rate_factor: float
+    ) -> Callable[[], Update]:
+        """Start the `step`-th update, counted from 1. Nothing waits for it until the answer is called."""
+        tally = self._backward_with_room(step, micro_batches)
         gradients = self._ranks.all_reduce(self.executor.gradients)
         optimizers = {param_group: self._optimizers[param_group] for param_group in self._param_groups}
         if self._scaler.is_enabled() and len(optimizers) > 1:

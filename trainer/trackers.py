@@ -15,9 +15,10 @@ from accelerate import tracking
 from PIL import Image
 
 from ..configs.errors import UserError
+from ..configs.installing import install_extra
 from ..configs.recipe import Recipe
 from ..configs.section import flattened
-from .device import Runtime
+from .device import device_of
 from .distributed import ProcessGroup
 from .validation.statistics import score_name
 from .worker.context import WorkerContext
@@ -32,7 +33,7 @@ def check_installed(recipe: Recipe) -> None:
         wanted | ({"tensorboard": "train.tensorboard"} if recipe.train.tensorboard else {})
     ).items():
         if not importlib.util.find_spec(name):
-            raise UserError(f"{setting} needs: pip install 'safelight[{name}]'")
+            raise UserError(f"{setting} needs: {install_extra(name)}")
 
 
 class _MLflow:
@@ -96,7 +97,7 @@ class Trackers:
 
     def __init__(self, context: WorkerContext, record: str) -> None:
         self._context, recipe = context, context.recipe
-        ProcessGroup(Runtime.of(recipe).device)  # accelerate's logger needs its state
+        ProcessGroup(device_of(recipe))  # accelerate's logger needs its state
         self._open: dict[str, _MLflow | _WandB] = {}
         settings = flattened(recipe.model_dump(mode="json", exclude_none=True))
         for name in dict.fromkeys(recipe.train.report_to):

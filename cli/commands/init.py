@@ -35,7 +35,7 @@ def _model_table(
     source: str, text_encoders: Sequence[str], vae: str | None
 ) -> tuple[dict[str, Any], list[str]]:
     """The recipe's `[model]`, with what a denoiser's file lacks looked for near it, and what was chosen."""
-    from ...models.companions import find_companions
+    from ...models.companions import find_companions, is_readable
     from ...models.sources import ModelFinder
 
     table: dict[str, Any] = {"source": source, "text_encoders": list(text_encoders), "vae": vae}
@@ -47,7 +47,7 @@ def _model_table(
                 continue
             table |= {"vae": str(found[0])} if part == "vae" else {}
             table["text_encoders"] += [str(found[0])] * (part != "vae")
-            if others := [other.name for other in found[1:]]:
+            if others := [other.name for other in found[1:] if is_readable(other)]:
                 notes.append(f"Chose {found[0].name}; {some(others, 3)} would fit too.")
     return {name: value for name, value in table.items() if value}, notes
 

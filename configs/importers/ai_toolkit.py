@@ -7,6 +7,7 @@ from typing import Any
 
 from ..data import ALPHA
 from ..locations import is_hub_id
+from . import noise_levels
 from .common import FLOWS, Find, finish, import_optimizer, put_resolutions, share_settings, unsupported_model
 from .reading import flattened, prompt_lines
 from .report import ImportReport, by_name
@@ -254,6 +255,10 @@ def translate(job: dict[str, Any], flags: dict[str, Any], find: Find) -> ImportR
     for option, (setting, convert) in _CARRIED.items():
         report.carry(option, setting, convert)
     _training(report, find)
+    if family in FLOWS:
+        noise_levels.from_ai_toolkit(report)
+    else:
+        report.skip("train.timestep_type", "only flow models read it")
     _datasets(report)
     _prompts(report)
     report.account_for_rest(_NOT_NEEDED, _NEUTRAL)

@@ -117,6 +117,8 @@ def _fit_family(report: ImportReport, family: str) -> None:
         for setting in ("train.min_snr_gamma", "method.conv", "method.text_encoders", "captions.clip_skip"):
             report.drop(setting, f"it does not apply to {family}")
         report.drop("method.text_encoder_learning_rate", "its text encoders stay frozen")
+    if family == "z-image" and report.get("train.precision") == "float16":
+        report.drop("train.precision", "Z-Image gives NaN in float16")
     if kind == "full":
         for setting in ("train.float8", "train.quantize"):
             report.drop(setting, "weights that are trained cannot be kept in 8 bits")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UserError
+from . import noise_levels
 from .common import FLOWS, Find, finish, import_optimizer, put_resolutions, share_settings, unsupported_model
 from .reading import flattened, read_settings, read_text
 from .report import ImportReport, by_name
@@ -287,6 +288,8 @@ def translate(config: dict[str, Any], flags: dict[str, Any], find: Find) -> Impo
     for option, (setting, convert) in _CARRIED.items():
         report.carry(option, setting, convert)
     _training(report, family)
+    if family in FLOWS:
+        noise_levels.from_onetrainer(report)
     sizes = str(report.take("resolution", "buckets.resolution")).lower()
     if "x" in sizes:
         report.put("buckets", {"resolution": [whole(side) for side in sizes.split("x")], "single": True})

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from ..errors import UserError
+from . import noise_levels
 from .common import FLOWS, Find, finish, import_optimizer, unsupported_model
 from .report import ImportReport
 from .sd_scripts_datasets import import_datasets, import_prompts
@@ -186,6 +187,10 @@ def translate(
     import_prompts(report, find, kind == "lllite", inline=from_gui)
     _method(report, kind, family in FLOWS)
     _training(report)
+    if family in FLOWS:
+        noise_levels.from_sd_scripts(report, family)
+    if family == "anima":
+        report.put("export.formats", ["kohya", "sd-scripts"])
     if not report.is_on("enable_bucket", "buckets"):
         report.put("buckets.single", True)
     if family != "sd1":

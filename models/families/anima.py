@@ -56,6 +56,9 @@ class QwenAndT5(TextSpec):
     def padded_length(self, length: int) -> int:
         return -(-length // self.min_length) * self.min_length
 
+    def attended_length(self, length: int) -> int:
+        return max(length, self.min_length)
+
     def encode(self, text: str, arrange: Arrange | None = None, length: int = 0) -> Tokens:
         qwen, (*words, eos) = (tokenizer.encode(text).ids for tokenizer in self._tokenizers)
         rows = qwen[: self.limit], [*words[: self.limit - 1], eos]

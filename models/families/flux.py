@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..files import single_files
 from ..files.components import Component
 from ..files.headers import Header, StoredTensor
-from ..files.quantization import refuse_unreadable
+from ..files.quantization import quantized_weights
 from ..text import ClipAndT5
 from .spec import Config, FamilySpec, Vram, depth, unsupported
 
@@ -84,7 +84,7 @@ SINGLE_BLOCK = {
     "norm.query_norm": ("attn.norm_q",),
     "norm.key_norm": ("attn.norm_k",),
 }
-_OUTSIDE_BLOCKS = {
+OUTSIDE_BLOCKS = {
     "img_in": "x_embedder",
     "txt_in": "context_embedder",
     "final_layer.linear": "proj_out",
@@ -111,7 +111,7 @@ def transformer_tensors(names: Iterable[str], width: int) -> dict[str, StoredTen
         elif path == "final_layer.adaLN_modulation.1":  # shift then scale there, and scale then shift here
             found[f"norm_out.linear.{leaf}"] = StoredTensor(name, (slice(width, None), slice(width)))
         else:
-            found[f"{_OUTSIDE_BLOCKS.get(path, path)}.{leaf}"] = StoredTensor(name)
+            found[f"{OUTSIDE_BLOCKS.get(path, path)}.{leaf}"] = StoredTensor(name)
     return found
 
 
@@ -178,13 +178,18 @@ class FluxSpec(FamilySpec):
         stems = f"{prefix}single_blocks.", f"{prefix}single_transformer_blocks."
         if not any(single_files.holds(header, stem) for stem in stems) or single_files.other_kind(header):
             return False
-        refuse_unreadable(file, header, "model.source", prefix)
+        quantized_weights(file, header, "model.source", prefix)
         inputs = single_files.shape_of(header, "img_in.weight", "x_embedder.weight", prefix=prefix)
         outputs = single_files.shape_of(header, "final_layer.linear.weight", "proj_out.weight", prefix=prefix)
         if not (inputs and outputs):
             raise unsupported("model.source", f"{file} is only a part of a FLUX transformer")
         if inputs[-1] != outputs[0]:
             raise unsupported("model.source", f"{file} is FLUX Fill, Canny or Depth, which take an image")
+        # Its tensors are dev's, name for name.
+        if "kontext" in f"{file.name} {header.metadata.get('modelspec.architecture')}".lower():
+            raise unsupported(
+                "model.source", f"{file} is, by its name or metadata, FLUX.1 Kontext, which edits"
+            )
         return True
 
     def config_from_names(self, component: str, names: Collection[str]) -> dict[str, Any]:

@@ -67,6 +67,7 @@ class Krea2Spec(QwenVaeSpec):
     kohya_module = "networks.lora_krea2"
     training_adapter = "hf://ostris/krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors"
     marks = ("txtfusion.", "text_fusion.")
+    spare_tensors = rf"{QwenVaeSpec.spare_tensors}|^last\.(up|down)\.weight$"
     depth_setting = "num_layers", "blocks|transformer_blocks"
     prefixes: ClassVar = {**QwenVaeSpec.prefixes, "text_encoder": "text_encoders.qwen3vl_4b.transformer."}
     built_in_configs: ClassVar = {

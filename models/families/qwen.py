@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..files import single_files
 from ..files.headers import Header, StoredTensor
-from ..files.quantization import refuse_unreadable
-from .spec import Config, FamilySpec, depth, renamed
+from ..files.quantization import quantized_weights
+from .spec import Config, FamilySpec, depth, renamed, unsupported
 
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
@@ -65,6 +65,8 @@ class QwenTextSpec(FamilySpec):
     lora_prefix = "diffusion_model."
     marks: tuple[str, ...]
     """A single file is of this family if a tensor's name starts with one of these."""
+    other_variants: ClassVar[dict[str, str]] = {}
+    """Models with those marks that cannot be trained, by how one of their tensors' names starts."""
     depth_setting: tuple[str, str]
     """The config's entry for the number of blocks, and a pattern for their list's name in a file."""
     steps: int
@@ -78,7 +80,10 @@ class QwenTextSpec(FamilySpec):
         is_marked = any(single_files.holds(header, prefix + mark) for mark in self.marks)
         if not is_marked or single_files.other_kind(header) == "a LoRA":
             return False
-        refuse_unreadable(file, header, "model.source", prefix)
+        for mark, variant in self.other_variants.items():
+            if single_files.holds(header, prefix + mark):
+                raise unsupported("model.source", f"{file} is {variant}")
+        quantized_weights(file, header, "model.source", prefix)
         return True
 
     def config_from_names(self, component: str, names: Collection[str]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ..info import BaseModelInfo
 
 Config = Mapping[str, Any]
+VRAM_ALLOWANCE = 1.5
+"""The GiB in each figure of `Vram` that are for the driver and the allocator."""
 
 
 def unsupported(setting: str, what: str) -> UserError:
@@ -46,9 +48,20 @@ class Vram(NamedTuple):
     eight_bits: float = 0
     nf4: float = 0
     least: float = 0
-    """In nf4, at half the side."""
+    """The VRAM needed in nf4, at half the resolution."""
     text: float = 0
     """The text stage's, with nothing quantized."""
+
+    def in_float32(self, denoiser: bool, text: bool) -> Vram:
+        """These figures are for 16 bits. In 32, all doubles but the quantized weights and the allowance."""
+
+        def doubled(gib: float, quantized: float = 0) -> float:
+            return gib and 2 * gib - VRAM_ALLOWANCE - quantized
+
+        bytes_gib = self.unquantized - self.eight_bits  # of the weights that can be quantized, at one each
+        quantized = [0, bytes_gib, bytes_gib / 2, bytes_gib / 2]
+        figures = map(doubled, self[:4], quantized) if denoiser else self[:4]
+        return Vram(*figures)._replace(text=doubled(self.text) if text else self.text)
 
 
 class FamilySpec:
@@ -74,6 +87,8 @@ class FamilySpec:
     """How much lower the stock pipeline's `guidance_scale` is for the same guidance."""
     training_adapter = ""
     """The `model.training_adapter` that `init` chooses for a distilled model."""
+    overflows_in_float16 = False
+    """Whether the denoiser gives NaN in float16."""
     vae_defaults: ClassVar[Config] = {}
     """Values that the family's own published VAE configs leave out."""
 
@@ -103,6 +118,8 @@ class FamilySpec:
     """A table for `renamed`, from the denoiser's names in the original code to diffusers'."""
     prefixes: ClassVar[dict[str, str]] = {}
     """The prefix of each component's tensors in a file that holds them all; `{denoiser}` is that one's."""
+    spare_tensors = r"^model_sampling\."
+    """Matches what some of the denoiser's files hold beside its weights, and no program uses."""
     configs = ""
     """The hub repository that a single file's configs and tokenizers come from, unless they are built in."""
     built_in_configs: ClassVar[dict[str, dict[str, Any]]] = {}

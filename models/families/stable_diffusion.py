@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from ..files import single_files
 from ..files.components import Component
 from ..files.headers import Header, read_floats
-from ..files.quantization import refuse_unreadable
+from ..files.quantization import quantized_weights
 from ..text import ClipChunks
 from .spec import Config, FamilySpec, Vram, unsupported
 
@@ -108,7 +108,7 @@ class SD1Spec(FamilySpec):
         # By its last layer, which a ControlNet lacks. Merged checkpoints carry stray tensors of other kinds.
         if not single_files.shape_of(header, "out.2.weight", "conv_out.weight", prefix=prefix):
             return False
-        refuse_unreadable(file, header, "model.source", prefix)
+        quantized_weights(file, header, "model.source", prefix)
         return _spec_of_unet(file, header, prefix) is type(self)
 
     def vae_mismatch(self, vae: Component, own: Component | None) -> str | None:

@@ -22,6 +22,9 @@ class ZImageText(TemplatedText):
 
     template = "<|im_start|>user\n{caption}<|im_end|>\n<|im_start|>assistant\n"
 
+    def attended_length(self, length: int) -> int:
+        return self.padded_length(length)
+
 
 class ZImageSpec(QwenTextSpec):
     title = "Z-Image"
@@ -43,6 +46,13 @@ class ZImageSpec(QwenTextSpec):
         "hf://ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
     )
     marks = ("cap_pad_token",)
+    other_variants: ClassVar = {
+        "siglip_embedder.": "Z-Image Omni, which also reads images",
+        "dec_net.": "a Z-Image that works on pixels",
+        "control_": "a Z-Image with a ControlNet",
+    }
+    spare_tensors = rf"{QwenTextSpec.spare_tensors}|^norm_final\.weight$"
+    overflows_in_float16 = True
     depth_setting = "n_layers", "layers"
     prefixes: ClassVar = {
         "transformer": "model.diffusion_model.",
@@ -78,7 +88,6 @@ class ZImageSpec(QwenTextSpec):
 
     def denoiser_tensors(self, names: Iterable[str], config: Config) -> dict[str, StoredTensor]:
         found, width = super().denoiser_tensors(names, config), config["dim"]
-        found.pop("norm_final.weight", None)  # the model never uses it
         for name in [name for name in found if ".attention.qkv." in name]:
             fused = found.pop(name)
             for index, layer in enumerate(QKV):

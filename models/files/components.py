@@ -29,4 +29,6 @@ class Component(BaseModel, frozen=True):
     prefix: str | None = None
     """What its tensors' names start with in a single file; None in a diffusers folder."""
     is_scaled: bool = False
-    """Whether it has fp8 weights with scales."""
+    """Whether it has quantised weights with scales."""
+    formats_digest: str | None = None
+    """Of the layers' formats that their tensors do not show, such as a rotation in the file's metadata."""

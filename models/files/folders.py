@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ...configs.errors import UserError
 from ...configs.locations import PICKLES, is_hub_id
+from ...store.keys import key_of
 from ..hub.repository import INDEXES, Repository, one_variant, variant_order
 from .components import Component, read_json
 from .headers import pickle_refused, read_header
-from .quantization import refuse_unreadable, scale_of
+from .quantization import quantized_weights, scale_of
 from .weights import on_this_machine
 
 MINIATURES = Path(__file__).parents[2] / "demo" / "miniatures"
@@ -21,14 +22,21 @@ def checked_component(
     files: list[Path], folder: Path | None, config: dict, setting: str, prefix: str | None = None
 ) -> Component:
     """A component whose files are intact, and in a format that can be read."""
-    is_scaled = False
+    is_scaled, formats = False, {}
     for file in files:
         header = read_header(file, setting)
-        refuse_unreadable(file, header, setting, prefix or "")
-        own = (name for name in header.tensors if name.startswith(prefix or ""))
-        is_scaled |= any(scale_of(name, header.tensors) for name in own)
-    paths = tuple(map(str, files))
-    return Component(folder=str(folder or ""), config=config, files=paths, prefix=prefix, is_scaled=is_scaled)
+        for name, stored in quantized_weights(file, header, setting, prefix or "").items():
+            is_scaled |= bool(scale_of(name, header.tensors))
+            if stored.rotation or header.tensors[name]["dtype"] == "U8":
+                formats[name.removeprefix(prefix or "")] = list(stored)
+    return Component(
+        folder=str(folder or ""),
+        config=config,
+        files=tuple(map(str, files)),
+        prefix=prefix,
+        is_scaled=is_scaled,
+        formats_digest=key_of(formats) if formats else None,
+    )
 
 
 def local_path(location: str, setting: str) -> Path:

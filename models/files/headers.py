@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ...configs.errors import UserError
 from ...configs.locations import PICKLES
@@ -64,6 +65,13 @@ def read_header(path: str | Path, setting: str = "model") -> Header:
         raise UserError(f"{setting}: {path} is not a safetensors file. Download it again.") from None
     if os.path.getsize(path) < 8 + length + end:
         raise UserError(f"{setting}: {path} is cut short. Download it again.")
+    try:  # the library checks that the types, shapes and offsets agree
+        with safe_open(path, "numpy", backend="pread"):
+            pass
+    except SafetensorError:
+        raise UserError(
+            f"{setting}: {path} has a header that does not describe its contents. Download it again."
+        ) from None
     return Header(tensors, metadata, 8 + length)
 
 

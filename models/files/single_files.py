@@ -11,6 +11,7 @@ import numpy as np
 
 from .components import Component
 from .headers import Header, read_floats, read_header
+from .quantization import unpacked_shape
 
 _VAE_PROBE = "encoder.conv_in.weight"
 # What has no place here, by a pattern that one of its tensors' names has.
@@ -56,7 +57,7 @@ class TextEncoder(NamedTuple):
 
 
 def shape_of(header: Header, *names: str, prefix: str = "") -> list[int] | None:
-    return next((header.tensors[prefix + n]["shape"] for n in names if prefix + n in header.tensors), None)
+    return next((unpacked_shape(header, prefix + n) for n in names if prefix + n in header.tensors), None)
 
 
 def holds(header: Header, prefix: str) -> bool:

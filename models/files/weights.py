@@ -16,15 +16,18 @@ from ...store.keys import digest_chunks, key_of
 from ...store.local_cache import cache_home
 from .components import Component
 from .headers import read_header
+from .quantization import is_bookkeeping, unpacked_shape
 
 # Config entries that say how a model was saved, not what it computes.
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "architectures")
 
 
 def parameter_count(component: Component) -> int:
-    entries = (item for path in component.files for item in read_header(path).tensors.items())
     return sum(
-        math.prod(entry["shape"]) for name, entry in entries if name.startswith(component.prefix or "")
+        math.prod(unpacked_shape(header, name))
+        for header in map(read_header, component.files)
+        for name in header.tensors
+        if name.startswith(component.prefix or "") and not is_bookkeeping(name)
     )
 
 
@@ -52,7 +55,8 @@ def component_digest(component: Component, digests: Digests) -> str:
     tensors = digests.remembered(f"tensors {prefix} {component.files}", fingerprint, hash_tensors)
     config = json.dumps(essentials(component.config), sort_keys=True)
     # Release 0.1 ignored fp8 scales, so what it cached from such a file is wrong.
-    return key_of({"tensors": tensors, "config": config, **({"scaled": True} if component.is_scaled else {})})
+    marks = {"scaled": component.is_scaled, "formats": component.formats_digest}
+    return key_of({"tensors": tensors, "config": config, **{name: v for name, v in marks.items() if v}})
 
 
 def on_this_machine(location: str, setting: str) -> Path:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ...configs.recipe import Recipe
 from ...data.dataset import is_held_out, triggered_captions
 from ...models.text import tokenizer_digest
 from ...store.folder import Folder
@@ -73,3 +74,11 @@ def validation_share(context: StageContext) -> float:
         context, "held out", inputs, lambda: int(is_held_out(context.items(), share).any())
     )
     return share if holds_out else 0.0
+
+
+INT8_MARK = "int8 outliers"
+
+
+def has_old_int8(recipe: Recipe, train: Result) -> bool:
+    """Whether it was trained with release 0.2's int8, which rounded outliers too. No key of `train` says."""
+    return recipe.train.quantize == "int8" and INT8_MARK not in train.info

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from ...configs.errors import SafelightError, Stale, UserError, some
-from ...configs.recipe import Recipe
 from ...store.leases import Lease
 from ...store.results import Result
 from ...trainer import timeline
+from ...trainer.worker.requests import FindFit
 from ..stages import STAGES
 from ..workers.process import WorkerFailed
 from .context import StageContext
@@ -92,26 +93,30 @@ def _build(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work
             work = stage.build(draft)
         except WorkerFailed as error:
             if error.out_of_memory:
-                raise SafelightError(memory_advice(stage.recipe, stage.name)) from error
+                raise SafelightError(memory_advice(stage.context, error)) from error
             raise
         draft.info.update(items=work.computed + work.reused, details=work.details)
         lease.confirm()
         return stage.store.publish(stage.name, decision.key, decision.inputs, draft), work
 
 
-def memory_advice(recipe: Recipe, stage: str) -> str:
+def memory_advice(context: StageContext, error: WorkerFailed) -> str:
+    """What to change. If it was the GPU's memory, a new worker tries settings until some fit."""
+    stage, train, method = context.stage, context.recipe.train, context.recipe.method
     if stage == "caption":
         return "caption ran out of memory. Choose a smaller autocaption.model, or close other programs."
-    train, method = recipe.train, recipe.method
+    if error.maybe_gpu:
+        with contextlib.suppress(WorkerFailed):
+            advice = context.session.worker.call(FindFit(), context.job(()), context.hear)
+            return f"{stage} ran out of the GPU's memory. {advice}"
     has_frozen_denoiser = not method.trains_base and stage not in ("latents", "text")
-    smaller = "nf4" if train.quantization else "int8"
+    smaller = "nf4" if train.quantization else "float8"
     remedies = {
         "remove train.gradient_checkpointing = false": train.gradient_checkpointing is False,
-        "raise train.memory_gib": train.memory_gib,
         f'set train.quantize = "{smaller}"': has_frozen_denoiser and train.quantization != "nf4",
-        "set cache.quantize_text = true": stage == "text" and not recipe.cache.quantize_text,
+        "set cache.quantize_text = true": stage == "text" and not context.recipe.cache.quantize_text,
         'set train.optimizer = "adafactor"': method.trains_base and train.optimizer != "adafactor",
-        "lower train.batch_size": train.device == "cpu" and train.batch_size > 1,
+        "lower train.batch_size": train.batch_size > 1,
         "lower buckets.resolution": True,
     }
     listed = ", ".join(remedy for remedy, applies in remedies.items() if applies)

@@ -16,7 +16,7 @@ from ...trainer.sampling.requests import SampleRequest, sampling_inputs
 from ...trainer.worker.requests import EncodePrompts, GenerateSamples, SampleGroup
 from ..engine.caching import CacheRequest
 from ..engine.context import StageContext
-from ..engine.inputs import method_inputs
+from ..engine.inputs import INT8_MARK, has_old_int8, method_inputs
 from ..engine.stage import Work
 from .prompts import Row, rows_of
 
@@ -47,7 +47,11 @@ def identities_of(context: StageContext, checkpoints: Sequence[Mapping[str, Any]
     method, precision = tuned_identity(context)
     tuned = {label_of(c["step"]): [c["weights"], method, precision] for c in checkpoints}
     # To the base model, a new token means the words that it starts from.
-    return {BASE: method.get("tokens"), **tuned}
+    base = method.get("tokens")
+    is_old = context.has("train") and has_old_int8(context.recipe, context.result("train"))
+    if context.recipe.train.quantize == "int8" and not is_old:  # both sides need the same arithmetic
+        base = [base, INT8_MARK]
+    return {BASE: base, **tuned}
 
 
 def samples_cache(context: StageContext) -> ItemCache:

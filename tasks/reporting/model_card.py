@@ -21,6 +21,7 @@ from .snippet import loading_code
 _PLACES = {
     "kohya": "ComfyUI's `models/loras` or A1111's `models/Lora`",
     "diffusers": "diffusers only",
+    "sd-scripts": "sd-scripts or musubi-tuner",
     "embedding": "the UI's `embeddings` folder",
     "lllite": "ComfyUI's ControlNet-LLLite node, or `safelight sample --control`; diffusers cannot load it",
     "pipeline": "diffusers only",
@@ -148,7 +149,7 @@ def model_card(
         *(f"- {code(path)}: the checkpoint of step {step}." for step, path in others.items()),
         *(f"- {note}" for note in usage_notes(context)),
     ]
-    if "lllite" not in paths:
+    if paths.keys() - {"lllite", "sd-scripts"}:
         lines += ["", "With diffusers, from this folder:", ""]
         lines += [f"    {line}".rstrip() for line in loading_code(context.recipe, context.model, paths)]
     lines += ["", "## Lineage", ""]

@@ -27,8 +27,8 @@ from ..reporting.model_card import model_card, usage_notes
 from ..reporting.snippet import loading_code
 
 VERSION = 1
-_FOR_UIS = {"diffusers": "kohya", "pipeline": "checkpoint"}
-_REVISION = 4  # of the files. It is in no key, so that a correction republishes nothing unasked
+_FOR_UIS = {"diffusers": "kohya", "sd-scripts": "kohya", "pipeline": "checkpoint"}
+_REVISION = 5  # of the files. It is in no key, so that a correction republishes nothing unasked
 
 
 class ExportStage(Stage):
@@ -157,6 +157,8 @@ class ExportStage(Stage):
             is_continued and revision < 3
         )
         found += ["the model card has the hub's front matter"] * (revision < 4)
+        if revision < 5 and self.context.model.family.lora_prefix and "kohya" in result.info["paths"]:
+            found.append("the kohya file's metadata names no module of sd-scripts, which cannot read it")
         if revision >= 2:
             return found
         method, paths = self.recipe.method, result.info["paths"]

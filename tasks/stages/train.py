@@ -24,7 +24,14 @@ from ...trainer.checkpoint_manager import CheckpointManager
 from ...trainer.sampling.requests import model_inputs
 from ...trainer.worker.requests import Train, TrainResult
 from .. import resuming
-from ..engine.inputs import caption_inputs, checkpoint_entry, method_inputs, validation_share
+from ..engine.inputs import (
+    INT8_MARK,
+    caption_inputs,
+    checkpoint_entry,
+    has_old_int8,
+    method_inputs,
+    validation_share,
+)
 from ..engine.stage import Stage, Work
 from ..evaluation.previews import Previews, record_id
 from ..evaluation.samples import samples_cache
@@ -154,7 +161,11 @@ class TrainStage(Stage):
         return self.context.model.family.is_flow and self.recipe.train.timestep_range != (0, 1000)
 
     def corrections(self, result: Result) -> list[str]:
-        return ["train.timestep_range counts timesteps, and not their quantiles"] * self._kept_quantiles
+        applies = {
+            "train.timestep_range counts timesteps, and not their quantiles": self._kept_quantiles,
+            "int8 keeps the channels beside outliers accurate": has_old_int8(self.recipe, result),
+        }
+        return [correction for correction, is_so in applies.items() if is_so]
 
     def _lengths(self) -> dict[str, Any]:
         lengths = {
@@ -291,6 +302,8 @@ class TrainStage(Stage):
         if answer.ended_because:
             notes.append(f"Training ended at step {answer.steps:,}, because {answer.ended_because}.")
         draft.info.update(notes=notes, started=started, trajectory=self._kind, origin=self._origin)
+        if self.recipe.train.quantize == "int8":
+            draft.info[INT8_MARK] = True
         draft.info["checkpoints"] = [checkpoint_entry(checkpoint) for checkpoint in kept]
         details = {**self.keyless_details(), **answer._asdict()}
         return Work(answer.steps - answer.resumed_at, answer.resumed_at, estimate.remark, details)

@@ -39,11 +39,31 @@ def _resolution(model: BaseModelInfo, sides: list[float]) -> int:
     return max(model.resolution // 2, min(model.resolution, int(statistics.median(sides)) // step * step))
 
 
+def _precision(gpu: DeviceInfo) -> str | None:
+    """Where "auto" would be float32 though there is bfloat16, as on a Mac."""
+    return "bfloat16" if gpu.has_bfloat16 and gpu.precision == "float32" else None
+
+
+def _vram(model: BaseModelInfo, gpu: DeviceInfo) -> Vram:
+    """What the model needs on this GPU. A quantization that does not work there saves nothing."""
+    if model.is_toy:
+        return Vram()
+    vram = model.family.lora_vram(model)
+    if gpu.gib and not gpu.has_bfloat16:
+        vram = vram.in_float32(gpu.precision == "float32", gpu.cache_precision == "float32")
+    if "float8" not in gpu.quantizations:
+        vram = vram._replace(eight_bits=vram.unquantized)
+    if "nf4" not in gpu.quantizations:
+        vram = vram._replace(nf4=vram.eight_bits, least=vram.least + vram.eight_bits - vram.nf4)
+    return vram
+
+
 def _quantization(vram: Vram, gpu: DeviceInfo) -> str | None:
-    """The mildest that fits. int8 is the quicker of the two in eight bits, but only in compiled blocks."""
+    """The mildest that fits. Not int8, whose gain in speed no GPU has shown yet."""
     if not gpu.gib or not vram.least <= gpu.gib < vram.unquantized:
         return None
-    return "nf4" if gpu.gib < vram.eight_bits else "int8" if gpu.compiles else "float8"
+    wanted = ["float8"] if gpu.gib >= vram.eight_bits else ["nf4", "float8"]
+    return next((kind for kind in wanted if kind in gpu.quantizations), None)
 
 
 def _judging_steps(steps: int) -> int | None:
@@ -114,7 +134,7 @@ def first_recipe(
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
     why = f"the images are smaller than the model's {model.resolution}"
     largest, max_batch_size = model.family.starting_limits(model, gib)
-    vram = Vram() if model.is_toy else model.family.lora_vram(model)
+    vram, precision = _vram(model, gpu), None if model.is_toy else _precision(gpu)
     quantize = _quantization(vram, gpu)
     largest = model.resolution // 2 if vram.least <= gib < vram.nf4 else largest
     if resolution > largest:
@@ -142,8 +162,8 @@ def first_recipe(
     if model.is_distilled and model.family.training_adapter and not model.is_toy:
         files = {**files, "training_adapter": model.family.training_adapter}
         found.append(f"{model.label} is distilled, so it trains with an adapter that keeps it so.")
-    elif model.distillation_warning:
-        found.append(model.distillation_warning)
+    elif remark := model.distillation_warning or model.distillation_doubt:
+        found.append(remark)
 
     recipe = tomlkit.document().add(tomlkit.comment(f"For {found[0]}")).add(tomlkit.nl())
     recipe["model"] = {
@@ -172,13 +192,12 @@ def first_recipe(
         recipe["autocaption"] = _table(model=(Autocaption().local_model, "for images without a .txt file"))
     if resolution != model.resolution:
         recipe["buckets"] = _table(resolution=(resolution, why))
-    if (
-        vram.least <= gib
-        and model.family.large_encoders
-        and (gib < vram.text) != (quantize in ("int8", "nf4"))
-    ):
+    cache: dict[str, Any] = {"precision": precision}
+    if vram.least <= gib and model.family.large_encoders and (gib < vram.text) != (quantize == "nf4"):
         fits = "the text encoder in 8 bits, to fit this GPU" if gib < vram.text else "it fits as it is"
-        recipe["cache"] = _table(quantize_text=(gib < vram.text, fits))
+        cache["quantize_text"] = gib < vram.text, fits
+    if any(cache.values()):
+        recipe["cache"] = _table(**cache)
     share = min(0.1, round(100 / count, 6)) if is_large else None
     recipe["validation"] = _table(
         share=(share, "held out, to find the checkpoint before overfitting"),
@@ -191,6 +210,8 @@ def first_recipe(
         steps=(steps, "raise it later, and the run resumes from where it ended"),
         batch_size=batch_size,
         learning_rate=toy_rate if model.is_toy else tomlkit.value("1e-4"),
+        shift=(1 if model.family.is_flow else None, "half the steps at low noise, where likeness is learned"),
+        precision=(precision, "half the memory of this GPU's default"),
         quantize=(quantize, "shrinks the frozen weights, to fit this GPU"),
     )
     recipe["evaluate"] = _table(

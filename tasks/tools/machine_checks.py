@@ -13,6 +13,7 @@ from typing import NamedTuple
 import psutil
 from rich.filesize import decimal
 
+from ...configs.installing import install_extra
 from ...models.families import FAMILIES
 from ...models.hub.downloads import is_busy, retried, status_of
 from ...models.hub.repository import why_unreachable
@@ -69,7 +70,7 @@ def check_extras() -> Check:
     present = [extra for extra, module in _EXTRAS.items() if importlib.util.find_spec(module)]
     detail = f"installed: {', '.join(present) or 'none'}"
     if absent := [extra for extra in _EXTRAS if extra not in present]:
-        detail += f"; to add one of {', '.join(absent)}: pip install 'safelight[{absent[0]}]'"
+        detail += f"; to add one of {', '.join(absent)}: {install_extra(absent[0])}"
     return Check("extras", True, detail)
 
 

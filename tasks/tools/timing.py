@@ -88,7 +88,7 @@ def try_steps(context: StageContext, *, on_gpu: bool) -> StepTimes:
             return trial.call(TimeSteps(sorted(phase.param_groups), phase.regularised, steps, passes))
         except WorkerFailed as error:
             if error.out_of_memory:
-                raise SafelightError(memory_advice(context.recipe, "train")) from error
+                raise SafelightError(memory_advice(trial, error)) from error
             raise
 
 
@@ -104,8 +104,8 @@ def expected_seconds(
         return 0 if not report or report.state != "pending" else report.computed if report.key else whole
 
     def sample_seconds(steps: int | None, guidance: float | None) -> float:
-        is_single = context.model.family.is_flow and (context.model.takes_guidance or (guidance or 0) <= 1)
-        return (steps or 0) * (1 if is_single else 2) * seconds["forward"] + 2 * seconds["image"]
+        passes = context.model.guidance_passes(guidance or 0)
+        return (steps or 0) * passes * seconds["forward"] + 2 * seconds["image"]
 
     settings, prior = recipe.evaluate, recipe.prior
     captions = len(context.items()["caption"].unique())

@@ -13,6 +13,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 
 from ...configs.errors import UserError
+from ...configs.installing import install_extra
 from ...configs.recipe import Recipe
 from ...trainer.worker.requests import Listener, Note, Progress
 from ..engine.retries import noting_failure, retry_options
@@ -56,7 +57,7 @@ def _submit_to_ray(recipe: Recipe, shards: Iterable[Shard], total: int, listener
         from prefect_ray.context import remote_options
         from prefect_ray.task_runners import RayTaskRunner
     except ImportError:
-        raise UserError("cluster.ray needs: pip install 'safelight[ray]'") from None
+        raise UserError(f"cluster.ray needs: {install_extra('ray')}") from None
     # Not through the runner, which takes "auto" as a wish for a new cluster of its own.
     with ray.init(recipe.cluster.ray, logging_level="ERROR", log_to_driver=False), RayTaskRunner() as runner:
         gpus = int("GPU" in ray.cluster_resources() and recipe.train.device != "cpu")

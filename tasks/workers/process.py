@@ -130,6 +130,7 @@ class WorkerProcess:
         env = {
             **_QUIET,
             "TORCHINDUCTOR_CACHE_DIR": str(cache_home() / "compiled"),  # its own is lost at a reboot
+            "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1",  # or some Radeons get no fused attention
             **({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if self._expands else {}),
             **{name: value for name, value in os.environ.items() if name not in _RANKS},
             **self._env,

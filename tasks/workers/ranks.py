@@ -80,9 +80,14 @@ def call_on_all_ranks(worker: WorkerProcess, request: Request[Reply], job: Job, 
         # Each in a copy of this context, where Prefect keeps the run to log to.
         assisting = [pool.submit(contextvars.copy_context().run, assist, rank) for rank in others]
         try:
-            return first.call(request, job, listener)
+            reply = first.call(request, job, listener)
         except WorkerFailed as error:
             first_ended.set()
             own: list[Exception] = [] if first_killed.is_set() else [error]
             wait(assisting, _GRACE_SECONDS)
             raise _root_cause(own + failures) from None
+        first_ended.set()
+        wait(assisting, _GRACE_SECONDS)
+        if failures:
+            raise _root_cause(failures)
+        return reply

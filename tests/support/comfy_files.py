@@ -24,7 +24,7 @@ PLACES = {
 
 def original_flux_names(tensors):
     """A diffusers transformer's tensors, as Black Forest Labs' code names and joins them."""
-    outside = {ours: theirs for theirs, ours in flux._OUTSIDE_BLOCKS.items()}
+    outside = {ours: theirs for theirs, ours in flux.OUTSIDE_BLOCKS.items()}
     parts = defaultdict(dict)
     for name, tensor in tensors.items():
         path, _, leaf = name.rpartition(".")

@@ -87,6 +87,7 @@ class InProcess:
         return adapter.validate_json(adapter.dump_json(reply))
 
     def close(self):
+        self.loaded.gpu.release()
         self.loaded = LoadedModels()
 
 
@@ -226,7 +227,7 @@ class Project:
         from safelight.trainer.step import TrainStep
 
         context = self.context()
-        runtime = Runtime.of(context.recipe)
+        runtime = Runtime.of(context.recipe, context.model)
         family = family_of(context.model, context.recipe, runtime.device)
         step_loader = StepLoader(context, Collator(context, family), runtime, slice(None))
         return TrainStep(context, family, runtime), step_loader

@@ -4,6 +4,7 @@ import torch
 from project import InProcess
 from replay import ReplayCapturer
 
+from safelight.trainer import step
 from safelight.trainer.executors import graph
 from safelight.trainer.loading import step_loader
 from safelight.trainer.worker.requests import Train, UsingGraphs
@@ -67,6 +68,9 @@ def counting(events):
 
 
 def record_with(monkeypatch, capturer=ReplayCapturer):
+    """Graphs on the CPU, as with `executor = "graph"`."""
+    options = step.Options
+    monkeypatch.setattr(step, "Options", lambda **given: options(**given | {"always_capture": True}))
     monkeypatch.setattr(
         graph, "capturer_for", lambda train, _: None if train.executor == "eager" else capturer
     )

@@ -55,6 +55,8 @@ KEYED = {
     **each("captions", SHUFFLED, keep_tags=1, variants=2),
     **each("cache", precision="float16"),
     **each("cache", {"model": {"source": "miniature:flux"}}, quantize_text=True),
+    **each("train", {"model": {"source": "miniature:flux"}}, shift=2, timestep_distribution="uniform"),
+    **each("model", {"model": {"source": "miniature:krea2"}}, distilled=True),
     **each("cache", SHUFFLED, text=False),
     **each("validation", share=0.5, repeats=2, max_items=1),
     **each("method", kind="full", rank=2, alpha=1, targets=["to_q"], conv=True, dropout=0.5, ema=0.5),

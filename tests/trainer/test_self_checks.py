@@ -103,9 +103,7 @@ def touchy_t5(project):
 def test_a_text_cache_that_differs_by_much_rounding_passes(touchy_t5, monkeypatch):
     of = Runtime.of
     with monkeypatch.context() as patch:  # as on a GPU
-        patch.setattr(
-            Runtime, "of", lambda recipe: dataclasses.replace(of(recipe), cache_dtype=torch.bfloat16)
-        )
+        patch.setattr(Runtime, "of", lambda *both: dataclasses.replace(of(*both), cache_dtype=torch.bfloat16))
         touchy_t5.run("text")
     assert touchy_t5.run("train")["train"].details["compared"]["text"]["difference"] > 0.1
 

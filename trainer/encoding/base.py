@@ -24,7 +24,7 @@ class Encoder:
     def __init__(self, context: WorkerContext, names: list[str], title: str) -> None:
         """`title` is its slot among the loaded models too."""
         self._context, self._names, self._title = context, names, title
-        self._runtime = Runtime.of(context.recipe)
+        self._runtime = Runtime.of(context.recipe, context.model)
         self._family = family_of(context.model, context.recipe, self._runtime.device)
         self._dtype = self._runtime.cache_dtype
         self._components: Components = self._loaded()

@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..device import free_memory, is_out_of_memory
+from ..device import Stopwatch, fits_in_memory, free_memory, is_out_of_memory
 from ..families.base import Batch, split
-from .compile import worth_compiling
+from .compile import compile_seconds, resnets_repay
 from .eager import EagerExecutor, Optimization
 from .graph import ForwardGraphs, GraphCapturer, GraphExecutor, largest_first
-from .rounding import nudged
-from .verify import Comparison, Failure, OptimizationCheck, PassResult, attempt, passed, perturbed
+from .memory_plan import MemoryPlan, first_fitting, hungriest, memory_plans, slack
+from .rounding import CEILING, nudged
+from .verify import Comparison, Failure, OptimizationCheck, PassResult, attempt, passed, perturbed, weighted
 
-_SHARES = [eighths / 8 for eighths in range(9)]
-_SLACK = 2**28  # bytes. A share that only just fits would fail later, on a longer caption or a hole
-
-
-class MemoryPlan(NamedTuple):
-    """The settings that trade time for memory."""
-
-    checkpointing: float
-    """The share of the blocks that are computed again in the backward pass."""
-    micro_batch: int
-
-    @property
-    def cost(self) -> tuple[float, int]:
-        """Orders plans by their time. A smaller batch costs less than computing blocks twice."""
-        return self.checkpointing, -self.micro_batch
+_TUNING_SHARE = 0.1  # of the time that the run's passes are expected to take
+_LEAST_GAIN = 0.05
+_PASSES_FOR_A_GRAPH = 6  # two warm-ups, two replays, and a capture, which takes as long as two
+_NO_ROOM = Failure("memory ran out", lacks_memory=True)
 
 
 @dataclass(frozen=True)
@@ -44,80 +34,96 @@ class Options:
     fusion: Callable[[], Optimization] | None
     compiler: Callable[[int, bool], Optimization] | None
     """It is called with the number of shapes, and whether to compile the resnets too."""
+    always_capture: bool
     always_compile: bool
+    """Whether the recipe asks for it. If not, it has to be timed as a gain."""
     has_resnets: bool
     checkpointing: bool | None
     """None leaves it to be chosen."""
     set_checkpointing: Callable[[float], None]
     rounding_step: float
-    """The relative gap between neighbouring values in a pass."""
+    widened: Callable[[], contextlib.AbstractContextManager[None]] | None
+    """For a model with integer products: a context in which they are of floats."""
     max_graphs: int
     has_budget: bool
     reserved: int
     """Bytes that will be needed beside the passes, and are not taken yet."""
     measure: Callable[[Batch], object]
-    """What the learning check does between steps, for which there must be room too."""
+    """What the learning check does between steps, for which there must be room beside the graphs."""
+    rehearse: Callable[[Batch], None]
+    """Raises if there is no room for what comes after the steps."""
+    announce: Callable[[str], None]
+    """It is called before each piece of work with what that is for, and raises to stop the tuning."""
+    note: Callable[[str], None]
+    alert: Callable[[str], None]
+
+
+def _gains(seconds: float, before: float) -> bool:
+    return seconds <= (1 - _LEAST_GAIN) * before
 
 
 class Autotuner:
-    """The fastest verified configuration that fits in VRAM. `passes` come in all.
+    """The fastest verified configuration that fits in VRAM, for a run of so many `passes`.
 
     `batches` has one batch of each shape that is known to come, the most frequent first.
     """
 
-    def __init__(
-        self,
-        eager: EagerExecutor,
-        options: Options,
-        batches: Sequence[Batch],
-        passes: int,
-        note: Callable[[str], None],
-    ) -> None:
-        self._eager, self._options, self._note = eager, options, note
-        self._batches, self._passes = batches, passes
-        self._fullest = max((len(batch["latents"]) for batch in batches), default=0)
+    def __init__(self, eager: EagerExecutor, options: Options, batches: Sequence[Batch], passes: int) -> None:
+        self._eager, self._options, self._batches, self._passes = eager, options, batches, passes
+        self.gradients = eager.gradients
+        self._fullest = max((len(batch["latents"]) for batch in batches), default=1)
+        self._plans = memory_plans(self._fullest, options.checkpointing)[: None if options.has_budget else 1]
+        self._hungriest = hungriest(batches)
         self._graphs: GraphExecutor | None = None
         self._compiled: Optimization | None = None
-        self._compiled_for: MemoryPlan | None = None  # None until compiling has been tried
         self._checks: dict[str, OptimizationCheck] = {}
-        self.gradients = eager.gradients
-        self._slack: Tensor | None = None
-        self._uncompiled_plan = MemoryPlan(float(bool(options.checkpointing)), self._fullest)
-        self._use(self._uncompiled_plan)
+        self._use(self._plans[0])
+        self._uncompiled_plan = self._plan
         if batches:  # a rank's share of every batch can be empty
+            self._stopwatch = Stopwatch(eager.device)
             reserved = options.reserved if options.has_budget else 0
             ballast = torch.empty(reserved, dtype=torch.uint8, device=eager.device)
             self._choose()
             del ballast
-            self._slack = None
 
     @property
     def forward_graphs(self) -> ForwardGraphs | None:
         return self._graphs.forward_graphs if self._graphs and self._graphs.is_on else None
 
     def release_graphs(self) -> None:
-        """Give their memory back. Each is captured again when its shape next comes."""
+        """Give their memory back. The next pass captures them all again."""
         if self._graphs:
             self._graphs.release()
 
+    def make_room(self) -> bool:
+        """After a step has run out of memory, give up some speed. Returns whether there was any to give."""
+        if self._graphs and self._graphs.is_on:
+            self._graphs.give_up(_NO_ROOM)
+        elif self._use_leaner():
+            self._options.note(f"Memory ran out, so the steps go on with {', '.join(self.optimizations)}.")
+        else:
+            return False
+        return True
+
     def backward(self, batch: Batch, weight: Tensor) -> Tensor:
         """The sum of the samples' losses, on the device. `weight` scales its gradient."""
-        return self._in_parts(self._graphs or self._eager, batch, weight)
+        return self._in_parts(self._graphs or self._eager, {**batch, "weight": weight})
 
-    def _in_parts(self, executor: EagerExecutor | GraphExecutor, batch: Batch, weight: Tensor) -> Tensor:
-        first, *others = (executor.backward({**part, "weight": weight}) for part in self._parts(batch))
+    def _in_parts(self, executor: EagerExecutor | GraphExecutor, batch: Batch) -> Tensor:
+        rows = {name: tensor for name, tensor in batch.items() if name != "weight"}
+        first, *others = (executor.backward({**batch, **part}) for part in self._parts(rows))
         return sum(others, first)
 
     @property
     def optimizations(self) -> list[str]:
         """The names of all that differs from eager passes over whole batches."""
-        share = self._plan.checkpointing
-        return [
-            *[GraphExecutor.name] * bool(self._graphs and self._graphs.is_on),
-            *(optimization.name for optimization in self._eager.optimizations),
-            *["gradient checkpointing" + f" in {share:.0%} of the blocks" * (share < 1)] * (share > 0),
-            *[f"micro-batches of {self._plan.micro_batch}"] * (self._plan.micro_batch < self._fullest),
-        ]
+        names = [GraphExecutor.name] if self._graphs and self._graphs.is_on else []
+        names += [optimization.name for optimization in self._eager.optimizations]
+        if share := self._plan.checkpointing:
+            names.append("gradient checkpointing" + (f" in {share:.0%} of the blocks" if share < 1 else ""))
+        if self._plan.micro_batch < self._fullest:
+            names.append(f"micro-batches of {self._plan.micro_batch}")
+        return names
 
     @property
     def checks(self) -> list[OptimizationCheck]:
@@ -132,108 +138,94 @@ class Autotuner:
         return [part for batch in self._batches for part in self._parts(batch)]
 
     @property
-    def _shapes(self) -> list[Batch]:
-        return largest_first(self._micro_batches)
+    def _largest(self) -> Batch:
+        return self._parts(self._hungriest[0])[0]
 
     def _use(self, plan: MemoryPlan) -> None:
         self._plan = plan
         self._options.set_checkpointing(plan.checkpointing)
 
+    def _use_leaner(self) -> bool:
+        if leaner := self._plans[self._plans.index(self._plan) + 1 :]:
+            self._use(leaner[0])
+        return bool(leaner)
+
     def _without(self, name: str, failure: Failure) -> None:
         free_memory()
         self._checks[name] = OptimizationCheck(name, False, failure.reason)
-        self._note(failure.note(name))
+        self._options.note(failure.note(name))
 
     def _choose(self) -> None:
-        plans = self._start()
+        options = self._options
+        self._fit_and_fuse()
         self._uncompiled_plan = self._plan
-        if self._options.always_compile:
-            plans = self._compile(self._options.has_resnets) or plans
-        if not (capturer := self._options.capturer):
-            return
-        first, step = self._plan, self._options.rounding_step
-        graphs = GraphExecutor(self._eager, capturer, self._note, step, self._options.max_graphs)
-        while True:
-            self._check_compiled_again()
-            seconds: list[float] = []
-            failure = attempt(functools.partial(self._time, graphs, seconds))
-            graphs.release()
-            if seconds and worth_compiling(seconds[0], shapes := len(self._shapes)):
-                resnets = self._options.has_resnets and worth_compiling(seconds[0], shapes, True)
-                if roomier := self._compile(resnets):
-                    plans, first = roomier, self._plan
-            if not (failure := failure or self._capture(graphs)):
-                self._graphs = graphs
-                return
-            if not (failure.lacks_memory and next(plans, None)):
-                break
-        self._use(first)
-        self._check_compiled_again()
-        self._without(graphs.name, failure)
+        if options.widened:
+            self._check_integer_products(options.widened)
+        if options.has_budget:
+            options.announce("memory for samples")
+            options.rehearse(self._largest)
+        if options.compiler and options.always_compile:
+            self._compile(options.has_resnets)
+        graphs = options.capturer and GraphExecutor(
+            self._eager, options.capturer, options.note, options.rounding_step, options.max_graphs
+        )
+        may_compile = options.compiler and not options.always_compile
+        eager_seconds = math.inf
+        if (may_compile or (graphs and not options.always_capture)) and self._may_repay_timing:
+            eager_seconds = self._eager_seconds()
+        if graphs and not options.always_capture:
+            spare = self._spare_seconds(eager_seconds)
+            graphs.limit = min(graphs.limit, int(spare / (_PASSES_FOR_A_GRAPH * eager_seconds)) - 1)
+            graphs = graphs if graphs.limit > 0 else None
+        seconds = eager_seconds
+        if graphs and math.isfinite(eager_seconds):
+            seconds = self._replay_seconds(graphs, eager_seconds)
+            if not (options.always_capture or _gains(seconds, eager_seconds)):
+                graphs, seconds = None, eager_seconds
+        if may_compile:
+            self._compile_if_it_gains(graphs, seconds)
+        if graphs:
+            self._capture(graphs, eager_seconds)
 
-    def _start(self) -> Iterator[MemoryPlan]:
-        """Fuse the layers if they pass, and use the first memory plan that fits. Returns the further plans.
+    # The memory plan, and the self-checks. These come however short the run is.
 
-        The plans are tried on the pass that will run: the fused one needs less memory than the eager one.
-        """
-        plans = self._plans()
+    def _fit_and_fuse(self) -> None:
+        """The plans are tried on the pass that will run, as the fused one needs less memory."""
 
-        def fuse() -> None:
-            assert self._options.fusion
-            self._eager.optimizations = [self._options.fusion()]
-            next(plans)
-            self._verify("fused layers", self._shapes[:1])
+        def fuse(make: Callable[[], Optimization]) -> None:
+            self._eager.optimizations = [make()]
+            self._fit()
+            self._verify("fused layers", [self._largest])
 
         if not self._options.fusion:
-            next(plans)
-        elif failure := attempt(fuse):
+            self._fit()
+        elif failure := attempt(functools.partial(fuse, self._options.fusion)):
             self._eager.optimizations = []
             free_memory()
-            next(plans := self._plans())  # first: if nothing fits, training does not go on
+            self._fit()  # first: if nothing fits, training does not go on
             self._without("fused layers", failure)
-        return plans
 
-    def _plans(self) -> Iterator[MemoryPlan]:
-        """The plans in which the largest batch runs, quickest first. Each is in use as it is yielded."""
-        if not self._options.has_budget:
-            yield self._plan
-            return
-        sizes = {math.ceil(self._fullest / 2**n) for n in range(self._fullest.bit_length() + 1)}
-        wish, found = self._options.checkpointing, False
-        shares = _SHARES if wish is None else [float(wish)]
-        for plan in sorted(
-            (MemoryPlan(share, size) for share in shares for size in sizes), key=lambda p: p.cost
-        ):
+    def _fit(self) -> None:
+        """Use the quickest plan in which every batch runs."""
+
+        def fits(batch: Batch, plan: MemoryPlan) -> bool:
+            def run() -> None:
+                held = slack(self._eager.device) if plan != self._plans[-1] else None
+                self._eager.backward(weighted(self._parts(batch)[0]))
+                del held
+
+            self._options.announce("the memory plan")
             self._use(plan)
-            try:
-                self._slack, slack = None, _SLACK * (0 < plan.checkpointing < 1)
-                self._slack = torch.empty(slack, dtype=torch.uint8, device=self._eager.device)
-                PassResult.of(self._eager.backward, self._shapes[0], self.gradients)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            else:
-                found = True
-                yield plan
-            free_memory()
-        if not found:
-            raise torch.OutOfMemoryError("out of memory with one image at a time")
+            return fits_in_memory(run)
 
-    def _add(
-        self, name: str, make: Callable[[], Optimization], batches: Sequence[Batch]
-    ) -> Optimization | None:
-        """Keep an optimization if it gives what the eager pass gives, for each of the batches."""
-        kept = self._eager.optimizations
+        plan = self._plans[0]
+        for batch in self._hungriest if self._options.has_budget else []:
+            plan = first_fitting(self._plans[self._plans.index(plan) :], functools.partial(fits, batch))
+        self._use(plan)
 
-        def add() -> None:
-            self._eager.optimizations = [*kept, make()]
-            self._verify(name, batches)
-
-        if failure := attempt(add):
-            self._eager.optimizations = kept
-            self._without(name, failure)
-            return None
-        return self._eager.optimizations[-1]
+    def _result(self, name: str, batch: Batch) -> PassResult:
+        self._options.announce(name)
+        return PassResult.of(functools.partial(self._in_parts, self._eager), batch, self.gradients)
 
     def _verify(self, name: str, batches: Sequence[Batch]) -> None:
         """Raise unless the optimizations in use are as near to the eager pass as its own rounding allows."""
@@ -241,89 +233,171 @@ class Autotuner:
         comparisons: list[Comparison] = []
         with perturbed(eager):
             for batch in batches:
-                expected = self._reference(batch)
-                error = PassResult.of(eager.backward, batch, self.gradients).distance(expected)
+                expected = self._reference(name, batch)
+                error = self._result(name, batch).distance(expected)
                 # The noise costs a pass, so a further batch has its own measured only if it needs it.
                 noise = comparisons[0].noise if comparisons else None
                 if noise is None or not Comparison.of(error, noise, step, batch).ok:
                     with nudged(batch, eager.parameters, step) as moved:
-                        noise = self._reference(moved).distance(expected)
+                        noise = self._reference(name, moved).distance(expected)
                 comparisons.append(Comparison.of(error, noise, step, batch).confirmed())
         self._checks[name] = passed(name, comparisons)
 
-    def _reference(self, batch: Batch) -> PassResult:
-        """Run the pass without optimizations. Where that does not fit, it gets a leaner memory plan."""
+    def _reference(self, name: str, batch: Batch) -> PassResult:
+        """Run the pass without optimizations. They need less memory, so it gets the leanest plan there is."""
         optimizations, plan = self._eager.optimizations, self._plan
-        plans = list(dict.fromkeys([plan, MemoryPlan(1, plan.micro_batch), MemoryPlan(1, 1)]))
-
-        def backward(whole: Batch) -> Tensor:
-            weight = whole.pop("weight")
-            return self._in_parts(self._eager, whole, weight)
-
         self._eager.optimizations = []
         try:
-            while True:
-                self._use(plans.pop(0))
+            if plan == self._plans[0]:  # there may be plenty, and recomputing is slower
                 try:
-                    return PassResult.of(backward, batch, self.gradients)
+                    return self._result(name, batch)
                 except Exception as error:
-                    if not (plans and is_out_of_memory(error)):
+                    if not is_out_of_memory(error):
                         raise
                 free_memory()
+            self._use(MemoryPlan(1, 1))
+            return self._result(name, batch)
         finally:
             self._eager.optimizations = optimizations
             self._use(plan)
 
-    def _compile(self, resnets: bool) -> Iterator[MemoryPlan] | None:
-        """Compiled blocks keep fewer activations. If it plans anew for that, it returns the further plans."""
-        self._compiled_for, shapes = self._plan, self._shapes
-        if not (compiler := self._options.compiler):
-            return None
-        self._note("Compiling the model's blocks. The first time, that can take minutes.")
-        if resnets:
-            self._compiled = self._add(
-                "compiled blocks and resnets", lambda: compiler(len(shapes), True), shapes
-            )
-        self._compiled = self._compiled or self._add(
-            "compiled blocks", lambda: compiler(len(shapes), False), shapes
+    def _check_integer_products(self, widened: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        """The other checks compare int8 with int8, and would agree on whatever it loses."""
+        name = "integer products"
+        with perturbed(self._eager):
+            with widened():
+                expected = self._result(name, self._largest)
+            error = self._result(name, self._largest).distance(expected)
+        detail = f"the loss and gradients came out {error:.1%} different from widened products'"
+        self._checks[name] = OptimizationCheck(
+            name, error <= CEILING, f"{detail}; the limit is {CEILING:.0%}"
         )
-        if not self._compiled or not self._options.has_budget or self._plan == (0, self._fullest):
-            return None
-        before, plans = self._plan, self._plans()
-        if attempt(lambda: next(plans)):
-            self._use(before)
-            return None
-        self._check_compiled_again()
-        return plans
+        if error > CEILING:
+            self._options.alert(f'int8 does not suit this model: {detail}. Set train.quantize = "float8".')
 
-    def _check_compiled_again(self) -> None:
-        """Another memory plan has other shapes, and so other kernels."""
-        if (compiled := self._compiled) and self._compiled_for != self._plan:
-            self._compiled_for = self._plan
-            self._eager.optimizations.remove(compiled)
-            self._compiled = self._add(compiled.name, lambda: compiled, self._shapes)
-        if not self._compiled and self._plan.cost < self._uncompiled_plan.cost:
-            self._use(self._uncompiled_plan)
+    # Graphs and compiling, which have to repay their time.
 
-    def _time(self, graphs: GraphExecutor, seconds: list[float]) -> None:
-        """Add the time of all passes, if compiling is still to be decided on."""
-        if self._options.compiler and not self._compiled_for:
-            # Only a replay shows the GPU's own speed: an eager pass waits for the host.
-            graphs.capture(largest := self._shapes[:1])
-            parts = self._parts(largest_first(self._batches)[0])
-            seconds.append(graphs.seconds(largest[0]) * len(parts) * self._passes)
+    @property
+    def _may_repay_timing(self) -> bool:
+        return _TUNING_SHARE * self._passes > 2 * _PASSES_FOR_A_GRAPH  # a trial, and one graph to keep
 
-    def _capture(self, graphs: GraphExecutor) -> Failure | None:
+    def _spare_seconds(self, pass_seconds: float) -> float:
+        """How much longer tuning may take, in a run with such passes. None, if they were not timed."""
+        if math.isinf(pass_seconds):
+            return 0
+        return _TUNING_SHARE * pass_seconds * self._passes - self._stopwatch.seconds()
+
+    def _timed(self, work: Callable[[], object]) -> float:
+        """The seconds of a whole batch, if `work` is one of its parts."""
+        self._options.announce("timing")
+        stopwatch = Stopwatch(self._eager.device)
+        work()
+        return stopwatch.seconds() * len(self._parts(self._hungriest[0]))
+
+    def _eager_seconds(self) -> float:
+        return self._timed(functools.partial(self._eager.backward, weighted(self._largest)))
+
+    def _replay_seconds(self, graphs: GraphExecutor, to_beat: float) -> float:
+        """Time a graph under the first plan with room for one. Infinite, with a note, if there is none."""
+        plan, seconds = self._plan, [math.inf]
+
+        def trial() -> None:
+            self._options.announce(graphs.name)
+            seconds.append(self._timed(graphs.trial(self._largest)))
+
+        while (failure := attempt(trial)) and failure.lacks_memory and self._spare_seconds(to_beat) > 0:
+            graphs.close()
+            if not self._use_leaner():
+                break
+        graphs.close()
+        if failure:
+            self._without(graphs.name, failure)
+        if not (self._options.always_capture or _gains(seconds[-1], to_beat)):
+            self._use(plan)
+        return seconds[-1]
+
+    def _compile_if_it_gains(self, graphs: GraphExecutor | None, seconds: float) -> None:
+        shapes = len(largest_first(self._micro_batches))
+        for_checks = (2 + (_PASSES_FOR_A_GRAPH if graphs else 0)) * (shapes + 1) * seconds
+        spare = self._spare_seconds(seconds) - for_checks
+
+        def gains() -> bool:
+            self._options.announce("compiling")
+            if graphs:
+                with contextlib.closing(graphs):
+                    return _gains(self._timed(graphs.trial(self._largest)), seconds)
+            self._eager.backward(weighted(self._largest))
+            return _gains(self._eager_seconds(), seconds)
+
+        if spare > compile_seconds(shapes):
+            has_time = spare > compile_seconds(shapes, resnets=True)
+            repays = self._options.has_resnets and resnets_repay(seconds * self._passes, shapes)
+            self._compile(has_time and repays, gains)
+
+    def _compile(self, resnets: bool, gains: Callable[[], bool] = lambda: True) -> None:
+        compiler, shapes = self._options.compiler, largest_first(self._micro_batches)
+        kept = self._eager.optimizations
+
+        def add(name: str, with_resnets: bool) -> None:
+            assert compiler
+            self._eager.optimizations = [*kept, compiled := compiler(len(shapes), with_resnets)]
+            if gains():
+                self._verify(name, shapes)
+                self._compiled = compiled
+
+        self._options.note("Compiling the model's blocks. The first time, that can take minutes.")
+        for with_resnets in [True, False] if resnets else [False]:
+            name = "compiled blocks and resnets" if with_resnets else "compiled blocks"
+            if not (failure := attempt(functools.partial(add, name, with_resnets))):
+                break
+            self._without(name, failure)
+        if not self._compiled:
+            self._eager.optimizations = kept
+        elif (plan := self._plan) != self._plans[0] and self._options.always_compile:
+            if attempt(self._fit):  # compiled blocks keep fewer activations
+                self._use(plan)
+            self._check_compiled_again(plan)
+
+    def _check_compiled_again(self, checked: MemoryPlan) -> None:
+        """Micro-batches of another size have other kernels."""
+        if (compiled := self._compiled) and checked.micro_batch != self._plan.micro_batch:
+            shapes = largest_first(self._micro_batches)
+            if failure := attempt(functools.partial(self._verify, compiled.name, shapes)):
+                self._drop_compiled(failure)
+
+    def _drop_compiled(self, failure: Failure) -> None:
+        assert self._compiled
+        self._eager.optimizations.remove(self._compiled)
+        self._without(self._compiled.name, failure)
+        self._compiled = None
+        self._use(max(self._plan, self._uncompiled_plan, key=self._plans.index))
+
+    def _capture(self, graphs: GraphExecutor, eager_seconds: float) -> None:
+        """Graphs that lack room get a leaner plan, for as long as they then beat eager passes."""
+        options, first = self._options, self._plan
+
         def capture() -> None:
-            graphs.capture(self._micro_batches)
-            self._options.measure(split(self._shapes[0], 1)[0])
+            graphs.capture(self._micro_batches, functools.partial(options.announce, graphs.name))
+            options.measure(split(self._largest, 1)[0])
 
-        if failure := attempt(capture):
-            graphs.release()
+        def is_worth_another_try() -> bool:
+            cost = _PASSES_FOR_A_GRAPH * eager_seconds * (1 + min(graphs.limit, len(self._batches)))
+            has_time = self._spare_seconds(eager_seconds) > cost
+            return has_time and _gains(self._replay_seconds(graphs, eager_seconds), eager_seconds)
+
+        while failure := attempt(capture):
+            graphs.close()
+            plan = self._plan
             if self._compiled and not failure.lacks_memory:  # graphs gain far more than compiling does
-                self._eager.optimizations.remove(self._compiled)
-                self._without(self._compiled.name, failure)
-                self._compiled = None
-                self._check_compiled_again()
-                return self._capture(graphs)
-        return failure
+                self._drop_compiled(failure)
+            elif (
+                failure.lacks_memory
+                and self._use_leaner()
+                and (options.always_capture or is_worth_another_try())
+            ):
+                self._check_compiled_again(plan)
+            else:
+                self._use(first if self._compiled else self._uncompiled_plan)
+                self._without(graphs.name, failure)
+                return
+        self._graphs = graphs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,16 +12,25 @@ from torch.fx.experimental import _config as shape_config
 
 # As `benchmarks/ceiling.py` finds them for SDXL on an H200.
 _SECONDS_FOR_ONE_SHAPE, _SECONDS_FOR_ANY_SHAPE = 26, 120
-_SHARE_SAVED = 0.23
 _RESNET_COST, _RESNET_SHARE_SAVED = 3.5, 0.05  # its seconds are that many times the blocks'
 _MOST_VARIANTS = 48  # of one class of block; a further one runs uncompiled
 BACKEND: Any = "inductor"
 
 
-def worth_compiling(seconds: float, shapes: int, resnets: bool = False) -> bool:
-    """Whether compiling the blocks, or the resnets beside them, repays so many seconds of replays."""
-    cost = _SECONDS_FOR_ONE_SHAPE if shapes == 1 else _SECONDS_FOR_ANY_SHAPE
-    return _RESNET_SHARE_SAVED * seconds > _RESNET_COST * cost if resnets else _SHARE_SAVED * seconds > cost
+def has_triton() -> bool:
+    """Whether blocks can be compiled for a GPU. Windows' torch comes without it."""
+    return bool(importlib.util.find_spec("triton"))
+
+
+def compile_seconds(shapes: int, resnets: bool = False) -> float:
+    """How long compiling is expected to take, for the blocks or for the resnets too."""
+    blocks = _SECONDS_FOR_ONE_SHAPE if shapes == 1 else _SECONDS_FOR_ANY_SHAPE
+    return blocks * (1 + _RESNET_COST) if resnets else blocks
+
+
+def resnets_repay(seconds: float, shapes: int) -> bool:
+    """Whether compiling them beside the blocks is expected to gain, in so many seconds of passes."""
+    return _RESNET_SHARE_SAVED * seconds > _RESNET_COST * compile_seconds(shapes)
 
 
 def resnets_of(denoiser: Any) -> list[Any]:

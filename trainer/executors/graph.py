@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -18,9 +16,10 @@ import torch
 from torch import Tensor
 
 from ...configs.recipe import Train
-from ..device import Runtime, free_memory
+from ..device import Runtime, allowed_vram, free_memory
 from ..families.base import Batch
 from .eager import EagerExecutor
+from .memory_plan import hungriest
 from .rounding import nudged, runs_text_encoders
 from .verify import (
     Comparison,
@@ -47,10 +46,7 @@ def max_graphs(vram: int | None) -> int:
 
 def spare_vram(device: torch.device) -> float:
     """The bytes that torch is allowed on the GPU and has not reserved."""
-    if device.type != "cuda":
-        return math.inf
-    total = torch.cuda.get_device_properties(device).total_memory
-    return torch.cuda.get_per_process_memory_fraction(device) * total - torch.cuda.memory_reserved(device)
+    return allowed_vram(device) - (torch.cuda.memory_reserved(device) if device.type == "cuda" else 0)
 
 
 class GraphCapturer(Protocol):
@@ -66,6 +62,9 @@ class CudaGraphCapturer:
 
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        # Dropping a graph frees the cuBLAS workspace of its stream, which the others go on using. So all
+        # live as long as this does, even those that have failed.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def warm_up(self, work: Callable[[], Tensor]) -> Tensor:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -76,7 +75,7 @@ class CudaGraphCapturer:
             torch.cuda.synchronize()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         try:
             # The loader's thread goes on pinning memory, which would otherwise spoil the capture.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -132,7 +131,7 @@ def distinct(batches: Sequence[Batch]) -> list[Batch]:
 
 
 def largest_first(batches: Sequence[Batch]) -> list[Batch]:
-    """One batch of each shape. The others then fit in the first one's memory."""
+    """One batch of each shape, in an order in which a memory pool seldom has to grow."""
     return sorted(
         distinct(batches), key=lambda b: (-b["latents"].numel(), -sum(t.numel() for t in b.values()))
     )
@@ -149,9 +148,9 @@ class GraphExecutor:
         rounding_step: float,
         limit: int,
     ) -> None:
-        """At most `limit` shapes get a graph."""
         self._eager, self._new_capturer, self._note = eager, capturer, note
-        self._step, self._limit = rounding_step, limit
+        self._step, self.limit = rounding_step, limit
+        """The most shapes that get a graph."""
         self._capturer = capturer()
         self.forward_graphs = ForwardGraphs(self._capturer)
         """For previews. A pass without gradients fits in the pool that training's graphs have."""
@@ -171,30 +170,34 @@ class GraphExecutor:
             return OptimizationCheck(self.name, False, self._failure.reason)
         return passed(self.name, self._comparisons)
 
-    def capture(self, batches: Sequence[Batch]) -> None:
+    def capture(self, batches: Sequence[Batch], announce: Callable[[], None] = lambda: None) -> None:
         """Add the batches' shapes, which come most frequent first. Those past the limit will run eagerly.
 
-        Raises whatever goes wrong, after which `release` has to be called.
+        Raises whatever goes wrong, after which `close` has to be called.
         """
-        batches, room = distinct(batches), self._limit - len(self._graphs)
+        batches, room = distinct(batches), self.limit - len(self._graphs)
         with perturbed(self._eager):
             if room:
-                self._add_graphs(largest_first(batches[:room]))
-            for batch in largest_first(batches[room:])[:1]:  # it needs memory of its own, beside the pool
+                self._add_graphs(largest_first(batches[:room]), announce)
+            for batch in hungriest(batches[room:]):  # they need memory of their own, beside the pool
+                announce()
                 self._eager.backward(weighted(batch))
         # The driver's allowance in the budget covers one graph. Torch has to leave room for the others.
         if spare_vram(self._eager.device) < (len(self._graphs) - 1) * GRAPH_BYTES:
             raise torch.OutOfMemoryError(f"out of memory for {len(self._graphs)} graphs")
         self._examples.update({shape_of(batch): batch for batch in batches})
 
-    def _add_graphs(self, batches: Sequence[Batch]) -> None:
-        gradients = self._eager.gradients
+    def _add_graphs(self, batches: Sequence[Batch], announce: Callable[[], None]) -> None:
+        gradients, expected = self._eager.gradients, []
         # Every warm-up comes first: its memory is not the pool's, and both at once may not fit.
-        expected = [PassResult.of(self._warm_up, batch, gradients) for batch in batches]
+        for batch in batches:
+            announce()
+            expected.append(PassResult.of(self._warm_up, batch, gradients))
         eager_noise = self._repeated(self._warm_up, batches[0]).distance(expected[0])
         free_memory()
         for batch, outcome in zip(batches, expected, strict=True):
-            graph = Graph.of(self._capturer, self._eager.run, weighted(batch), gradients.new_zeros(()))
+            announce()
+            graph = self._graph_of(batch)
             # The second replay is the one compared, so that anything left over from the first shows.
             first, second = self._repeated(graph.run, batch), PassResult.of(graph.run, batch, gradients)
             noise = first.distance(second)
@@ -217,45 +220,58 @@ class GraphExecutor:
                 batch = stack.enter_context(nudged(batch, self._eager.parameters, self._step))
             return PassResult.of(backward, batch, self._eager.gradients)
 
+    def _graph_of(self, batch: Batch) -> Graph:
+        return Graph.of(self._capturer, self._eager.run, weighted(batch), self._eager.gradients.new_zeros(()))
+
+    def trial(self, batch: Batch) -> Callable[[], object]:
+        """A replay that is only good for timing. It adds to the gradients, and lasts until `close`."""
+        self._warm_up(weighted(batch))
+        free_memory()
+        replay = functools.partial(self._graph_of(batch).run, weighted(batch))
+        replay()  # the first one uploads the graph
+        return replay
+
     def release(self) -> None:
-        self._graphs, self._examples, self._comparisons = {}, {}, []
+        """Give the memory back. The next pass captures all the known shapes again, together."""
+        self._graphs = {}
+        self._capturer = self.forward_graphs.capturer = self._new_capturer()  # a pool ends with its graphs
         self.forward_graphs.by_shape.clear()
         free_memory()
-        self._capturer = self._new_capturer()  # a pool ends with its last graph
-        self.forward_graphs = ForwardGraphs(self._capturer)
 
-    def seconds(self, batch: Batch) -> float:
-        """Time one graph replay."""
-        with perturbed(self._eager):
-            began = time.perf_counter()
-            float(self.backward(weighted(batch)))
-            return time.perf_counter() - began
+    def close(self) -> None:
+        """Release the graphs, and forget their shapes."""
+        self._examples, self._comparisons = {}, []
+        self.release()
+
+    def give_up(self, failure: Failure) -> None:
+        self.close()
+        self._failure = failure
+        self._note(failure.note(self.name))
 
     def backward(self, batch: Batch) -> Tensor:
         """The sum of the samples' losses, on the device."""
         shape = shape_of(batch)
-        if self.is_on and shape not in self._examples:
+        if self.is_on and (shape not in self._examples or not self._graphs):
             self._add_late(batch)
         if graph := self._graphs.get(shape):
             return graph.run(batch)
         if self.is_on and not self._has_noted_limit:
             self._has_noted_limit = True
             self._note(
-                f"Each CUDA graph takes VRAM, so only {self._limit} shapes of batch have one. The rarer "
-                "shapes run without, which is slower. A larger buckets.step gives fewer shapes."
+                f"Each CUDA graph takes time and VRAM, so only {self.limit} shapes of batch have one. The "
+                "rarer shapes run without, which is slower. A larger buckets.step gives fewer shapes."
             )
         return self._eager.backward(batch)
 
     def _add_late(self, batch: Batch) -> None:
         every = [*self._examples.values(), batch]
-        failure = attempt(lambda: self.capture([batch]))
-        if failure and failure.lacks_memory:  # there is no room for a warm-up beside the pool
+        has_graphs = bool(self._graphs)
+        failure = attempt(lambda: self.capture([batch] if has_graphs else every))
+        if failure and failure.lacks_memory and has_graphs:  # there is no room for a warm-up beside the pool
             self.release()
             failure = attempt(lambda: self.capture(every))
         if failure:
-            self.release()
-            self._failure = failure
-            self._note(failure.note(self.name))
+            self.give_up(failure)
 
     def _warm_up(self, batch: Batch) -> Tensor:
         return self._capturer.warm_up(functools.partial(self._eager.backward, batch))

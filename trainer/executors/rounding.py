@@ -14,7 +14,7 @@ from ..weights.quantized import INT8_STEP
 
 _MARGIN = 3  # the noise is a single sample
 _FLOOR = 1e-3  # float32 sums in another order differ by more than one moved input shows
-_CEILING = 0.25  # a wider limit would pass gradients with a real part missing
+CEILING = 0.25  # a wider limit would pass gradients with a real part missing
 _TF32_EPS = 2**-10
 _ACTIVATIONS = ("latents", "noise", "prompt_embeds", "pooled", "control")
 
@@ -31,7 +31,7 @@ def rounding_step(dtype: torch.dtype, device: torch.device, quantization: str | 
 def limit_for(noise: float, step: float) -> float:
     """The relative difference allowed to a fast path, if rounding alone gives `noise`."""
     floor = max(_FLOOR, 2 * step)
-    return min(max(_MARGIN * noise, floor), _CEILING) if math.isfinite(noise) else floor
+    return min(max(_MARGIN * noise, floor), CEILING) if math.isfinite(noise) else floor
 
 
 def runs_text_encoders(batch: Batch) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...configs.errors import Stopped
 from ..device import is_out_of_memory
 from ..families.base import Batch
 from .eager import EagerExecutor
@@ -106,7 +107,7 @@ class Failure(NamedTuple):
 def attempt(work: Callable[[], object]) -> Failure | None:
     try:
         work()
-    except CudaContextCorrupted:
+    except (CudaContextCorrupted, Stopped):
         raise
     except GradientMismatch as error:
         return Failure(str(error), False)

@@ -15,7 +15,7 @@ from .verify import ExportCheck
 
 
 def export(context: WorkerContext, request: Export) -> ExportResult:
-    recipe, runtime = context.recipe, Runtime.of(context.recipe)
+    recipe, runtime = context.recipe, Runtime.of(context.recipe, context.model)
     family = family_of(context.model, recipe, runtime.device)
     weights = read_tensors(context.store, context.store.required(request.checkpoint))
     check = ExportCheck(context, runtime, weights)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import diffusers
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...models.families.anima import QwenAndT5
 from .base import Batch, Components
@@ -14,9 +15,23 @@ from .flow import FlowFamily
 from .vae import QwenVaeAdapter
 
 
+def _widened(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.float() if output.dtype == torch.float16 else output
+
+
 class Anima(FlowFamily):
     vae_adapter = QwenVaeAdapter
     text: QwenAndT5
+
+    def _arrange(self, name: str, network: Any, fused: bool, read: Callable[[str], None]) -> None:
+        """The residual stream outgrows float16, so all that is added to it is widened, as ComfyUI does."""
+        super()._arrange(name, network, fused, read)
+        if name == self.denoiser:
+            branches = (
+                getattr(b, part) for b in network.transformer_blocks for part in ("attn1", "attn2", "ff")
+            )
+            for branch in branches:
+                branch.register_forward_hook(_widened)
 
     def encode_text(self, components: Components, ids: Tensor, eos_positions: Tensor) -> Batch:
         longest, rows = (eos_positions.amax(0).clamp(min=0) + 1).tolist()
@@ -42,7 +57,7 @@ class Anima(FlowFamily):
                 hidden_states=frames,
                 timestep=timesteps,
                 encoder_hidden_states=conditions["prompt_embeds"],
-                attention_mask=mask | always_read if mask.shape[1] > self.text.min_length else None,
+                attention_mask=None if "all_attended" in conditions else mask | always_read,
                 condition_mask=torch.zeros_like(frames[:, :1]) if has_channel else None,
             ).sample[:, :, 0]
         finally:

@@ -21,7 +21,7 @@ from ..timeline import timed
 from ..weights.layout import arrange
 from ..weights.lora_files import KohyaPlace, LoraFile, LoraLayer
 from ..weights.quantized import LAYERS, Int8WeightLinear, QuantizedLinear
-from ..weights.reader import ComponentReader, empty_network
+from ..weights.reader import BlankReader, ComponentReader, empty_network
 from .vae import VaeAdapter
 
 Components = dict[str, Any]
@@ -41,7 +41,8 @@ class Family(ABC):
 
     A batch holds `latents`, `noise`, the timestep's `quantile` and SDXL's `time_ids`; perhaps a loss `mask`,
     or a `target` in place of the usual one; and the text as `prompt_embeds`,
-    with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`.
+    with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`. It has an entry `all_attended` if
+    attention needs no mask.
     """
 
     vae_adapter: ClassVar[type[VaeAdapter]] = VaeAdapter
@@ -65,7 +66,12 @@ class Family(ABC):
     def _load(self, name: str, dtype: torch.dtype, fused: bool, training: bool) -> nn.Module:
         network = empty_network(self.model, name)
         merged = self.training_adapter(network) if training and name == self.denoiser else {}
-        with ComponentReader(network, self.model, name, merged) as reader:
+        reader = (
+            BlankReader(network)
+            if self.model.is_blank
+            else ComponentReader(network, self.model, name, merged)
+        )
+        with reader:
             self._arrange(name, network, fused, lambda path: reader.load(path, dtype, torch.device("cpu")))
             reader.load("", dtype, self.device)
         return network.eval().to(self.device)
@@ -134,6 +140,13 @@ class Family(ABC):
     def prediction(self, components: Components, batch: Batch) -> Tensor:
         """The denoiser's output for the batch's latents, noised to its timesteps."""
 
+    def marked_if_all_attended(self, batch: Batch) -> Batch:
+        """Even a mask that hides nothing rules out flash attention, and a pass may not read it."""
+        if (mask := batch.get("prompt_mask")) is None:
+            return batch
+        needs_mask = self.text.attended_length(int(mask.sum(1).min())) < mask.shape[1]
+        return batch if needs_mask else batch | {"all_attended": mask.new_ones(len(mask))}
+
     def with_text(self, components: Components, batch: Batch) -> Batch:
         """The batch with its `ids`, if it has any, encoded."""
         if "ids" not in batch:
@@ -170,20 +183,24 @@ class Family(ABC):
         place = self.original_place(path)
         return place._replace(name=f"lora_unet_{place.name}".replace(".", "_"))
 
+    def sd_scripts_name(self, path: str) -> str:
+        """The name of a layer of the denoiser in the LoRA files of sd-scripts and musubi-tuner."""
+        return self.kohya_place(self.denoiser, path).name
+
     def original_place(self, path: str) -> KohyaPlace:
         """The name of a layer of the denoiser in the original code, which is ComfyUI's too."""
         return KohyaPlace(renamed(path, {ours: theirs for theirs, ours in self.spec.original_names.items()}))
 
     def lora_places(self, component: str, path: str) -> Iterator[KohyaPlace]:
         """Every name under which a LoRA file may have a layer."""
-        if component != self.denoiser or self.spec.lora_prefix or "block" in path:
-            yield self.kohya_place(component, path)
+        yield self.kohya_place(component, path)
         yield KohyaPlace(f"lora_{component}_{path}".replace(".", "_"))
         yield from (KohyaPlace(f"{component}.{inner}{path}") for inner in ("", "text_model."))
         if component == self.denoiser:
-            yield from (KohyaPlace(f"lora_unet_{path}".replace(".", "_")), KohyaPlace(path))
+            yield KohyaPlace(f"lora_unet_{path}".replace(".", "_"))
             for place in (self.original_place(path), KohyaPlace(path)):
-                yield place._replace(name=f"diffusion_model.{place.name}")
+                for prefix in ("diffusion_model.", "net.", f"{component}.", ""):
+                    yield place._replace(name=prefix + place.name)
 
     @property
     def stock_reads_kohya(self) -> bool:

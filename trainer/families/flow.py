@@ -35,7 +35,7 @@ class FlowFamily(Family):
         return timesteps / 1000
 
     def shift(self, latents: Tensor) -> float:
-        """The shift of σ toward noise, as larger images need more of it to hide as much."""
+        """Sampling's shift of σ toward noise, as larger images need more of it to hide as much."""
         config = self.model.scheduler
         if not config.get("use_dynamic_shifting"):
             return config.get("shift", 1.0)
@@ -48,8 +48,13 @@ class FlowFamily(Family):
         return predicted if self.velocity_sign > 0 else -predicted
 
     def prediction(self, components: Components, batch: Batch) -> Tensor:
-        latents, limits = batch["latents"], self.recipe.train.timestep_range
-        sigma = objectives.flow_sigma(batch["quantile"], self.shift(latents), limits)
+        latents, train = batch["latents"], self.recipe.train
+        sigma = objectives.flow_sigma(
+            batch["quantile"],
+            train.shift or self.shift(latents),
+            train.timestep_range,
+            train.timestep_distribution,
+        )
         noisy = torch.lerp(latents, batch["noise"], sigma[:, None, None, None])
         return self._velocity(functools.partial(self.predict, components), noisy, 1000 * sigma, batch)
 
@@ -63,9 +68,8 @@ class FlowFamily(Family):
         count, steps, guidance = len(requests), requests[0].steps, requests[0].guidance
         sigmas = np.linspace(1, 1 / steps, steps)
         scheduler.set_timesteps(sigmas=sigmas, mu=math.log(self.shift(latents)), device=self.device)
-        # A guidance-distilled model takes the scale as an input; the others need a second pass.
-        passes = 1 if self.model.takes_guidance or guidance <= 1 else 2
-        conditions = {name: tensor[-passes * count :] for name, tensor in conditions.items()}
+        passes = self.model.guidance_passes(guidance)
+        conditions = self.marked_if_all_attended({n: t[-passes * count :] for n, t in conditions.items()})
         conditions["guidance"] = torch.full((passes * count,), guidance, device=self.device)
         for timestep in scheduler.timesteps:
             noisy = latents.repeat(passes, 1, 1, 1)

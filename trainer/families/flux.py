@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
-from ...models.families.flux import DOUBLE_BLOCK, SINGLE_BLOCK, FluxSpec
+from ...models.families.flux import DOUBLE_BLOCK, OUTSIDE_BLOCKS, SINGLE_BLOCK, FluxSpec
 from .base import Batch, Components, KohyaPlace
 from .flow import FlowFamily, patch_positions
 
@@ -48,10 +48,12 @@ class Flux(FlowFamily):
         ).sample
         return pixel_shuffle(flow.transpose(1, 2).reshape(packed.shape), 2)
 
-    def kohya_place(self, component: str, path: str) -> KohyaPlace:
-        single, block, layer = re.findall(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)[0]
+    def original_place(self, path: str) -> KohyaPlace:
+        if not (inside := re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)):
+            return KohyaPlace(next((name for name, ours in OUTSIDE_BLOCKS.items() if ours == path), path))
+        single, block, layer = inside.groups()
         originals = SINGLE_BLOCK if single else DOUBLE_BLOCK
         name, members = next(item for item in originals.items() if layer in item[1])
         widths = tuple(self._width * (4 if member == "proj_mlp" else 1) for member in members)
-        stem = f"lora_unet_{single or 'double_'}blocks_{block}_{name}".replace(".", "_")
+        stem = f"{single or 'double_'}blocks.{block}.{name}"
         return KohyaPlace(stem, members.index(layer), widths if len(members) > 1 else ())

@@ -45,6 +45,6 @@ class Krea2(FlowFamily):
             encoder_hidden_states=prompt_embeds,
             timestep=timesteps,
             position_ids=pad(patch_positions(packed), (0, 0, prompt_embeds.shape[1], 0)),
-            encoder_attention_mask=conditions["prompt_mask"],
+            encoder_attention_mask=None if "all_attended" in conditions else conditions["prompt_mask"],
         ).sample
         return pixel_shuffle(flow.transpose(1, 2).reshape(packed.shape), 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -127,6 +128,11 @@ class StableDiffusion(Family):
             output_type="latent",
         ).images
 
+    def original_place(self, path: str) -> KohyaPlace:
+        with contextlib.suppress(ValueError, KeyError):  # a layer that only diffusers' UNet has
+            path = original_names.unet_path(path, self.model.components["unet"].config)
+        return KohyaPlace(path)
+
     def _kohya_unet_path(self, path: str) -> str:
         return path
 
@@ -186,4 +192,4 @@ class StableDiffusionXL(StableDiffusion):
         return {"prompt_embeds": prompt_embeds, "pooled": pooled}
 
     def _kohya_unet_path(self, path: str) -> str:
-        return original_names.unet_path(path, self.model.components["unet"].config)
+        return self.original_place(path).name

@@ -57,7 +57,7 @@ class ZImage(FlowFamily):
         # A caption is attended up to its own length rounded up, and the image's positions follow that.
         places = torch.arange(is_real.shape[1], device=noisy.device)
         rounded = (is_real.sum(1, keepdim=True) + _MULTIPLE - 1) // _MULTIPLE * _MULTIPLE
-        text_mask = places < rounded if len(places) > _MULTIPLE else None
+        text_mask = None if "all_attended" in conditions else places < rounded
         text = model.cap_embedder(conditions["prompt_embeds"])
         text = torch.where(is_real[..., None], text, model.cap_pad_token.to(text.dtype))
         text_rope = _rotations(model.config, pad(1 + places[:, None], (0, 2))).expand(len(text), -1, -1)
@@ -84,3 +84,7 @@ class ZImage(FlowFamily):
                 width = self.model.components["transformer"].config["dim"]
                 return KohyaPlace(path.replace(layer, "attention.qkv"), position, (width,) * len(QKV))
         return super().original_place(path)
+
+    def sd_scripts_name(self, path: str) -> str:
+        """musubi-tuner's model has diffusers' layers, with q, k and v apart."""
+        return f"lora_unet_{path}".replace(".", "_")

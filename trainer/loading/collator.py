@@ -75,20 +75,23 @@ class Collator:
         text = captions.varied(example.item.caption, self._recipe.captions, example.item.is_class, 0)
         return Sample(example, text, False, quantile, seed)
 
+    def text_length(self, text: str) -> int:
+        return self._family.text.length(text)
+
     def shape_of(self, samples: Sequence[Sample]) -> tuple[int, ...]:
         """Batches with the same answer have tensors of the same shapes. Nothing is read to find it."""
-        length = self._family.text.padded_length(
-            max(self._family.text.length(sample.text) for sample in samples)
-        )
-        masked = any(sample.example.item.mask for sample in samples)
-        geometry = samples[0].example.geometry
-        return len(samples), geometry.width, geometry.height, length, masked, samples[0].follows_base
+        spec, lengths = self._family.text, [self.text_length(sample.text) for sample in samples]
+        length = spec.padded_length(max(lengths))
+        has_loss_mask = any(sample.example.item.mask for sample in samples)
+        width, height = samples[0].example.geometry.width, samples[0].example.geometry.height
+        is_all_attended = spec.attended_length(min(lengths)) == length
+        return len(samples), width, height, is_all_attended, length, has_loss_mask, samples[0].follows_base
 
     def batch(
         self, samples: Sequence[Sample], *, regularised: bool = False, share: slice = slice(None)
     ) -> Batch:
         """Collate this rank's `share`, padded to the global batch's length."""
-        _, _, _, length, masked, follows_base = self.shape_of(samples)
+        *_, length, masked, follows_base = self.shape_of(samples)
         samples = samples[share]
         image_rows = [self._image_row(sample) for sample in samples]
         if masked:
@@ -100,6 +103,7 @@ class Collator:
             texts = self._prompt_embeds(samples, length)
         rows = [image_row | text for image_row, text in zip(image_rows, texts, strict=True)]
         batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        batch = self._family.marked_if_all_attended(batch)
         # The train step fills the target in. Until then, noise serves the self-checks.
         return batch | {"target": batch["noise"]} if follows_base else batch
 

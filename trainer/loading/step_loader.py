@@ -72,7 +72,8 @@ class StepLoader:
     def shapes(self, steps: range) -> Iterator[Batch]:
         """One batch of each shape in the coming steps, the most frequent first.
 
-        If there are more steps than are searched, the largest bucket is among them all the same.
+        If there are more steps than are searched, the largest bucket is among them all the same, with
+        the longest caption.
         """
         searched = steps[:_STEPS_SEARCHED_FOR_SHAPES]
         every: Iterator[list[Sample]] = (samples for step in searched for samples, *_ in self._samples(step))
@@ -88,4 +89,7 @@ class StepLoader:
     def _largest(self) -> list[Sample]:
         dataset = self._dataset
         row = int(np.argmax(dataset.column("width") * dataset.column("height") * dataset.trained))
-        return self._collator.samples([SampleIndex(row, 0)] * dataset.order.size)
+        longest = self._collator.samples([SampleIndex(row, 0) for row in dataset.wordiest_rows()])
+        text = max((sample.text for sample in longest), key=self._collator.text_length)
+        samples = self._collator.samples([SampleIndex(row, 0)] * dataset.order.size)
+        return [sample._replace(text=text) for sample in samples]

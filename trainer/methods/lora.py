@@ -17,6 +17,8 @@ from ..families.base import Components, Family
 from ..weights.lora_files import LoraFile
 from .base import Part
 
+_CONDITIONER = r"llm_adapter|text_conditioner"  # Anima's, whose output is cached
+
 
 def adapted_layers(network: nn.Module) -> Iterator[tuple[str, peft.tuners.lora.LoraLayer]]:
     return ((path, m) for path, m in network.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer))
@@ -28,17 +30,13 @@ def targets(family: Family, name: str, network: nn.Module) -> list[str]:
     chosen, usual = method.targets, list(family.lora_layers(network))
     if name != family.denoiser or not (chosen or method.init):
         return usual
+    every = [path for path, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     # Only layers inside the blocks have a name in kohya's format.
-    layers = [
-        path
-        for path, module in network.named_modules()
-        if isinstance(module, nn.Linear | nn.Conv2d) and re.search(f"block|{family.spec.blocks}", path)
-    ]
+    layers = [path for path in every if re.search(f"block|{family.spec.blocks}", path)]
     if method.init and not chosen:
         file = LoraFile(on_this_machine(method.init, "method.init"), "method.init")
-        return usual + [
-            path for path in layers if path not in usual and file.find(family.lora_places(name, path))
-        ]
+        exportable = every if family.spec.lora_prefix else layers
+        return usual + [p for p in exportable if p not in usual and file.find(family.lora_places(name, p))]
     if unknown := [end for end in chosen if not any(f".{path}".endswith(f".{end}") for path in layers)]:
         raise UserError(
             f"method.targets: no layer's name ends in {some(unknown)}. Try to_q, to_k, to_v, to_out.0."
@@ -83,8 +81,11 @@ class Lora(Part):
             self.load_file(on_this_machine(self.settings.init, "method.init"))
 
     @torch.no_grad()
-    def load_file(self, path: Path) -> None:
-        """A kohya or diffusers file. A narrower LoRA fills the first rows; the others have no effect yet."""
+    def load_file(self, path: Path) -> list[str]:
+        """A kohya or diffusers file. A narrower LoRA fills the first rows; the others have no effect yet.
+
+        Returns the layers of a frozen conditioner that the file changes, and that are left as they are.
+        """
         file = LoraFile(path, "method.init")
         for (name, layer_path), layer in self._layers.items():
             a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
@@ -97,11 +98,13 @@ class Lora(Part):
                 a[: len(down)] = down.reshape(len(down), *a.shape[1:])
                 up = up.float().reshape(len(b), len(down), *b.shape[2:])
                 b[:, : len(down)] = up * (scale / layer.scaling["default"])
+        passed_over = file.pass_over(_CONDITIONER)
         if file.unused:
             raise UserError(
                 f"method.init: {path} has tensors that this recipe would drop, such as "
                 f"{some(sorted(file.unused), 2)}. {self._remedy(file.unused)}"
             )
+        return passed_over
 
     def _remedy(self, unused: Iterable[str]) -> str:
         spec = self.family.spec
@@ -115,6 +118,9 @@ class Lora(Part):
             )
         if self.settings.targets:
             return "Remove method.targets, and all of its layers are trained."
+        if spec.lora_prefix:
+            return f"This {spec.title} has no such layers. Use a LoRA that was made for it."
         return (
-            f"They are of another model, or of layers outside {spec.title}'s blocks, which are not adapted."
+            f"They are of another model, or of layers outside {spec.title}'s blocks, which are not adapted. "
+            "Use a LoRA of its blocks alone."
         )

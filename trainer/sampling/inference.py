@@ -24,7 +24,7 @@ from .sampler import Sampler, conditions_of
 @torch.no_grad()
 def generate_from_exports(context: WorkerContext, request: GenerateFromExports) -> None:
     """The files are loaded into a stock pipeline, as their users would: one format of each part."""
-    runtime, wanted, control = Runtime.of(context.recipe), request.sample, request.control
+    runtime, wanted, control = Runtime.of(context.recipe, context.model), request.sample, request.control
     family = family_of(context.model, context.recipe, runtime.device)
     forms = [(FORMATS[name](family, {}), Path(path)) for name, path in reversed(request.paths.items())]
     chosen = {form.part: (form, path) for form, path in forms}

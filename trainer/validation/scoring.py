@@ -14,7 +14,7 @@ from ...configs.errors import UserError
 from ...store.packs import ItemCache, ItemReader, all_finite
 from ...store.results import Result
 from ..checkpoints import read_tensors
-from ..device import Runtime, free_memory, is_out_of_memory
+from ..device import device_of, free_memory, is_out_of_memory
 from ..export.formats import as_exported
 from ..loading.collator import Collator
 from ..model import TunedModel
@@ -108,7 +108,7 @@ def _embed(context: WorkerContext, request: Embed) -> None:
     store, index = context.store, ItemCache(context.store, "samples", request.samples_namespace).index()
     samples = ItemReader(store, index.select(request.inputs))
     try:
-        load = functools.partial(Embedder, request.folder, Runtime.of(context.recipe).device)
+        load = functools.partial(Embedder, request.folder, device_of(context.recipe))
         embedder = context.loaded.get(f"{SCORER} {request.setting}", request.namespace, load)
         embedder.image(Image.new("RGB", (64, 64)))
         if any(isinstance(given, str) for given in request.inputs.values()):

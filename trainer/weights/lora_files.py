@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -89,3 +90,10 @@ class LoraFile:
             )
         own = up.flatten(1).any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
         return LoraLayer(down[own], up[:, own], self._scale(component, place.name, len(down)))
+
+    def pass_over(self, pattern: str) -> list[str]:
+        """Count the layers whose names match as used. Returns those of them that have an effect."""
+        names = {spelt: name for spelt, name in self._names.items() if re.search(pattern, spelt)}
+        self.unused -= set(names.values())
+        ups = (spelt for spelt in names if spelt.endswith(UP))
+        return sorted(spelt.removesuffix(UP) for spelt in ups if self._tensors[names[spelt]].any())

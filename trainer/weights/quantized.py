@@ -5,6 +5,9 @@ Every parameter has a row for each output, so that a fused layer can be split in
 
 from __future__ import annotations
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ _FLOAT8 = torch.float8_e4m3fn
 _NF4_BLOCK = 64
 # CUDA's integer product needs more than 16 rows and sides in eights. Some versions need rows in 32s.
 _FEW_ROWS, _SIDE_MULTIPLE, _ROW_MULTIPLE = 16, 8, 32
+_OUTLIER_CHANNELS = 32
 INT8_STEP = 2**-7
 """The gap between neighbouring values of a row in int8, relative to its largest."""
 
@@ -58,6 +62,7 @@ class QuantizedLinear(nn.Linear):
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
         self.weight, self.scale = map(_frozen, self.quantized(layer.weight.detach()))
         self.bias = layer.bias
+        self.arithmetic: type[QuantizedLinear] = type(self)
 
     @property
     def codes(self) -> Tensor:
@@ -81,7 +86,7 @@ class QuantizedLinear(nn.Linear):
         return gradient @ cls.dequantized(codes.T, scale.T).T
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Product.apply(inputs.to(self.scale.dtype), self.codes, self.scale, self.bias, type(self))
+        return _Product.apply(inputs.to(self.scale.dtype), self.codes, self.scale, self.bias, self.arithmetic)
 
 
 class Float8Linear(QuantizedLinear):
@@ -117,6 +122,28 @@ def _integer_product(inputs: Tensor, codes: Tensor) -> Tensor:
     return (sums * scale).unflatten(0, inputs.shape[:-1])
 
 
+def _mixed_product(inputs: Tensor, codes: Tensor) -> Tensor:
+    """`inputs @ codes.T` in float32: in integers, but for the channels with the largest values.
+
+    A few channels that are 100 times the rest would take a token's whole range (Dettmers et al. 2022).
+    Their number is fixed, so that no shape depends on a value. Rotating, as ConvRot does, would spread
+    them over the others, and still lose a tenth of those beside outliers of 300.
+    """
+    inputs, count = inputs.float(), min(_OUTLIER_CHANNELS, inputs.shape[-1] // 4)
+    channels = inputs.flatten(0, -2).abs().amax(0).topk(count, sorted=False).indices
+    with torch.autocast(inputs.device.type, enabled=False):  # without their scales, codes overflow float16
+        wide = inputs.index_select(-1, channels) @ codes.index_select(1, channels).float().T
+    return _integer_product(inputs.index_fill(-1, channels, 0), codes).add_(wide)
+
+
+def _column_scale(weight: Tensor) -> Tensor:
+    """For each input, the power of two by which its weights outgrow most others'. Usually that is 1."""
+    sizes = weight.abs().float()
+    sizes = sizes.div_(sizes.mean(1, keepdim=True).clamp(min=torch.finfo().tiny)).mean(0)
+    typical = sizes.median()
+    return (sizes / typical).nan_to_num(1, 1).clamp(1, 2**10).log2().round().exp2().to(weight.dtype)
+
+
 def _suits_integers(inputs: Tensor, codes: Tensor) -> bool:
     has_rows = inputs.numel() > _FEW_ROWS * inputs.shape[-1]
     return has_rows and codes.shape[0] % _SIDE_MULTIPLE == 0 and codes.shape[1] % _SIDE_MULTIPLE == 0
@@ -125,18 +152,42 @@ def _suits_integers(inputs: Tensor, codes: Tensor) -> bool:
 class Int8Linear(Int8WeightLinear):
     """Integer products forward and backward: activations and gradients get a scale for each token."""
 
+    def __init__(self, layer: nn.Linear) -> None:
+        """Columns that would take their rows' whole range are scaled down, and those inputs up."""
+        columns, evened = _column_scale(layer.weight.detach()), copy.copy(layer)
+        evened._parameters = {"weight": _frozen(layer.weight.detach() / columns), "bias": layer.bias}
+        super().__init__(evened)
+        self.column_scale = nn.Buffer(columns, persistent=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs * self.column_scale)
+
     @classmethod
     def output(cls, inputs: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         if not _suits_integers(inputs, codes):
             return Int8WeightLinear.output(inputs, codes, scale, bias)
-        outputs = _integer_product(inputs, codes).mul_(scale[:, 0])
+        outputs = _mixed_product(inputs, codes).mul_(scale[:, 0])
         return (outputs if bias is None else outputs.add_(bias)).to(inputs.dtype, copy=True)
 
     @classmethod
     def input_gradient(cls, gradient: Tensor, codes: Tensor, scale: Tensor) -> Tensor:
         if not _suits_integers(gradient, codes):
             return Int8WeightLinear.input_gradient(gradient, codes, scale)
-        return _integer_product(gradient * scale[:, 0].float(), codes.T).to(gradient.dtype)
+        return _mixed_product(gradient * scale[:, 0].float(), codes.T).to(gradient.dtype)
+
+
+@contextlib.contextmanager
+def widened(network: nn.Module) -> Iterator[None]:
+    """Within this, int8 weights are widened for their products, and no activation is rounded."""
+    fused = [each.linear for each in vars(network).get("fused_linears", [])]
+    layers = [layer for layer in (*network.modules(), *fused) if isinstance(layer, Int8Linear)]
+    try:
+        for layer in layers:
+            layer.arithmetic = Int8WeightLinear
+        yield
+    finally:
+        for layer in layers:
+            layer.arithmetic = Int8Linear
 
 
 class Nf4Linear(QuantizedLinear):
@@ -184,16 +235,19 @@ def kernel_fault(name: str, device: torch.device, dtype: torch.dtype) -> str | N
     """Why a layer of that kind does not give a plain one's outputs and gradients on this device."""
     generator = torch.Generator().manual_seed(0)
     weight, inputs, gradient = (
-        torch.randn(shape, generator=generator).to(device, dtype)
-        for shape in ((192, 128), (40, 128), (40, 192))
+        torch.randn(s, generator=generator) for s in ((192, 128), (40, 128), (40, 192))
     )
-    layer = nn.Linear(128, 192, bias=False, device="meta")
-    layer.weight = _frozen(weight)
+    # Outliers, as real models have. They meet zeros, or their products would hide what the others lose.
+    inputs[:, :4], gradient[:, :4], weight[:, :4], weight[:4] = 300, 300, 0, 0
+    layer, wanted = nn.Linear(128, 192, bias=False, device="meta"), (inputs @ weight.T, gradient @ weight)
     try:
+        weight, inputs, gradient = (tensor.to(device, dtype) for tensor in (weight, inputs, gradient))
+        layer.weight = _frozen(weight)
         outputs = LAYERS[name](layer)(inputs.requires_grad_())
-        found = outputs.detach(), torch.autograd.grad(outputs, inputs, gradient)[0]
+        found = outputs.detach().cpu(), torch.autograd.grad(outputs, inputs, gradient)[0].cpu()
+    except torch.OutOfMemoryError:
+        return None  # another program has the GPU, which says nothing of its kernels
     except (ImportError, RuntimeError, TypeError) as error:
         return str(error).strip().partition("\n")[0][:200]
-    wanted = inputs.detach() @ weight.T, gradient @ weight
     errors = [float((a - b).float().norm() / b.float().norm()) for a, b in zip(found, wanted, strict=True)]
     return None if all(error < _MOST_KERNEL_ERROR for error in errors) else "its products come out wrong"

@@ -18,8 +18,15 @@ from torch import Tensor, nn
 
 from ...configs.errors import UserError, some
 from ...models.files.headers import StoredTensor, read_header
-from ...models.files.quantization import is_bookkeeping, scale_of
+from ...models.files.quantization import (
+    BLOCKS,
+    Quantization,
+    is_bookkeeping,
+    quantized_weights,
+    unpacked_shape,
+)
 from ...models.info import BaseModelInfo
+from .dequantize import dequantized
 from .lora_files import LoraLayer
 from .original_names import OPEN_CLIP
 
@@ -107,7 +114,40 @@ def _without_trailing_ones(shape: torch.Size) -> list[int]:
     return list(shape[:2] if shape[2:] == (1, 1) else shape)
 
 
-class ComponentReader:
+class BlankReader:
+    """Fills an empty network with zeros."""
+
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        of_diffusers = isinstance(network, diffusers.ModelMixin)
+        self._float32_modules = set((of_diffusers and network._keep_in_fp32_modules) or ())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def _weight(self, name: str, shape: torch.Size) -> Tensor:
+        return torch.zeros(())
+
+    def load(self, path: str, dtype: torch.dtype, device: torch.device) -> None:
+        """Read those parameters of the module at `path` that are still empty."""
+        network = self._network
+        for name, empty in list(network.get_submodule(path).named_parameters(path)):
+            if empty.is_meta and name != _T5_EMBEDDINGS[1]:
+                # T5 clamps what overflows in float16, and so would be wrong in silence.
+                is_wide = dtype == torch.float16 and name.endswith(".wo.weight")
+                is_wide |= not self._float32_modules.isdisjoint(name.split("."))
+                tensor = torch.empty(empty.shape, dtype=torch.float32 if is_wide else dtype, device=device)
+                tensor.copy_(self._weight(name, empty.shape))
+                owner, _, leaf = name.rpartition(".")
+                network.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, False))
+        if not path and isinstance(network, transformers.T5EncoderModel):
+            network.encoder.embed_tokens.weight = network.shared.weight
+
+
+class ComponentReader(BlankReader):
     """Fills an empty network. The constructor checks the files' names and shapes, and reads no weights."""
 
     def __init__(
@@ -116,18 +156,23 @@ class ComponentReader:
         """The LoRA layers in `merged` are added to their weights, before any rounding."""
         self._merged = merged or {}
         self._spec, component = model.family, model.components[name]
-        self._network, self._name, self._component = network, name, component
+        super().__init__(network)
+        self._name, self._component = name, component
         self._prefix = prefix = component.prefix or ""
-        of_diffusers = isinstance(network, diffusers.ModelMixin)
-        self._float32_modules = set((of_diffusers and network._keep_in_fp32_modules) or ())
         self._paths: dict[str, str] = {}
+        self._formats: dict[str, Quantization] = {}
+        self.spare: list[str] = []
+        """The known tensors that the files hold beside the weights, and that are passed over."""
         shapes = {}
         for path in component.files:
-            for key, entry in read_header(path).tensors.items():
-                if key.startswith(prefix):
-                    self._paths[key.removeprefix(prefix)] = path
-                    if not is_bookkeeping(key):
-                        shapes[key.removeprefix(prefix)] = entry["shape"]
+            header = read_header(path)
+            self._formats |= quantized_weights(path, header, prefix=prefix)
+            for key in (key for key in header.tensors if key.startswith(prefix)):
+                self._paths[own_name := key.removeprefix(prefix)] = path
+                if name == self._spec.denoiser and re.search(self._spec.spare_tensors, own_name):
+                    self.spare.append(own_name)
+                elif not is_bookkeeping(key):
+                    shapes[own_name] = unpacked_shape(header, key)
         try:
             own = {self._spec.denoiser: self._spec.denoiser_tensors, "vae": self._spec.vae_tensors}.get(name)
             self._stored = (own and own(shapes, network.config)) or _locate(network, shapes)
@@ -156,12 +201,19 @@ class ComponentReader:
             stored = self._stored[name]
             shape = _cut(torch.empty(shapes[stored.name], device="meta"), stored).shape
             is_flat = shape == (parameter.numel(),)  # as Krea 2 stores its modulation tables
-            if not is_flat and _without_trailing_ones(shape) != _without_trailing_ones(parameter.shape):
+            if is_flat or self._is_padded(stored, shape, parameter.shape):
+                continue
+            if _without_trailing_ones(shape) != _without_trailing_ones(parameter.shape):
                 raise self._misfit(f"has {name} of shape {list(shape)} for {list(parameter.shape)}")
         # Many transformers are FLUX.1's with layers added, which must not be dropped in silence.
         is_strict = self._name == "transformer" and self._component.prefix is not None
         if is_strict and (extra := [s.name for name, s in self._stored.items() if name not in wanted]):
             raise self._misfit(f"also has {some(extra, 3)}")
+
+    def _is_padded(self, stored: StoredTensor, shape: torch.Size, wanted: torch.Size) -> bool:
+        quantization = self._formats.get(self._prefix + stored.name)
+        block = quantization and BLOCKS.get(quantization.format)
+        return bool(block and list(shape) == [side + -side % block for side in wanted])
 
     def __enter__(self) -> Self:
         for path in self._component.files:
@@ -177,28 +229,21 @@ class ComponentReader:
         return self._files[self._paths[name]].get_tensor(self._prefix + name)
 
     def _dequantized(self, name: str) -> Tensor:
+        def beside(leaf: str) -> Tensor | None:
+            other = name.removesuffix("weight") + leaf
+            return self._read(other) if other in self._paths else None
+
         if not (self._last and self._last[0] == name):  # the parts of a fused tensor follow one another
             self._last, tensor = None, self._read(name)
-            if scale := scale_of(name, self._paths):
-                tensor = tensor.float().mul_(self._read(scale).float().reshape(-1, *[1] * (tensor.ndim - 1)))
+            if quantization := self._formats.get(self._prefix + name):
+                tensor = dequantized(tensor, quantization, beside)
             self._last = name, tensor
         return self._last[1]
 
-    def load(self, path: str, dtype: torch.dtype, device: torch.device) -> None:
-        """Read those parameters of the module at `path` that are still empty."""
-        network = self._network
-        for name, empty in list(network.get_submodule(path).named_parameters(path)):
-            if empty.is_meta and name in self._stored:
-                # T5 clamps what overflows in float16, and so would be wrong in silence.
-                is_wide = dtype == torch.float16 and name.endswith(".wo.weight")
-                is_wide |= not self._float32_modules.isdisjoint(name.split("."))
-                tensor = torch.empty(empty.shape, dtype=torch.float32 if is_wide else dtype, device=device)
-                stored = self._stored[name]
-                weight = _cut(self._dequantized(stored.name), stored).reshape(empty.shape)
-                if lora := self._merged.get(name):
-                    weight = weight.float() + lora.change().view(empty.shape)
-                tensor.copy_(weight)
-                owner, _, leaf = name.rpartition(".")
-                network.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, False))
-        if not path and isinstance(network, transformers.T5EncoderModel):
-            network.encoder.embed_tokens.weight = network.shared.weight
+    def _weight(self, name: str, shape: torch.Size) -> Tensor:
+        stored = self._stored[name]
+        weight = _cut(self._dequantized(stored.name), stored)
+        if self._is_padded(stored, weight.shape, shape):
+            weight = weight[: shape[0], : shape[1]]
+        lora = self._merged.get(name)
+        return weight.float().reshape(shape) + lora.change().view(shape) if lora else weight.reshape(shape)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 
 import torch
 
-from ...configs.errors import UserError
+from ...configs.errors import UserError, some
 from ...configs.recipe import Recipe
-from ...models.files.weights import parameter_count
+from ...models.files.weights import on_this_machine, parameter_count
 from ..device import GIB, Runtime
 from ..families import family_of
 from ..families.base import Family
+from ..fitting import fitting_advice
 from ..gpu_checks import gpu_problem
+from ..methods.lora import Lora
 from ..optimizers import STATE_BYTES, optimizer_class
 from ..timeline import timed
 from ..trackers import check_installed
@@ -42,28 +43,36 @@ def _weight_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
     return 4 * (count + text) + trained * for_each_trained
 
 
-def _refuse_what_cannot_fit(recipe: Recipe, family: Family, runtime: Runtime) -> None:
+def _refuse_what_cannot_fit(context: WorkerContext, family: Family, runtime: Runtime) -> None:
     """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
+    recipe = context.recipe
     megapixels = math.prod(recipe.buckets.size) / 1024**2
     needed = _weight_bytes(recipe, family, runtime) + (0.5 + 1.5 * megapixels) * GIB
     if runtime.memory and needed > runtime.memory:
-        advice = "Lower buckets.resolution, set a half train.precision, or use a smaller model."
-        if recipe.method.trains_base:
-            advice = 'Use train.optimizer = "adafactor", no method.ema, or method.kind = "lora".'
-        elif recipe.train.quantization != "nf4" and runtime.device.type == "cuda":
-            advice = 'Set train.quantize = "nf4", lower buckets.resolution, or use a smaller model.'
         limit = "train.memory_gib allows" if runtime.budget == runtime.memory else "the GPU has"
         raise UserError(
             f"Training this recipe needs about {needed / GIB:.1f} GiB, "
-            f"and {limit} {runtime.memory / GIB:.1f} GiB. {advice}"
+            f"and {limit} {runtime.memory / GIB:.1f} GiB. {fitting_advice(context)}"
         )
 
 
-def _check_single_files(family: Family) -> None:
-    """Their configs are borrowed, and the denoiser would not be loaded until the caches are filled."""
+def _check_files(context: WorkerContext, family: Family) -> None:
+    """A config may not fit its weights, and the denoiser would not be loaded until the caches are filled."""
     for name, component in family.model.components.items():
-        if component.prefix is not None:
-            ComponentReader(empty_network(family.model, name), family.model, name)
+        if not component.files:
+            continue
+        if spare := ComponentReader(empty_network(family.model, name), family.model, name).spare:
+            context.note(f"{component.files[0]} also has {some(spare, 3)}, which the model does not use.")
+
+
+def _check_starting_lora(context: WorkerContext, family: Family, location: str) -> None:
+    names = [family.denoiser, *(family.encoders if family.recipe.method.text_encoders else [])]
+    lora = Lora(family, {name: empty_network(family.model, name) for name in names})
+    if frozen := lora.load_file(on_this_machine(location, "method.init")):
+        context.alert(
+            f"method.init: {location} also changes {some(frozen, 2)}. {family.spec.title}'s llm_adapter "
+            "stays frozen here, so training starts without those layers, and the export lacks them."
+        )
 
 
 def _check_other_weights(family: Family) -> None:
@@ -82,7 +91,8 @@ def _check_other_weights(family: Family) -> None:
             )
 
 
-def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
+def _check_training(context: WorkerContext, family: Family, runtime: Runtime) -> None:
+    recipe = context.recipe
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
     if (kind := recipe.train.quantization) and (fault := kernel_fault(kind, runtime.device, runtime.dtype)):
@@ -96,13 +106,13 @@ def _check_training(recipe: Recipe, family: Family, runtime: Runtime) -> None:
     optimizer_class(recipe.train.optimizer)
     check_installed(recipe)
     if runtime.memory:
-        _refuse_what_cannot_fit(recipe, family, runtime)
+        _refuse_what_cannot_fit(context, family, runtime)
 
 
 @timed("checks")
 def check_device(context: WorkerContext, request: CheckDevice) -> None:
     """The model's weights may still be on the hub."""
-    recipe, model, runtime = context.recipe, context.model, Runtime.of(context.recipe)
+    recipe, model, runtime = context.recipe, context.model, Runtime.of(context.recipe, context.model)
     if runtime.device.type == "cpu" and recipe.train.device == "auto":
         slow = "" if model.is_toy else ", where a full-size model takes days"
         if problem := gpu_problem():
@@ -110,18 +120,37 @@ def check_device(context: WorkerContext, request: CheckDevice) -> None:
         elif slow:
             context.alert(f"torch finds no GPU, so this runs on the CPU{slow}.")
     family = family_of(model, recipe, torch.device("cpu"))
-    _check_single_files(family)
+    _check_files(context, family)
     if request.will_train:
-        _check_training(recipe, family, runtime)
+        _check_training(context, family, runtime)
         _check_other_weights(family)
+        if recipe.method.init:
+            _check_starting_lora(context, family, recipe.method.init)
+        if doubt := model.distillation_doubt:
+            context.note(doubt)
         if warning := model.distillation_warning:
             context.alert(warning)
 
 
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def describe_device(context: WorkerContext, request: DescribeDevice) -> DeviceInfo:
-    runtime, problem = Runtime.of(context.recipe), gpu_problem()
-    name = torch.cuda.get_device_name() if runtime.device.type == "cuda" else runtime.device.type.upper()
-    gib, compiles = runtime.memory and runtime.memory / GIB, bool(importlib.util.find_spec("triton"))
+    runtime, problem = Runtime.of(context.recipe, context.model), gpu_problem()
+    device, has_bfloat16 = runtime.device, _has_bfloat16(runtime.device)
+    dtype, kinds = (
+        torch.bfloat16 if has_bfloat16 else runtime.dtype,
+        ("float8", "nf4") if runtime.memory else (),
+    )
     return DeviceInfo(
-        name, gib, str(problem) if problem else None, compiles and runtime.device.type == "cuda"
+        name=torch.cuda.get_device_name() if device.type == "cuda" else device.type.upper(),
+        gib=runtime.memory and runtime.memory / GIB,
+        problem=str(problem) if problem else None,
+        precision=str(runtime.dtype).removeprefix("torch."),
+        cache_precision=str(runtime.cache_dtype).removeprefix("torch."),
+        has_bfloat16=has_bfloat16,
+        quantizations=tuple(kind for kind in kinds if not kernel_fault(kind, device, dtype)),
     )

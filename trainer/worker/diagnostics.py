@@ -10,12 +10,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ...configs.installing import reinstall_torch
 from ...data.sampler import SampleIndex
 from ..device import GIB, Runtime
 from ..encoding.text import PromptEncoder
 from ..encoding.vae import Vae
 from ..families import family_of
-from ..gpu_checks import cuda_works, gpu_problem, local_gpu, nvidia_gpus
+from ..gpu_checks import attention_kernel, cuda_works, free_vram, gpu_problem, local_gpu, nvidia_gpus
 from ..loading.cache_check import check_caches
 from ..loading.collator import Collator, Sample
 from ..loading.step_loader import MicroBatch, StepLoader
@@ -33,21 +34,28 @@ def describe_machine(context: None, request: DescribeMachine) -> MachineInfo:
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else "no CUDA"
     gpus, problem = nvidia_gpus(), gpu_problem()
     device, gpu = "cpu", "none that torch can use; training runs on the CPU"
+    attention, fault = {}, problem.part if problem else None
     if cuda_works():
-        found, free = torch.cuda.get_device_properties(local_gpu()), torch.cuda.mem_get_info(local_gpu())[0]
+        found, free = torch.cuda.get_device_properties(local_gpu()), free_vram(local_gpu())
         precision = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
         others = f"; {count} GPUs in all" if (count := torch.cuda.device_count()) > 1 else ""
         memory = f"{free / GIB:.1f} of {found.total_memory / GIB:.1f} GiB free"
         device, gpu = "cuda", f"{found.name}, {memory}, {precision}{others}"
+        plain, masked = (attention_kernel(getattr(torch, precision), masked=m) for m in (False, True))
+        attention = {"attention": f"{plain}; with a mask, {masked}"}
+        if plain == "math":
+            fault = "attention"
+            attention[fault] += f". That kernel is many times slower. Try a newer torch: {reinstall_torch()}"
     elif torch.backends.mps.is_available():
         device, gpu = "mps", f"Apple's, with {torch.mps.recommended_max_memory() / GIB:.1f} GiB"
     details = {
         "torch": f"{torch.__version__}, {build}",
         "driver": f"NVIDIA {gpus[0].driver}" if gpus else "none from NVIDIA",
         "gpu": gpu,
+        **attention,
         **({problem.part: str(problem)} if problem else {}),
     }
-    return MachineInfo(device, details, problem.part if problem else None)
+    return MachineInfo(device, details, fault)
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -71,7 +79,7 @@ def _encoding_seconds(context: WorkerContext, sample: Sample) -> dict[str, float
 
 def time_steps(context: WorkerContext, request: TimeSteps) -> StepTimes:
     steps, passes, regularised = request.steps, request.passes, request.regularised
-    runtime, dataset = Runtime.of(context.recipe), context.dataset
+    runtime, dataset = Runtime.of(context.recipe, context.model), context.dataset
     family = family_of(context.model, context.recipe, runtime.device)
     collator = Collator(context, family)
     row = int(np.argmax(dataset.column("width") * dataset.column("height")))

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from .. import loop, timeline, trackers
-from ..device import free_memory
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import fitting, loop, timeline, trackers
+from ..device import device_of, free_memory
 from ..encoding import caching, captioning
 from ..export import exporter
+from ..gpu_checks import gpu_names
 from ..sampling import inference, sampler
 from ..validation import scoring
 from . import device_checks, diagnostics, requests
 from .context import WorkerContext
-from .loaded import DENOISER, SCORER, TEXT, VAE
+from .loaded import DENOISER, SCORER, TEXT, VAE, LoadedModels
 
 HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.Ping: lambda context, request: None,
     requests.DescribeMachine: diagnostics.describe_machine,
     requests.DescribeDevice: device_checks.describe_device,
     requests.CheckDevice: device_checks.check_device,
+    requests.FindFit: fitting.fitting_advice,
     requests.CaptionImages: captioning.caption_images,
     requests.CacheLatents: caching.cache_latents,
     requests.CacheText: caching.cache_text,
@@ -45,12 +50,46 @@ _KEEPS: dict[type, tuple[str, ...]] = {
 }
 
 
+# Flash attention takes no mask, and torch would try cuDNN's, which does, only after slower kernels.
+_FOR_MASKS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+_DENOISING = requests.Train | requests.TimeSteps | requests.GenerateSamples | requests.MeasureLosses
+
+
+def _wait_for_gpu(context: WorkerContext) -> None:
+    def waiting() -> None:
+        context.note("Another run has a model on the GPU; waiting for it.")
+        context.end_if_stopped("Stopped.")
+
+    context.loaded.gpu.take(gpu_names(device_of(context.recipe)), waiting)
+
+
+def _attention_kernels(context: WorkerContext, request: object) -> contextlib.AbstractContextManager[None]:
+    """For a whole request, since a block that is computed again must get the kernel that it had."""
+    has_masks = isinstance(request, _DENOISING) and context.model.family.text.padding == "mask"
+    if has_masks and device_of(context.recipe).type == "cuda":
+        return sdpa_kernel(_FOR_MASKS, set_priority=True)
+    return contextlib.nullcontext()
+
+
 def handle(context: WorkerContext | None, request: requests.Request[requests.Reply]) -> requests.Reply:
     if not context:
         return HANDLERS[type(request)](context, request)
     context.loaded.drop(*(kind for kind in _ALL if kind not in _KEEPS.get(type(request), ())))
     free_memory()
-    with timeline.recording("") as seconds:
+    if not isinstance(request, requests.DescribeDevice | requests.TrackSamples):
+        _wait_for_gpu(context)
+    with timeline.recording("") as seconds, _attention_kernels(context, request):
         reply = HANDLERS[type(request)](context, request)
     context.send(requests.Spent({activity: own for activity, own in seconds.items() if activity}))
     return reply
+
+
+def unload(loaded: LoadedModels) -> None:
+    loaded.drop(*_ALL)
+    free_memory()
+    loaded.gpu.release()

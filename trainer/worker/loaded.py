@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .gpu_lock import GpuLock
+
 Model = TypeVar("Model")
 VAE, TEXT, DENOISER, SCORER = "VAE", "text encoder", "denoiser", "scorer"
 
@@ -14,6 +16,7 @@ class LoadedModels:
 
     def __init__(self) -> None:
         self._slots: dict[str, tuple[object, Any]] = {}
+        self.gpu = GpuLock()
 
     def get(self, slot: str, key: object, load: Callable[[], Model]) -> Model:
         if slot not in self._slots or self._slots[slot][0] != key:

@@ -59,7 +59,7 @@ class Ping(Request[None]):
 class MachineInfo(NamedTuple):
     device: str
     details: dict[str, str]
-    """A sentence each for `torch`, `driver` and `gpu`."""
+    """A sentence each for `torch`, `driver` and `gpu`, and on CUDA for `attention`."""
     fault: str | None
     """Which of those says what to fix."""
 
@@ -73,8 +73,12 @@ class DeviceInfo(NamedTuple):
     name: str
     gib: float | None
     problem: str | None
-    compiles: bool = False
-    """Whether `torch.compile` has what it needs."""
+    precision: str = "bfloat16"
+    """What `train.precision = "auto"` means there, for this model."""
+    cache_precision: str = "bfloat16"
+    has_bfloat16: bool = True
+    quantizations: tuple[str, ...] = ("float8", "nf4")
+    """Those that `init` may choose, and that work there."""
 
 
 @dataclass
@@ -85,6 +89,11 @@ class DescribeDevice(Request[DeviceInfo]):
 @dataclass
 class CheckDevice(Request[None]):
     will_train: bool
+
+
+@dataclass
+class FindFit(Request[str]):
+    """After the GPU's memory has run out: a message with the settings that fit."""
 
 
 @dataclass

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.errors import SafelightError
+from ...configs.installing import reinstall_torch
 from ...store.disk import full_disk_message
 from ..imports import hidden
 from . import requests
@@ -27,6 +28,7 @@ from .requests import Event, Job, Listener, Note, Request
 
 # Where torch warns that the driver is too old, or that this build has no kernels for the GPU.
 _TORCH_START_UP = ("/torch/__init__.py", "/torch/cuda/__init__.py")
+_IDLE_SECONDS = 5  # longer than the pause between two stages
 
 
 def _import_torch() -> None:
@@ -34,8 +36,7 @@ def _import_torch() -> None:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:
         raise SafelightError(
-            f"torch cannot be imported ({error}). Install it again: "
-            "uv pip install --reinstall-package torch torch --torch-backend auto"
+            f"torch cannot be imported ({error}). Install it again: {reinstall_torch()}"
         ) from None
 
 
@@ -77,6 +78,14 @@ class _Server:
             self._last = type(request), WorkerContext(job, self._send, self._stop, self._loaded)
         self._last[1].end_if_stopped()
         return self._last[1]
+
+    def idle(self) -> None:
+        """Give way to a run that waits for the GPU. This one may be waiting for a lease of that one's."""
+        if self._last and self._loaded.gpu.is_wanted:
+            from .handlers import unload
+
+            self._last = None  # it holds the encoders of the last request
+            unload(self._loaded)
 
     def serve(self, message: dict[str, Any]) -> None:
         try:
@@ -128,7 +137,10 @@ def main() -> None:
     threading.Thread(target=listen, daemon=True).start()
     server = _Server(send, stop)
     while True:
-        server.serve(queued.get())
+        try:
+            server.serve(queued.get(timeout=_IDLE_SECONDS))
+        except queue.Empty:
+            server.idle()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A CUDA device that computes on the CPU. docs/speed.md says what it shows, and what it cannot.
 
-`prepare` has to be called before torch is imported. Then `simulated_gpu.driver.plugged_in(Card())` makes torch find
-the card, in this process. `environment` does that for the workers of a command.
+`prepare` has to be called before torch is imported. Then `driver.plugged_in(Card())` makes torch find the
+card, in this process. `environment` does that for the workers of a command.
 """
 
 import ctypes

@@ -118,7 +118,9 @@ def _run(card, operator, args, kwargs):
 
 def _made(operator, *args, **kwargs):
     card, kwargs = CudaTensor.card, {**kwargs, "device": CPU, "pin_memory": None}
-    return CudaTensor(card.capture.record(operator, args, kwargs) if card.capture else operator(*args, **kwargs))
+    return CudaTensor(
+        card.capture.record(operator, args, kwargs) if card.capture else operator(*args, **kwargs)
+    )
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **_):

@@ -9,11 +9,12 @@ from .base import Format, Weights
 from .embedding import Embedding
 from .full_model import Checkpoint, Pipeline
 from .lllite import LLLite
-from .lora import Diffusers, Kohya
+from .lora import Diffusers, Kohya, SdScripts
 
 FORMATS: dict[str, type[Format]] = {
     "kohya": Kohya,
     "diffusers": Diffusers,
+    "sd-scripts": SdScripts,
     "embedding": Embedding,
     "lllite": LLLite,
     "pipeline": Pipeline,

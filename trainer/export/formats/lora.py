@@ -63,13 +63,24 @@ class Kohya(Format):
         prefix = self.family.spec.lora_prefix
         return prefix + (path if prefix == f"{component}." else self.family.original_place(path).name)
 
+    @property
+    def _has_kohya_keys(self) -> bool:
+        return not self.family.spec.lora_prefix
+
+    @property
+    def _stock_reads_it(self) -> bool:
+        return self.family.stock_reads_kohya
+
+    def _place(self, component: str, path: str) -> KohyaPlace:
+        return self.family.kohya_place(component, path)
+
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        if self.family.spec.lora_prefix:
+        if not self._has_kohya_keys:
             return self._cast(_scaled_halves(weights, self.recipe.method, self._shared_stem))
         tensors: dict[str, Tensor] = {}
         fused = defaultdict(list)
         for component, path, down, up in _layers(weights):
-            place = self.family.kohya_place(component, path)
+            place = self._place(component, path)
             fused[place.name].append((place, down, up))
         for stem, members in fused.items():
             down, up = _fused(members)
@@ -86,11 +97,9 @@ class Kohya(Format):
 
     def write(self, weights: Weights, path: Path) -> None:
         method = self.recipe.method
-        network = {
-            "module": self.family.spec.kohya_module,
-            "dim": str(method.rank),
-            "alpha": str(method.rank if self.family.spec.lora_prefix else method.alpha),
-        }
+        network = {"dim": str(method.rank), "alpha": str(method.rank)}
+        if self._has_kohya_keys:  # that module would apply no layer of any other file
+            network |= {"module": self.family.spec.kohya_module, "alpha": str(method.alpha)}
         tensors = self.tensors(weights)
         data = save(tensors)
         model_hash = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
@@ -98,12 +107,22 @@ class Kohya(Format):
         self._save(tensors, path, sshs_model_hash=model_hash, **metadata)
 
     def apply(self, pipeline: Any, path: Path) -> None:
-        if not self.family.stock_reads_kohya:
+        if not self._stock_reads_it:
             Lora(self.family, {self.family.denoiser: getattr(pipeline, self.family.denoiser)}).load_file(path)
             return
         # diffusers rejects a file with embeddings in it; they have files of their own too.
         tensors = {name: t for name, t in load_file(path).items() if not name.startswith("bundle_emb.")}
         pipeline.load_lora_weights(tensors)
+
+
+class SdScripts(Kohya):
+    """kohya's own keys, for a family whose `kohya` file has others. sd-scripts or musubi-tuner reads it."""
+
+    _has_kohya_keys = True
+    _stock_reads_it = False
+
+    def _place(self, component: str, path: str) -> KohyaPlace:
+        return KohyaPlace(self.family.sd_scripts_name(path))
 
 
 class Diffusers(Format):
