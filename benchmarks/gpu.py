@@ -3,7 +3,7 @@
     python benchmarks/gpu.py                  # one slice of nine minutes; the same command resumes
     python benchmarks/gpu.py --minutes 600    # all of it at once
     python benchmarks/gpu.py sdxl latents     # some rows; `tests` and `more-tests` name the two sets of tests
-    python benchmarks/gpu.py --rehearse       # on the CPU, with the miniatures and the stand-in for graphs
+    python benchmarks/gpu.py --rehearse       # on the CPU, with the miniatures and the simulated GPU
 
 Each result is saved as it comes. The exit status is 3 while work is left, then 1 if anything failed, or 0.
 Safelight need not be installed, only its other dependencies and pytest.
@@ -64,7 +64,6 @@ def run_tests(args: argparse.Namespace, results: Results) -> int:
     # It stops at a failure: a CUDA error would fail every later test of this process.
     options = ["-m", _MARKERS[args.group], "-k", args.k, "--exitfirst", "--tb=short", "-qq"]
     options += ["-p", "no:cacheprovider", "-o", "console_output_style=classic"]
-    options += ["--rehearse-gpu"] * args.rehearse
     status = pytest.main([str(ROOT / "tests/trainer/test_gpu.py"), *options], [SavingPlugin(results)])
     return {pytest.ExitCode.TESTS_FAILED: _RESTART, pytest.ExitCode.NO_TESTS_COLLECTED: 0}.get(status, status)
 

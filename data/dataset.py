@@ -50,6 +50,11 @@ def examples_of(items: pa.Table, views: pa.Table) -> Iterator[Example]:
     return _examples(items.join(views, "image", join_type="inner"))
 
 
+def wordiest(captions: pa.ChunkedArray, among: np.ndarray | slice = slice(None)) -> list[int]:
+    """The places of a few with the most bytes, one of which is likely to have the most tokens."""
+    return np.argsort(pc.binary_length(captions).to_numpy()[among])[-16:].tolist()
+
+
 def falls_in(share: float, image: str) -> bool:
     return int(image[:8], 16) / 2**32 < share
 
@@ -96,11 +101,10 @@ class BucketedDataset:
         views = self._views.take(pa.array(rows, pa.int64()))
         return [example for table in self._tables(views) for example in _examples(table)]
 
-    def wordiest_rows(self, count: int = 16) -> list[int]:
-        """Trained examples with the longest captions, in characters."""
-        lengths = pc.utf8_length(self._items["caption"]).to_numpy()[self.column("item")]
+    def wordiest_rows(self) -> list[int]:
+        """Trained examples with the longest captions."""
         rows = np.flatnonzero(self.trained)
-        return rows[np.argsort(lengths[rows])[-count:]].tolist()
+        return rows[wordiest(self._items["caption"], self.column("item")[rows])].tolist()
 
     def column(self, name: str) -> np.ndarray:
         """A column of numbers, one for each example."""

@@ -113,6 +113,14 @@ def gpu(request):
 
 
 def pytest_collection_modifyitems(config, items):
+    if gpu_tests := [item for item in items if item.get_closest_marker("gpu")]:
+        import torch
+
+        if not torch.cuda.is_available():  # simulated, they take far longer
+            for item in gpu_tests:
+                item.add_marker(pytest.mark.slow)
+                if not item.get_closest_marker("simulated_daily"):
+                    item.add_marker(pytest.mark.thorough)
     # The long ones first, so that none is left to run alone at the end.
     items.sort(key=lambda item: (item.path.name != "test_learning.py", not item.get_closest_marker("slow")))
 

@@ -25,7 +25,7 @@ from .model import TunedModel
 from .optimizers import STATE_BYTES
 from .weights.quantized import BYTES, kernel_fault
 from .worker.context import WorkerContext
-from .worker.requests import FindFit
+from .worker.requests import CheckDevice, FindFit
 
 _LOW_RANK = 4
 
@@ -65,7 +65,9 @@ def try_sampling(context: WorkerContext, model: TunedModel, batch: Batch) -> Non
 
 def try_training(model: TunedModel, batches: Sequence[Batch], reserved: int) -> None:
     """Raise unless all the method's weights can train at once in the leanest plan, `reserved` bytes aside."""
-    weights = [weight.requires_grad_() for weight in model.method.weights.values()]
+    weights = list(model.method.weights.values())
+    for weight in weights:
+        weight.requires_grad_()
     held = torch.empty(reserved, dtype=torch.uint8, device=model.runtime.device)
     eager = EagerExecutor(model.loss, weights)
     model.set_checkpointing(float(model.family.recipe.train.gradient_checkpointing is not False))
@@ -76,10 +78,12 @@ def try_training(model: TunedModel, batches: Sequence[Batch], reserved: int) -> 
     del held
 
 
-def _longest_text(context: WorkerContext) -> Batch:
-    """A batch's text for the longest caption that the recipe allows. Raises if it cannot be encoded."""
-    spec = context.model.family.text(context.model, context.recipe)
-    caption = "a " * spec.limit
+def _longest_text(context: WorkerContext, captions: Sequence[str] | None) -> Batch:
+    """A batch's text for the longest caption or prompt. Raises if there is no room to encode it."""
+    recipe, spec = context.recipe, context.model.family.text(context.model, context.recipe)
+    prompts = [text or "" for p in recipe.evaluate.prompts or () for text in (p.prompt, p.negative)]
+    texts = [*(captions or ["a " * spec.limit]), *prompts, recipe.evaluate.negative or ""]
+    caption = max(texts, key=spec.length)
     (encoded,) = PromptEncoder(context).encode([caption])
     if context.recipe.method.changes_text:
         row = dict(zip(("ids", "eos_positions"), map(torch.from_numpy, spec.encode(caption)), strict=True))
@@ -143,7 +147,7 @@ def _without_sizes(recipe: Recipe) -> _Remedy:
     return _Remedy("evaluate", "prompts", prompts, "no size in evaluate.prompts")
 
 
-def fitting_settings(context: WorkerContext) -> list[str] | None:
+def _fitting_settings(context: WorkerContext, captions: Sequence[str] | None) -> list[str] | None:
     """Changes to a recipe that does not fit, with which it has been tried and does. None if none were found.
 
     The trials use blank weights, so they read no file, and can come before a download.
@@ -163,7 +167,7 @@ def fitting_settings(context: WorkerContext) -> list[str] | None:
         return WorkerContext(job)
 
     def text_fits() -> bool:
-        return fits_in_memory(lambda: text.update(_longest_text(trial())))
+        return fits_in_memory(lambda: text.update(_longest_text(trial(), captions)))
 
     def images_fit() -> bool:
         try:
@@ -183,10 +187,10 @@ def fitting_settings(context: WorkerContext) -> list[str] | None:
     return list(map(str, chosen.values()))
 
 
-def fitting_advice(context: WorkerContext, request: FindFit | None = None) -> str:
+def fitting_advice(context: WorkerContext, request: FindFit | CheckDevice) -> str:
     has_budget = context.recipe.train.memory_gib
     more = "raise train.memory_gib" if has_budget else "close other programs that use the GPU"
-    if settings := fitting_settings(context):
+    if settings := _fitting_settings(context, request.longest_captions):
         return f"It fits with {' and '.join(settings)}. Set that, or {more}."
     other = 'method.kind = "lora"' if context.recipe.method.trains_base else "a smaller model"
     return f"It does not fit at half the resolution either. Use {other}, or {more}."

@@ -73,8 +73,8 @@ def free_vram(device: torch.device) -> int:
     if _has_windows_driver():
         own = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
         with contextlib.suppress(OSError, subprocess.TimeoutExpired, KeyError, ValueError):
-            mebibytes = dict(map(tuple, _query("uuid,memory.free")))[own].removesuffix(" MiB")  # type: ignore[arg-type]
-            free = min(free, int(mebibytes) * 2**20)
+            by_gpu = {uuid: mebibytes for uuid, mebibytes in _query("uuid,memory.free")}  # noqa: C416
+            free = min(free, int(by_gpu[own].removesuffix(" MiB")) * 2**20)
     return free
 
 

@@ -146,8 +146,9 @@ class TrainStep:
         options = self._options(announce)
         if options.capturer:
             self._context.send(UsingGraphs())
-        has_choice = options.has_budget or options.capturer or options.fusion or options.compiler
-        has_choice = has_choice or options.widened
+        has_choice = options.has_budget or any(
+            [options.capturer, options.fusion, options.compiler, options.widened]
+        )
         batches = list(shapes()) if has_choice else []
         self.executor = Autotuner(eager, options, batches, passes)
         if options.has_budget:

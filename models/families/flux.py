@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..files import single_files
 from ..files.components import Component
 from ..files.headers import Header, StoredTensor
-from ..files.quantization import quantized_weights
+from ..files.quantization import BLOCKS, quantized_weights
 from ..text import ClipAndT5
 from .spec import Config, FamilySpec, Vram, depth, unsupported
 
@@ -183,7 +183,7 @@ class FluxSpec(FamilySpec):
         outputs = single_files.shape_of(header, "final_layer.linear.weight", "proj_out.weight", prefix=prefix)
         if not (inputs and outputs):
             raise unsupported("model.source", f"{file} is only a part of a FLUX transformer")
-        if inputs[-1] != outputs[0]:
+        if not 0 <= inputs[-1] - outputs[0] < max(BLOCKS.values()):  # a quantised weight may be padded
             raise unsupported("model.source", f"{file} is FLUX Fill, Canny or Depth, which take an image")
         # Its tensors are dev's, name for name.
         if "kontext" in f"{file.name} {header.metadata.get('modelspec.architecture')}".lower():

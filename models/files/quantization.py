@@ -101,8 +101,8 @@ def _descriptions(path: str | Path, header: Header, prefix: str) -> dict[str, Qu
             if name.startswith(prefix) and name.endswith(".comfy_quant"):
                 if math.prod(entry["shape"]) > _MAX_DESCRIPTION:
                     raise ValueError
-                own = _described(json.loads(read_bytes(path, header, name)))
-                if found.setdefault(weight := name.removesuffix("comfy_quant") + "weight", own) != own:
+                stored = _described(json.loads(read_bytes(path, header, name)))
+                if found.setdefault(weight := name.removesuffix("comfy_quant") + "weight", stored) != stored:
                     raise _Contradiction(f"{weight} is described in two ways")
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise _Unreadable("a format whose description cannot be read") from None

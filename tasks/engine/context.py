@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ import pyarrow as pa
 
 from ...configs.errors import UserError
 from ...configs.recipe import Recipe
-from ...data.dataset import BucketedDataset
+from ...data.captions import triggered
+from ...data.dataset import BucketedDataset, wordiest
 from ...data.readers.source import Source
 from ...data.scan import sources_of
 from ...models.files.weights import component_digest
@@ -126,6 +126,13 @@ class StageContext:
     def items(self) -> pa.Table:
         return self.table("scan", "items")
 
+    def longest_captions(self) -> list[str] | None:
+        """A few of them, with the trigger. None until the items have their captions."""
+        if not self.has("scan") or self.summary.get("uncaptioned"):
+            return None
+        captions = self.items()["caption"]
+        return [triggered(captions[row].as_py(), self.recipe.captions, False) for row in wordiest(captions)]
+
     def dataset(self) -> BucketedDataset:
         """The items at the sizes that they train at."""
         return self.session.remembered(
@@ -153,10 +160,13 @@ class StageContext:
     def check_device(self) -> None:
         """Once in a session, before any weights are downloaded or loaded."""
         session, job = self.session, Job(recipe=self.recipe, model=self.model)
+
+        def check() -> None:
+            session.worker.call(CheckDevice(session.will_train, self.longest_captions()), job, self.hear)
+
         if session.will_train or not self.recipe.cluster.ray:  # Ray encodes elsewhere
-            request = CheckDevice(session.will_train)
             with timed("checks"):
-                session.remembered("device", functools.partial(session.worker.call, request, job, self.hear))
+                session.remembered("device", check)
 
     def job(self, stages: Iterable[str] = _READ_BY_WORKER) -> Job:
         recipe = self.recipe

@@ -107,7 +107,9 @@ def memory_advice(context: StageContext, error: WorkerFailed) -> str:
         return "caption ran out of memory. Choose a smaller autocaption.model, or close other programs."
     if error.maybe_gpu:
         with contextlib.suppress(WorkerFailed):
-            advice = context.session.worker.call(FindFit(), context.job(()), context.hear)
+            advice = context.session.worker.call(
+                FindFit(context.longest_captions()), context.job(()), context.hear
+            )
             return f"{stage} ran out of the GPU's memory. {advice}"
     has_frozen_denoiser = not method.trains_base and stage not in ("latents", "text")
     smaller = "nf4" if train.quantization else "float8"

@@ -310,6 +310,7 @@ def test_an_ai_toolkit_job(project, imported):
         "accumulation": 2,
         "precision": "bfloat16",
         "float8": True,
+        "shift": 1,
     }
     assert settings["buckets"] == {"resolution": 128, "progressive": [64]}
     assert settings["captions"] == {"trigger": "zwx", "dropout": 0.1}

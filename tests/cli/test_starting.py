@@ -59,25 +59,34 @@ def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
     assert "exists already" in project.cli("init", "my dog", "--out", "recipes/dog.toml", status=2).stderr
 
 
+MAC = {"precision": "float32", "cache_precision": "float32", "quantizations": ()}
+T4 = {"precision": "float16", "cache_precision": "float32", "has_bfloat16": False}
+
+
 @pytest.mark.parametrize(
-    ("family", "gib", "compiles", "chosen"),
+    ("family", "gib", "card", "chosen"),
     [
-        ("sdxl", 3, True, "too small"),
-        ("sdxl", 6, True, "int8"),
-        ("sdxl", 6, False, "float8"),
-        ("sdxl", 8, True, ""),
-        ("flux", 10, True, "nf4, 512, text"),
-        ("flux", 12, True, "nf4"),
-        ("flux", 24, True, "int8"),
-        ("anima", 8, True, ""),
-        ("krea2", 8, True, "too small"),
-        ("krea2", 12, True, "nf4, 512"),
-        ("krea2", 16, True, "nf4"),
-        ("z-image", 8, False, "nf4, text"),
+        ("sdxl", 3, {}, "too small"),
+        ("sdxl", 6, {}, "float8"),
+        ("sdxl", 8, {}, ""),
+        ("flux", 10, {}, "nf4, 512, text"),
+        ("flux", 12, {}, "nf4"),
+        ("flux", 24, {}, "float8"),
+        ("anima", 8, {}, ""),
+        ("krea2", 8, {}, "too small"),
+        ("krea2", 12, {}, "nf4, 512"),
+        ("krea2", 16, {}, "nf4"),
+        ("z-image", 8, {}, "nf4, text"),
+        ("sdxl", 10, MAC, "bfloat16"),
+        ("z-image", 11, MAC, "bfloat16, too small"),
+        ("z-image", 11, MAC | {"quantizations": ("nf4",)}, "bfloat16, nf4"),
+        ("z-image", 15.5, MAC, "bfloat16, 512"),
+        ("flux", 15, T4, "nf4, text"),
+        ("z-image", 12, T4 | {"precision": "float32"}, "nf4, text"),
     ],
 )
-def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, compiles, chosen):
-    monkeypatch.setattr(WorkerProcess, "call", lambda *_: DeviceInfo("A card", gib, None, compiles))
+def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, card, chosen):
+    monkeypatch.setattr(WorkerProcess, "call", lambda *_: DeviceInfo("A card", gib, None, **card))
     monkeypatch.setattr(BaseModelInfo, "resolution", 1024)
     for seed, caption in enumerate(["a star", None]):
         project.add_image(f"{seed}.jpg", seed, caption, (1024, 1024))
@@ -86,12 +95,14 @@ def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, com
     quantizes_text = bool(FAMILIES[family].quantized_encoders(recipe))
     too_small = any("too small" in line for line in found)
     choices = (
+        recipe.train.keyed().get("precision"),
         recipe.train.quantize,
         recipe.buckets.resolution,
         "text" * quantizes_text,
         "too small" * too_small,
     )
     assert ", ".join(map(str, filter(None, choices))) == chosen
+    assert recipe.train.shift == (None if family == "sdxl" else 1)
     assert found[0].startswith("2 images, 1 with captions")
 
 

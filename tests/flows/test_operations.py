@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from servers import wait_for
 
 from safelight.configs import UserError
+from safelight.configs.errors import SafelightError
 from safelight.flows.sweeps import split_values
 from safelight.store.folder import Folder
 
@@ -137,6 +138,24 @@ def test_two_ranks_match_one_process_at_twice_the_batch(uneven):
     uneven.run("train", cluster={"processes": 2})
     assert_close(uneven.expected[0], uneven.weights())
     assert uneven.metrics() == pytest.approx(uneven.expected[1], rel=1e-4)
+
+
+DRIFTING = """
+import os
+if os.environ.get("RANK") == "1":
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+    register_optimizer_step_post_hook(lambda own, *_: own.param_groups[0]["params"][0].data.add_(1e-4))
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_whose_weights_differ_fails_the_run_and_leaves_no_checkpoint(filled, monkeypatch):
+    (filled.root / "sitecustomize.py").write_text(DRIFTING)
+    monkeypatch.setenv("PYTHONPATH", str(filled.root))
+    with pytest.raises(SafelightError, match="different weights at step 2"):
+        filled.run("train", model={"source": "miniature:flux"}, cluster={"processes": 2})
+    assert not list(filled.store.glob("results/checkpoint-*/*/*.json"))
 
 
 @pytest.mark.slow

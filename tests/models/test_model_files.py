@@ -162,7 +162,7 @@ LAYER = "double_blocks.0.img_attn.proj"
         ({f"{LAYER}.weight_scale": torch.ones(128, 4, dtype=torch.uint8)}, "MXFP8"),
         ({f"{LAYER}.weight_scale": torch.ones(2, 2)}, "block-scaled"),
         ({f"{LAYER}.comfy_quant": described(format="int8_tensorwise")}, "int8_tensorwise"),
-        ({f"{LAYER}.comfy_quant": described(format="float8_e4m3fn", convrot=True)}, "rotated"),
+        ({f"{LAYER}.comfy_quant": described(format="float8_e4m3fn", convrot=True)}, "with ConvRot"),
         ({"distilled_guidance_layer.in_proj.weight": torch.ones(1)}, "is Chroma"),
         ({"controlnet_blocks.0.weight": torch.ones(1)}, "is a ControlNet"),
         ({"img_in.weight": torch.ones(128, 96)}, "FLUX Fill"),

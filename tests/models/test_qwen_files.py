@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -192,3 +193,77 @@ def test_every_exported_key_is_one_that_comfyui_and_diffusers_map(name, layers):
     assert {re.sub(r"lora_[AB]\.", "", key) for key in tensors} <= {prefix + key for key in known}
     convert = getattr(lora_converters, f"_convert_non_diffusers_{name}_lora_to_diffusers", dict)
     assert convert(dict(tensors)).keys() == weights.keys()
+
+
+def miniature_parts(name):
+    folder = MINIATURES / name
+    parts = {
+        part: load_file(next((folder / part).glob("*.safetensors"))) for part in FAMILIES[name].components
+    }
+    return parts, json.loads((folder / "vae/config.json").read_text())
+
+
+def miniature_files(project, name):
+    return comfy_files(project, name, *miniature_parts(name), save) | {"configs": f"miniature:{name}"}
+
+
+@pytest.mark.parametrize(
+    ("vae", "text"), [("vae", "text_encoders"), ("first_stage_model", "cond_stage_model")]
+)
+def test_an_all_in_one_file_loads(filled, vae, text):
+    files = miniature_files(filled, "anima")
+    prefixes = {
+        files["source"]: "model.diffusion_model.",
+        files["vae"]: f"{vae}.",
+        files["text_encoders"][0]: f"{text}.qwen3_06b.transformer.",
+    }
+    tensors = {
+        prefix + name.removeprefix("net."): tensor
+        for path, prefix in prefixes.items()
+        for name, tensor in load_file(path).items()
+    }
+    whole = family_in(
+        filled, source=save(filled.root / "all.safetensors", tensors), configs="miniature:anima"
+    )
+    assert same(weights_of(whole), weights_of(family_in(filled, **files)))
+
+
+def test_known_spare_tensors_get_a_note_while_others_and_missing_weights_are_fatal(filled):
+    filled.set(model=(files := miniature_files(filled, "krea2")))
+    tensors, one = load_file(files["source"]), torch.ones(1)
+    save(Path(files["source"]), tensors | dict.fromkeys(["last.up.weight", "model_sampling.sigmas"], one))
+    assert (
+        "also has last.up.weight, model_sampling.sigmas, which the model does not use"
+        in filled.run("train").notes
+    )
+    save(Path(files["source"]), tensors | {"last.other.weight": one})
+    with pytest.raises(UserError, match=r"also has last\.other\.weight"):
+        filled.run()
+    save(Path(files["source"]), {name: t for name, t in tensors.items() if name != "last.linear.weight"})
+    with pytest.raises(UserError, match=r"lacks final_layer\.linear\.weight"):
+        filled.run()
+
+
+def test_a_z_image_of_another_kind_is_named(filled):
+    files = miniature_files(filled, "z-image")
+    save(Path(files["source"]), load_file(files["source"]) | {"siglip_embedder.0.weight": torch.ones(1)})
+    with pytest.raises(UserError, match="is Z-Image Omni"):
+        filled.open(model=files)
+
+
+@pytest.mark.parametrize(
+    ("stem", "distilled", "is_distilled", "told"),
+    [
+        ("my_mix", None, False, "If it comes from Turbo, set model.distilled = true"),
+        ("my_mix", True, True, "my_mix.safetensors is distilled. Training undoes"),
+        ("my_mix", False, False, None),
+        ("turbo_mix", None, True, "taken as distilled unless model.distilled is false"),
+        ("turbo_mix", False, False, None),
+    ],
+)
+def test_the_recipe_overrides_the_guess_from_a_files_name(filled, stem, distilled, is_distilled, told):
+    files = miniature_files(filled, "z-image")
+    source = Path(files["source"]).rename(filled.root / f"{stem}.safetensors")
+    notes = filled.run("train", model=files | {"source": str(source), "distilled": distilled}).notes
+    assert filled.last.model.is_distilled == is_distilled
+    assert told in notes if told else "distilled" not in notes

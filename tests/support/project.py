@@ -18,6 +18,7 @@ from safelight.models.sources import MINIATURES
 from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.engine.session import Session
 from safelight.tasks.tools.inspection import inspect, scanned
+from safelight.tasks.workers.process import WorkerFailed
 from safelight.trainer.timeline import reassign
 from safelight.trainer.worker.context import WorkerContext
 from safelight.trainer.worker.loaded import LoadedModels
@@ -69,6 +70,7 @@ class InProcess:
         self.stop_at, self.loaded = stop_at, LoadedModels()
 
     def call(self, request, job, listener):
+        from safelight.trainer.device import is_out_of_memory, may_come_from_gpu
         from safelight.trainer.worker.handlers import handle
 
         stop, spent = threading.Event(), {}
@@ -82,7 +84,16 @@ class InProcess:
         request = Request.from_json(json.loads(json.dumps(request.to_json())))
         context = WorkerContext(Job.model_validate_json(job.model_dump_json()), send, stop, self.loaded)
         adapter = request.reply_adapter
-        reply = handle(context, request)
+        try:
+            reply = handle(context, request)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            reply = WorkerFailed(str(error), out_of_memory=True, maybe_gpu=may_come_from_gpu(error))
+        if isinstance(reply, WorkerFailed):  # as with a process: out here, nothing of it holds any memory
+            del context
+            self.close()
+            raise reply
         reassign(spent)
         return adapter.validate_json(adapter.dump_json(reply))
 

@@ -19,7 +19,7 @@ from standins import fail_unless_eager
 
 from safelight.cli.output.answers import message_of
 from safelight.configs import SafelightError, load_recipe
-from safelight.models.sources import MINIATURES
+from safelight.models.sources import MINIATURES, find_model
 from safelight.tasks.engine.context import StageContext
 from safelight.tasks.engine.retries import is_transient
 from safelight.tasks.workers import process, ranks
@@ -235,6 +235,17 @@ def test_one_ranks_outage_is_not_hidden_by_the_broken_connection_that_it_causes(
         ranks.call_on_all_ranks(WorkerProcess(), TRAIN, job, print)
 
 
+def test_a_failure_of_another_rank_alone_fails_the_work(filled, monkeypatch):
+    def call(self, *_):
+        if self._env["RANK"] == "1":
+            raise SafelightError("only the second has seen it")
+
+    monkeypatch.setattr(WorkerProcess, "call", call)
+    job = StageContext.of(filled.open(cluster={"processes": 2}), "train").job()
+    with pytest.raises(SafelightError, match="only the second"):
+        ranks.call_on_all_ranks(WorkerProcess(), TRAIN, job, print)
+
+
 @pytest.mark.slow
 def test_prefects_log_gets_the_traceback_and_a_full_disk_ends_the_retries(
     filled, planted, served, monkeypatch
@@ -263,6 +274,7 @@ def test_credentials_are_masked_and_the_rest_stays(monkeypatch):
 
 def test_the_demo_runs_on_the_cpu_of_a_machine_with_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("the driver was asked"))
-    runtime = Runtime.of(load_recipe(MINIATURES.parent / "recipe.toml"))
+    recipe = load_recipe(MINIATURES.parent / "recipe.toml")
+    runtime = Runtime.of(recipe, find_model(recipe.model))
     assert runtime.device.type == "cpu"
     assert runtime.peak_memory["host"] > 2**20

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from stock import drawn, samples
 
 from safelight.configs import SafelightError, UserError
+from safelight.models.files.headers import read_header
 from safelight.trainer.export.formats import FORMATS, lora
 from safelight.trainer.families import family_of
 from safelight.trainer.methods import Trainable
@@ -289,3 +290,29 @@ def test_a_file_that_was_in_the_way_is_kept(filled):
     assert [path.read_text() for path in (filled.root / "out").glob("*.replaced-*")] == [
         "from another trainer"
     ]
+
+
+@pytest.mark.parametrize(
+    ("model", "path", "name", "module"),
+    [
+        ("anima", "transformer_blocks.0.attn2.to_out.0", "blocks_0_cross_attn_output_proj", "lora_anima"),
+        ("krea2", "transformer_blocks.0.attn.to_q", "blocks_0_attn_wq", "lora_krea2"),
+        ("z-image", "layers.0.attention.to_k", "layers_0_attention_to_k", "lora_zimage"),
+    ],
+)
+def test_the_sd_scripts_file_has_that_tools_keys_and_alone_names_its_module(
+    filled, model, path, name, module
+):
+    filled.set(model={"source": f"miniature:{model}"}, method={"rank": 4, "alpha": 2})
+    exports = filled.run(export={"formats": ["kohya", "sd-scripts"], "precision": "float32"}).exports
+    tensors, weights = load_file(exports["sd-scripts"]), filled.weights()
+    assert 2 * len(tensors) == 3 * len(weights)
+    assert tensors[f"lora_unet_{name}.lora_up.weight"].equal(weights[f"transformer.{path}.lora_B.weight"])
+    assert tensors[f"lora_unet_{name}.alpha"] == 2
+    assert read_header(exports["sd-scripts"]).metadata["ss_network_module"] == f"networks.{module}"
+    assert "ss_network_module" not in read_header(exports["kohya"]).metadata
+
+
+def test_a_family_whose_kohya_file_is_sd_scripts_own_has_no_second_one(filled):
+    with pytest.raises(UserError, match="sd-scripts reads SDXL's kohya file"):
+        filled.open(export={"formats": ["sd-scripts"]})

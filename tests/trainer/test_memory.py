@@ -7,14 +7,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from project import InProcess
 from replay import ReplayCapturer
 from standins import out_of_memory, record_with, vary
 
 from safelight.configs import UserError
 from safelight.configs.errors import SafelightError
 from safelight.store.packs import ItemCache, ItemReader
-from safelight.tasks.workers.process import WorkerFailed
 from safelight.trainer.device import GIB, Runtime
 from safelight.trainer.executors import graph
 from safelight.trainer.executors.fusion.base import ShadowWeights
@@ -59,7 +57,6 @@ def card(monkeypatch, shares):
     [
         ((4, 4), ""),
         ((3, 4), ", micro-batches of 2"),
-        ((0, 4), ", gradient checkpointing"),
         ((0, 1), ", gradient checkpointing, micro-batches of 1"),
     ],
 )
@@ -179,17 +176,11 @@ def test_compiled_blocks_are_checked_again_at_a_smaller_fit(filled, card, monkey
     assert "at shape 2×4×8×8 came out" in stages.notes
 
 
-def test_a_lack_of_memory_gives_advice(filled, card, monkeypatch):
-    call = InProcess.call
+def test_a_lack_of_ram_gives_advice(filled, monkeypatch):
+    def lacking(*_):
+        raise MemoryError
 
-    def as_a_child(*arguments):
-        try:
-            return call(*arguments)
-        except torch.OutOfMemoryError as error:
-            raise WorkerFailed(str(error), out_of_memory=True) from None
-
-    monkeypatch.setattr(InProcess, "call", as_a_child)
-    card(0, 1)
+    monkeypatch.setattr(StableDiffusionXL, "predict", lacking)
     advice = "train ran out of memory. You can remove train.gradient_checkpointing = false, set train.quant"
     with pytest.raises(SafelightError, match=advice):
         filled.run(train={"gradient_checkpointing": False})

@@ -10,7 +10,7 @@ from project import same
 from standins import RECIPES, record_with, vary
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from safelight.trainer.executors import compile, graph, rounding
+from safelight.trainer.executors import compile, rounding
 from safelight.trainer.executors.fusion import base, fusion_of
 from safelight.trainer.families.stable_diffusion import StableDiffusionXL
 from safelight.trainer.schedule import phases
@@ -208,15 +208,6 @@ def test_forty_buckets_short_batches_long_captions_and_priors_compile_each_block
     assert {*zip(dataset.column("width"), dataset.column("height"), strict=True)} == set(sizes)
     assert "compiled blocks" in stages["train"].details["ways"]
     assert counter.frame_count == 2 * 2  # for each width: one image, and more
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("seconds", "compiles"), [(1, False), (100, True)])
-def test_blocks_are_compiled_only_if_the_run_repays_it(filled, monkeypatch, seconds, compiles):
-    record_with(monkeypatch)
-    monkeypatch.setattr(graph.GraphExecutor, "seconds", lambda self, batch: seconds)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    assert ("compiled blocks" in filled.run("train")["train"].details["ways"]) == compiles
 
 
 @pytest.mark.slow

@@ -28,7 +28,8 @@ def test_a_layer_is_near_its_weights_and_keeps_no_wide_copy_for_the_backward_pas
     narrow, gradient = LAYERS[kind](layer.requires_grad_(False)), torch.randn(40, 32) / sizes
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         outputs = (torch.compile(narrow, backend=backend) if backend else narrow)(inputs)
-    assert sum(tensor.nbytes for tensor in kept) < 1.1 * BYTES[kind] * layer.weight.numel()
+    column_scales = 4 * 128 if kind == "int8" else 0
+    assert sum(tensor.nbytes for tensor in kept) - column_scales < 1.1 * BYTES[kind] * layer.weight.numel()
     assert error(outputs / sizes, layer(inputs) / sizes) < ERRORS[kind]
     assert error(torch.autograd.grad(outputs, inputs, gradient)[0], gradient @ layer.weight) < ERRORS[kind]
 
@@ -45,6 +46,64 @@ def test_any_shape_and_a_row_of_zeros_will_do(kind, shape):
     outputs = LAYERS[kind](layer)(inputs)
     assert error(outputs, layer(inputs)) < ERRORS[kind]
     assert error(torch.autograd.grad(outputs.sum(), inputs)[0][0], layer.weight.sum(0)) < ERRORS[kind]
+
+
+def beside_outliers(kind, size, place):
+    """The error of the ordinary channels' products, forward and backward, against the unquantized layer."""
+    generator = torch.Generator().manual_seed(0)
+    weight, inputs, gradient = (
+        torch.randn(s, generator=generator) for s in ((512, 768), (96, 768), (96, 512))
+    )
+    channels = [3, 100, 101, 400]
+    if place == "activations":  # they meet zeros, or their own product would hide the others'
+        weight[:, channels], weight[channels] = 0, 0
+        inputs[:, channels], gradient[:, channels] = size * inputs[:, channels], size
+    else:
+        weight[:, channels] *= size
+        inputs[:, channels] = 0
+    layer = torch.nn.Linear(768, 512, bias=False).requires_grad_(False)
+    layer.weight.copy_(weight)
+    outputs = LAYERS[kind](layer)(inputs.requires_grad_())
+    others = [channel for channel in range(768) if channel not in channels]
+    backward = torch.autograd.grad(outputs, inputs, gradient)[0]
+    return error(outputs, layer(inputs)), error(backward[:, others], (gradient @ weight)[:, others])
+
+
+@pytest.mark.parametrize("place", ["activations", "weights"])
+@pytest.mark.parametrize("size", [30, 100, 300])
+def test_int8_bears_outliers_about_as_float8_does(size, place):
+    found, float8 = (beside_outliers(kind, size, place) for kind in ("int8", "float8"))
+    assert all(own <= 2 * theirs < 0.06 for own, theirs in zip(found, float8, strict=True))
+
+
+def test_int8_that_rounds_its_outliers_is_refused_by_the_kernel_check(monkeypatch):
+    monkeypatch.setattr(quantized, "_OUTLIER_CHANNELS", 0)
+    assert quantized.kernel_fault("int8", torch.device("cpu"), torch.float32) == "its products come out wrong"
+
+
+@pytest.mark.parametrize("is_lossy", [False, True])
+def test_a_run_compares_its_integer_products_with_widened_ones(filled, monkeypatch, is_lossy):
+    product = quantized._integer_product
+
+    def lossy(inputs, codes):  # only in the model's own layers, so the kernel check passes
+        return product(inputs, codes) * (1 if inputs.ndim == 2 and len(inputs) == 40 else 0.3)
+
+    monkeypatch.setattr(quantized, "_integer_product", lossy if is_lossy else product)
+    notes = filled.run("train", model={"source": "miniature:krea2"}, train={"quantize": "int8"}).notes
+    assert ("int8 does not suit this model" in notes) == is_lossy
+
+
+def test_int8_of_an_earlier_release_is_kept_until_forced(fake, monkeypatch):
+    fake.set(train={"quantize": "int8"})
+    with monkeypatch.context() as earlier:
+        earlier.setattr("safelight.tasks.stages.train.INT8_MARK", "no such mark then")
+        fake.run()
+    stages = fake.run()
+    assert not stages.having("ran")
+    assert "beside outliers accurate. `--force train` applies that" in stages.notes
+    stages = fake.run(force=["train"])
+    assert "evaluate" in stages.having("ran")  # the base model is measured in the new arithmetic too
+    assert "earlier release" not in stages.notes
 
 
 def test_int8_multiplies_integers_forward_and_backward(monkeypatch):

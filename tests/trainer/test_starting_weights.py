@@ -6,10 +6,11 @@ import pytest
 import stock
 import torch
 from project import daily
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from safelight.configs import UserError
 from safelight.trainer.methods.lora import adapted_layers
+from safelight.trainer.weights.reader import empty_network
 
 ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn1"
 UNET = {
@@ -94,3 +95,62 @@ def test_an_sdxl_embedding_is_known_by_its_widths(filled):
     )
     assert filled.weights()["embeddings.text_encoder"].equal(vectors["b_small"])
     assert filled.weights()["embeddings.text_encoder_2"].equal(vectors["a_big"])
+
+
+def saved_lora(project, layers):
+    """`layers` has each one's outputs and inputs, by its name in the file. Returns what each adds."""
+    generator, tensors, expected = torch.Generator().manual_seed(0), {}, {}
+    for name, (outputs, inputs) in layers.items():
+        up, down = (0.1 * torch.randn(shape, generator=generator) for shape in ((outputs, 2), (2, inputs)))
+        tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
+        expected[name] = up @ down
+    save_file(tensors, project.root / "start.safetensors")
+    project.set(method={"init": "start.safetensors", "rank": 2})
+    return expected
+
+
+def shape_of(project, path):
+    project.run("text")
+    family = project.family()
+    return empty_network(family.model, family.denoiser).get_submodule(path).weight.shape
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "path"),
+    [
+        (
+            "z-image",
+            "diffusion_model.layers.0.adaLN_modulation.0",
+            "layers.0.adaLN_modulation.0",
+        ),  # ai-toolkit
+        ("z-image", "lora_unet_layers_0_attention_to_q", "layers.0.attention.to_q"),  # musubi-tuner
+        # OneTrainer's ORIGINAL_LORA and COMFY_LORA
+        ("z-image", "layers.0.attention.out", "layers.0.attention.to_out.0"),
+        ("anima", "net.blocks.0.mlp.layer1", "transformer_blocks.0.ff.net.0.proj"),
+        ("krea2", "blocks.0.attn.wq", "transformer_blocks.0.attn.to_q"),
+        ("flux", "double_blocks.0.img_mlp.0", "transformer_blocks.0.ff.net.0.proj"),
+        ("flux", "diffusion_model.single_blocks.0.linear2", "single_transformer_blocks.0.proj_out"),
+        ("sdxl", "middle_block.1.transformer_blocks.0.attn1.to_q", f"{ATTENTION}.to_q"),
+    ],
+)
+def test_other_trainers_names_reach_their_layers(filled, model, name, path):
+    filled.set(model={"source": f"miniature:{model}"})
+    expected = saved_lora(filled, {name: shape_of(filled, path)})
+    filled.run("text")
+    train_step, _ = filled.train_step()
+    train_step.start(None)
+    found = changes(train_step.model.denoiser)
+    assert list(found) == [path] and torch.allclose(found[path], expected[name], atol=1e-6)
+    if "adaLN" in name:
+        assert f"transformer.{path}.lora_A.weight" in load_file(filled.run().exports["kohya"])
+
+
+def test_layers_of_animas_conditioner_are_named_and_a_misfit_is_refused_before_any_encoding(filled):
+    filled.set(model={"source": "miniature:anima"})
+    own = {"diffusion_model.blocks.0.mlp.layer1": shape_of(filled, "transformer_blocks.0.ff.net.0.proj")}
+    saved_lora(filled, own | {"diffusion_model.llm_adapter.blocks.0.self_attn.q_proj": (8, 8)})
+    assert "also changes diffusion_model.llm_adapter.blocks.0.self_attn.q_proj" in filled.run("train").notes
+    saved_lora(filled, own | {"diffusion_model.blocks.99.mlp.layer1": (8, 8)})
+    with pytest.raises(UserError, match=r"blocks\.99.*This Anima has no such layers"):
+        filled.run(store="other")
+    assert not list(filled.root.glob("other/packs/*"))

@@ -43,7 +43,9 @@ def _weight_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
     return 4 * (count + text) + trained * for_each_trained
 
 
-def _refuse_what_cannot_fit(context: WorkerContext, family: Family, runtime: Runtime) -> None:
+def _refuse_what_cannot_fit(
+    context: WorkerContext, request: CheckDevice, family: Family, runtime: Runtime
+) -> None:
     """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
     recipe = context.recipe
     megapixels = math.prod(recipe.buckets.size) / 1024**2
@@ -52,7 +54,7 @@ def _refuse_what_cannot_fit(context: WorkerContext, family: Family, runtime: Run
         limit = "train.memory_gib allows" if runtime.budget == runtime.memory else "the GPU has"
         raise UserError(
             f"Training this recipe needs about {needed / GIB:.1f} GiB, "
-            f"and {limit} {runtime.memory / GIB:.1f} GiB. {fitting_advice(context)}"
+            f"and {limit} {runtime.memory / GIB:.1f} GiB. {fitting_advice(context, request)}"
         )
 
 
@@ -91,8 +93,7 @@ def _check_other_weights(family: Family) -> None:
             )
 
 
-def _check_training(context: WorkerContext, family: Family, runtime: Runtime) -> None:
-    recipe = context.recipe
+def _check_training(recipe: Recipe, runtime: Runtime) -> None:
     if recipe.train.executor == "graph" and runtime.device.type != "cuda":
         raise UserError('train.executor: "graph" needs a CUDA device. Use "auto".')
     if (kind := recipe.train.quantization) and (fault := kernel_fault(kind, runtime.device, runtime.dtype)):
@@ -105,8 +106,6 @@ def _check_training(context: WorkerContext, family: Family, runtime: Runtime) ->
         raise UserError(f"cluster.processes: this machine has only {gpus} GPU{'s' * (gpus > 1)}. Lower it.")
     optimizer_class(recipe.train.optimizer)
     check_installed(recipe)
-    if runtime.memory:
-        _refuse_what_cannot_fit(context, family, runtime)
 
 
 @timed("checks")
@@ -122,7 +121,9 @@ def check_device(context: WorkerContext, request: CheckDevice) -> None:
     family = family_of(model, recipe, torch.device("cpu"))
     _check_files(context, family)
     if request.will_train:
-        _check_training(context, family, runtime)
+        _check_training(recipe, runtime)
+        if runtime.memory:
+            _refuse_what_cannot_fit(context, request, family, runtime)
         _check_other_weights(family)
         if recipe.method.init:
             _check_starting_lora(context, family, recipe.method.init)

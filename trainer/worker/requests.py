@@ -89,11 +89,16 @@ class DescribeDevice(Request[DeviceInfo]):
 @dataclass
 class CheckDevice(Request[None]):
     will_train: bool
+    longest_captions: list[str] | None = None
+    """As `FindFit` has them."""
 
 
 @dataclass
 class FindFit(Request[str]):
     """After the GPU's memory has run out: a message with the settings that fit."""
+
+    longest_captions: list[str] | None
+    """None if they are not known yet."""
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib
 import types
 from unittest import mock
 
@@ -10,12 +11,15 @@ import torch
 from accelerate import PartialState
 from replay import Recording, Replay
 
-# Libraries must not see the card as they load, or they would look for CUDA's own files.
-import safelight.trainer.worker.handlers  # noqa: F401
 from safelight.trainer.imports import bitsandbytes
 
 from . import prepare
 from .tensors import CudaTensor, register_kernels
+
+# Libraries must not see the card as they load, or they would look for CUDA's own files.
+bitsandbytes()
+importlib.import_module("safelight.trainer.worker.handlers")
+gc.freeze()  # as the worker does
 
 
 class Stream:
@@ -133,7 +137,6 @@ def _switched_on(getter, setter):
 @contextlib.contextmanager
 def plugged_in(card):
     """Within this, torch finds the card as `cuda:0`."""
-    bitsandbytes()
     flag, future = ctypes.c_bool.in_dll(prepare(), "is_plugged_in"), torch.__future__
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
