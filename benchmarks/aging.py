@@ -1,4 +1,6 @@
-"""How a store on S3 ages: nights of new images, then `gc`, against the first night and a new store.
+"""How a store on S3 ages: nights of new images and generated captions, then `gc`.
+
+It is compared with the first night, and with a new store.
 
 python benchmarks/aging.py --nights 100
 """
@@ -16,6 +18,7 @@ from unittest import mock
 import numpy as np
 import s3fs
 import servers
+from fake_worker import AUTOCAPTION
 from histories import execute
 from PIL import Image
 
@@ -30,13 +33,14 @@ from safelight.tasks.engine.session import Session
 def _add_image(system: Any, root: str, slot: int, seed: int) -> None:
     file = io.BytesIO()
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 64, 3), np.uint8)).save(file, "PNG")
-    system.pipe({f"{root}/data/{slot}.png": file.getvalue(), f"{root}/data/{slot}.txt": b"star %d" % seed})
+    system.pipe_file(f"{root}/data/{slot}.png", file.getvalue())
 
 
 def _recipe(root: str, store: str) -> Recipe:
     settings = {
         "model": {"source": "miniature:sd15"},
         "datasets": [{"path": f"s3://{root}/data"}],
+        "autocaption": AUTOCAPTION,
         "buckets": {"resolution": 64},
         "train": {"steps": 2},
         "check": {"gate": False},

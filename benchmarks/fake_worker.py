@@ -1,29 +1,42 @@
 """A worker without torch, for trials that need thousands of runs.
 
-It reads what the real one reads, and keeps checkpoints through the real manager. Its weights are a hash of
-all that it was shown, so they differ whenever a stale entry, checkpoint or setting gets in.
+It reads what the real one reads, and saves through the real loop's checkpoint manager. Its weights are a hash
+of all that it was shown, so they differ whenever a stale entry, checkpoint or setting gets in.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
+import httpx
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
+from safelight.configs.data import ALPHA
 from safelight.configs.errors import Stale, UserError
 from safelight.configs.method import export_path
 from safelight.data.captions import triggered
 from safelight.data.dataset import Example
+from safelight.data.images import thumbnail_url
 from safelight.store.keys import digest, key_of, seed_of
 from safelight.store.packs import ItemCache
 from safelight.store.tables import table_bytes
-from safelight.trainer.checkpoint_manager import FINAL, WEIGHTS, CheckpointManager
+from safelight.tasks.workers import endpoint
+from safelight.trainer.checkpoint_manager import WEIGHTS, CheckpointManager
 from safelight.trainer.validation.statistics import measured_examples
 from safelight.trainer.worker import requests
 from safelight.trainer.worker.context import WorkerContext
+from safelight.trainer.worker.loaded import LoadedModels
+
+seen_by: dict[str, set[str]] = {}
+"""By the digest of some weights, the digests of all the images that they have learnt from."""
 
 
 def _loss(weights: str) -> float:
@@ -42,8 +55,8 @@ def _cache_latents(context: WorkerContext, request: requests.CacheLatents) -> No
 
 def _cache_text(context: WorkerContext, request: requests.CacheText) -> None:
     with ItemCache(context.store, "text", request.namespace).writer() as writer:
-        for key, text in request.entries.items():
-            writer.add(key, {"states": np.frombuffer(text.encode().ljust(4096), np.uint8)})
+        for key, (text, source) in request.entries.items():
+            writer.add(key, {"states": np.frombuffer(text.encode().ljust(4096), np.uint8)}, source)
 
 
 def _generate(context: WorkerContext, request: requests.GenerateSamples) -> None:
@@ -64,51 +77,53 @@ def _preview(context: WorkerContext, plan: requests.PreviewPlan, step: int, weig
     context.send(requests.Previewed(step, weights))
 
 
-def _shown(context: WorkerContext) -> str:
-    """A hash of the training examples, as the caches give them."""
-    dataset, found = context.dataset, []
+def _shown(context: WorkerContext) -> tuple[str, set[str]]:
+    """A hash of the training examples as the caches give them, and the digests of their images."""
+    dataset, found, images = context.dataset, [], set()
     for example in dataset.take(dataset.training_rows.tolist()):
-        text = triggered(example.item.caption, context.recipe.captions, False)
+        item = example.item
+        text = triggered(item.caption, context.recipe.captions, False)
         if context.recipe.caches_text and not context.recipe.captions.varies:
             text = context.reader("text").read(context.text_keys.of(text))["states"].tobytes().decode()
-        pixels = context.reader("latents").read(context.latent_keys.of(example, False)["image"])["image"]
-        found.append([digest(pixels.tobytes()), text.strip()])
-    return key_of(found)
+        keys = context.latent_keys.of(example, False).items()
+        found.append(
+            [text.strip(), *(digest(context.reader("latents").read(k)[r].tobytes()) for r, k in keys)]
+        )
+        images.update(filter(None, [item.image, item.control, item.mask]))
+    return key_of(found), images - {ALPHA}
 
 
 def _train(context: WorkerContext, request: requests.Train) -> requests.TrainResult:
     recipe, store, dataset = context.recipe, context.store, context.dataset
     manager = CheckpointManager(store, request.checkpoints, recipe, dataset, context.job.min_generation)
-    inputs, rows = [_shown(context), recipe.seed, recipe.train.learning_rate], []
-    resumed = manager.checkpoints()[-1:]
+    (shown, images), rows = _shown(context), []
+    start = next((checkpoint.manifest for checkpoint in manager.checkpoints()[-1:]), request.start)
     try:
-        weights = _weights(context, resumed[0].manifest if resumed else request.start)
+        weights = _weights(context, start)
+        if start and (manager.first or start != request.start):
+            rows = store.table(store.required(start), "metrics.arrow").to_pylist()
     except Stale:
         raise UserError("train.start_from: the promoted checkpoint is no longer intact.") from None
-    for checkpoint in resumed:
-        rows = store.table(checkpoint, "metrics.arrow").to_pylist()
     first, last = len(rows), request.pause or manager.total
+    images |= seen_by.get(digest(weights.encode()), set())
 
-    def save(reason: str, is_best: bool) -> None:
-        with store.draft() as draft:
-            (draft.folder / WEIGHTS).write_text(weights)
-            (draft.folder / "metrics.arrow").write_bytes(table_bytes(pa.Table.from_pylist(rows)))
-            draft.info = manager.info(len(rows), reason, is_best)
-            store.publish(manager.kind, manager.key(len(rows)), {}, draft)
-        manager.prune(request.pinned)
+    def write(folder: Path) -> None:
+        (folder / WEIGHTS).write_text(weights)
+        (folder / "metrics.arrow").write_bytes(table_bytes(pa.Table.from_pylist(rows)))
+        seen_by.setdefault(digest(weights.encode()), images)
 
     for step in range(first + 1, last + 1):
-        weights = key_of([weights, inputs, step])
+        weights = key_of([weights, shown, recipe.seed, recipe.train.learning_rate, recipe.method.kind, step])
         checks = [row["loss"] for row in rows if manager.is_scheduled(row["step"])]
         rows.append({"step": step, "loss": _loss(weights)})
-        is_checked = dataset.held_out.any() and (manager.is_scheduled(step) or step == manager.total)
+        is_checked = dataset.held_out.any() and manager.is_checked(step)
         is_best = bool(is_checked and _loss(weights) < min(checks, default=9))
-        if (reason := manager.reason_to_save(step, step == manager.total, is_best)) or step == last:
-            save(reason or "stop", is_best)
+        if reason := manager.reason_to_save(step, is_best=is_best, pauses=step == last):
+            manager.save(step, reason, is_best, write, request.pinned)
         if request.previews and step % recipe.train.sample_every == 0 and step < manager.total:
             _preview(context, request.previews, step, digest(weights.encode()))
-    if first == manager.total and resumed[0].info["role"] != FINAL:
-        save(FINAL, resumed[0].info["milestone"])
+    if len(rows) == manager.total:
+        manager.mark_final(lambda: write, request.pinned)
     return requests.TrainResult(len(rows), first, None, {}, {}, [], "cpu", {}, {})
 
 
@@ -152,3 +167,44 @@ class FakeWorker:
 
     def close(self) -> None:
         pass
+
+
+class RealWorker(FakeWorker):
+    """The real handlers, in this process, which spares each run the import of torch."""
+
+    def __init__(self) -> None:
+        self._loaded = LoadedModels()
+
+    def call(self, request: Any, job: requests.Job, listener: requests.Listener) -> Any:
+        from safelight.trainer.worker.handlers import handle
+
+        return handle(WorkerContext(job, listener, loaded=self._loaded), request)
+
+
+class Captioner:
+    """Stands in for a captioning server, without a socket. Its words are made from the image's pixels."""
+
+    def __init__(self) -> None:
+        self.asked, self.thinks = 0, False
+
+    @staticmethod
+    def caption(picture: Image.Image) -> str:
+        return Captioner._of(thumbnail_url(np.asarray(picture), max(picture.size)))
+
+    @staticmethod
+    def _of(url: str) -> str:
+        return f"a generated {digest(url.encode())[:12]}."
+
+    def _answer(self, request: httpx.Request) -> httpx.Response:
+        self.asked += 1
+        text = self._of(json.loads(request.content)["messages"][0]["content"][0]["image_url"]["url"])
+        choice = {"message": {"content": f"Let me see.</think>{text}"}, "finish_reason": "stop"}
+        thoughts = {"message": {"content": "<think>Let me"}, "finish_reason": "length"}
+        return httpx.Response(200, json={"choices": [thoughts if self.thinks else choice]})
+
+    def serving(self) -> contextlib.AbstractContextManager[Any]:
+        client = functools.partial(httpx.Client, transport=httpx.MockTransport(self._answer), trust_env=False)
+        return mock.patch.object(endpoint, "httpx", SimpleNamespace(**vars(httpx) | {"Client": client}))
+
+
+AUTOCAPTION = {"endpoint": "http://127.0.0.1:1/v1", "model": "stand-in"}

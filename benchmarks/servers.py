@@ -126,7 +126,9 @@ def make_bucket(name: str) -> Any:
     def is_writable() -> bool:
         try:
             system.makedirs(name, exist_ok=True)
-            system.pipe_file(f"{name}/.ready", b"x")
+            # SeaweedFS keeps tiny files apart, and takes so long over its first real one that s3fs sends it
+            # again. The first try then lands later, over whatever has replaced the file meanwhile.
+            system.pipe_file(f"{name}/.ready", os.urandom(2**16))
         except OSError:
             return False
         return True

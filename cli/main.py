@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
+from collections import Counter
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser would keep only the last of an option that takes one value."""
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
+                ctx.fail(f"{option.opts[0]} is given {count} times, and takes one value. Keep one.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Fine-tune image diffusion models. Start with `safelight demo`.",
@@ -16,6 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+command = functools.partial(app.command, cls=_Command)
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file's path or URL.")]
 StoreArgument = Annotated[
@@ -52,7 +67,7 @@ def _options(
     pass
 
 
-@app.command()
+@command()
 def init(
     photos: Annotated[
         str, typer.Argument(metavar="PHOTOS", help="A folder of images, or any other dataset.")
@@ -77,8 +92,8 @@ def init(
         init.init(photos, model, out, caption, answer, text_encoder or (), vae, autocaption)
 
 
-@app.command("import", context_settings={"ignore_unknown_options": True})
-@app.command("import-kohya", context_settings={"ignore_unknown_options": True}, help="The same as import.")
+@command("import", context_settings={"ignore_unknown_options": True})
+@command("import-kohya", context_settings={"ignore_unknown_options": True}, help="The same as import.")
 def import_settings(
     source: Annotated[
         list[str],
@@ -96,7 +111,7 @@ def import_settings(
         import_settings.import_settings(source, out, answer)
 
 
-@app.command()
+@command()
 def run(
     recipe: RecipeArgument,
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
@@ -127,7 +142,7 @@ def run(
         run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or (), started=started)
 
 
-@app.command()
+@command()
 def doctor(
     recipe: Annotated[
         str | None, typer.Argument(metavar="[RECIPE]", help="Also time a few of its steps.")
@@ -142,7 +157,7 @@ def doctor(
         doctor.doctor(recipe, overrides, answer, quiet=as_json)
 
 
-@app.command()
+@command()
 def plan(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what would run, and why."""
     from .commands.run import opened_recipe, plan_recipe
@@ -151,7 +166,7 @@ def plan(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = 
         plan_recipe(opened_recipe(recipe, overrides), answer, quiet=as_json)
 
 
-@app.command()
+@command()
 def inspect(
     recipe: RecipeArgument,
     previews: Annotated[
@@ -176,10 +191,10 @@ def inspect(
         )
 
 
-@app.command()
+@command()
 def sample(
     recipe: RecipeArgument,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to generate.")],
+    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="What to generate. Several give a grid.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The image to write.")],
     control: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="The conditioning image, for LLLite.")
@@ -205,7 +220,7 @@ def sample(
         say(f"Wrote {out}")
 
 
-@app.command()
+@command()
 def report(
     recipe: RecipeArgument,
     out: Annotated[
@@ -223,7 +238,7 @@ def report(
         show_report(opened_recipe(recipe, overrides), out, browse, answer)
 
 
-@app.command()
+@command()
 def compare(
     recipes: Annotated[list[str], typer.Argument(metavar="RECIPE...", help="One alone shows its versions.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
@@ -239,7 +254,7 @@ def compare(
         compare.compare(recipes, overrides, versions, sweep, out, answer)
 
 
-@app.command()
+@command()
 def promote(
     recipe: RecipeArgument,
     to: Annotated[int | None, typer.Option(metavar="VERSION", help="Publish this version.")] = None,
@@ -255,7 +270,7 @@ def promote(
         versions.promote(opened_recipe(recipe, overrides), to, back, answer)
 
 
-@app.command()
+@command()
 def lineage(
     recipe: RecipeArgument,
     version: Annotated[int | None, typer.Option(metavar="N", help="Show this version in full.")] = None,
@@ -271,7 +286,7 @@ def lineage(
         show_lineage(opened_recipe(recipe, overrides), version, image, answer)
 
 
-@app.command()
+@command()
 def forget(
     recipe: RecipeArgument,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Images, or their paths or digests.")],
@@ -286,7 +301,7 @@ def forget(
         forget_images(opened_recipe(recipe, overrides), files, answer)
 
 
-@app.command()
+@command()
 def serve(
     recipe: RecipeArgument,
     cron: Annotated[str | None, typer.Option(help='When to run, as in "0 3 * * *".')] = None,
@@ -303,7 +318,7 @@ def serve(
         serve.serve(recipe, overrides or (), cron, timezone, port)
 
 
-@app.command()
+@command()
 def sweep(
     recipe: RecipeArgument,
     overrides: Annotated[
@@ -319,7 +334,7 @@ def sweep(
         sweep.sweep(recipe, overrides, rank_by, answer)
 
 
-@app.command()
+@command()
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where its files go.")] = Path("safelight-demo"),
     overrides: Overrides = None,
@@ -332,7 +347,7 @@ def demo(
         run_demo(folder, overrides or (), answer, quiet=as_json)
 
 
-@app.command()
+@command()
 def verify(
     recipe: StoreArgument,
     repair: Annotated[
@@ -348,7 +363,7 @@ def verify(
         verify_store(open_store(recipe, overrides or (), settle=repair), repair, answer)
 
 
-@app.command()
+@command()
 def gc(
     recipe: StoreArgument,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
@@ -366,7 +381,7 @@ def gc(
         collect(open_store(recipe, overrides or (), settle=not dry_run), keep, grace, dry_run, answer)
 
 
-@app.command()
+@command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
     """List the ready recipes, or print one."""
     from .commands import init
@@ -375,7 +390,7 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")
         init.recipes(name)
 
 
-@app.command()
+@command()
 def schema(
     markdown: Annotated[bool, typer.Option("--markdown", help="As a reference page.")] = False,
 ) -> None:

@@ -45,6 +45,8 @@ class Dataset(Section):
     columns: Columns = Columns()
     caption: str | None = None
     """The caption of images that have none of their own."""
+    caption_extension: Annotated[str, Field(pattern=r"^\.?\w+$")] | None = None
+    """That of the caption files beside the images. Default: `.txt`, or else `.caption`."""
     template: str | None = None
     """Builds each caption from `{caption}`, `{stem}`, `{folder}` and any `{column}`."""
     lines: Literal["join", "first", "alternatives"] = "join"

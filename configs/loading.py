@@ -21,6 +21,24 @@ from .recipe import Export, Recipe
 from .text import decode_text
 
 _MAX_BYTES = 2**20
+# What other trainers call a setting, where no spelling is close.
+_USUAL_NAMES = {
+    "lr": "learning_rate",
+    "unet_lr": "learning_rate",
+    "text_encoder_lr": "text_encoder_learning_rate",
+    "bs": "batch_size",
+    "r": "rank",
+    "dim": "rank",
+    "network_dim": "rank",
+    "network_alpha": "alpha",
+    "max_steps": "steps",
+    "max_train_steps": "steps",
+    "max_train_epochs": "epochs",
+    "gradient_accumulation_steps": "accumulation",
+    "mixed_precision": "precision",
+    "lr_scheduler": "schedule",
+    "res": "resolution",
+}
 
 
 def load_recipe(source: Recipe | Mapping[str, Any] | str | PathLike[str], set: Sequence[str] = ()) -> Recipe:
@@ -91,7 +109,9 @@ def _read(location: str, label: str) -> dict[str, Any]:
     except FileNotFoundError:
         raise UserError(f"{label}: no such recipe. Check the path.") from None
     except IsADirectoryError:
-        raise UserError(f"{label} is a folder. Give the path of a recipe, a TOML file.") from None
+        raise UserError(
+            f"{label} is a folder. Give a recipe's TOML file; `safelight init` writes one for photos."
+        ) from None
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"{label}: {error}") from None
     try:
@@ -122,6 +142,10 @@ def _assign(settings: dict[str, Any], assignment: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text  # the shell has eaten the quotes
+    if (isinstance(value, int | float) and text.lstrip().startswith("+")) or name.strip().endswith(
+        ("+", "-", "*")
+    ):
+        raise UserError(f"--set {name.strip(' +-*')}: a value cannot be added to. Give the whole new value.")
     *tables, last = re.sub(r"\[(\d+)\]", r".\1", name.strip()).split(".")
     table: Any = settings
     try:
@@ -155,6 +179,7 @@ def _suggestion(setting: str) -> str:
     known = list(_setting_names())
     table, _, leaf = setting.lower().rpartition(".")
     beside = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == table}
+    leaf = _USUAL_NAMES.get(leaf, leaf)
     close = [beside[name] for name in difflib.get_close_matches(leaf, beside, 1, 0.7)]
     close += [name for name in known if name.rpartition(".")[2] == leaf]
     return f"Did you mean {close[0]}?" if close else f"Known here: {', '.join(beside)}."

@@ -154,10 +154,13 @@ def numbered_path(path: str, name: str, step: int) -> str:
     return re.sub(r"(?=\.safetensors$)", f"-{step:06d}", path)
 
 
-def export_path(format_name: str, name: str, method: Method) -> str:
+EMBEDDINGS = "embeddings"
+
+
+def export_path(format_name: str, name: str, method: Method, embeddings: str = EMBEDDINGS) -> str:
     """The file or folder that a user loads, within the export's folder."""
     if format_name == "embedding":
-        return f"embeddings/{method.tokens[0].stem}.safetensors" if len(method.tokens) == 1 else "embeddings"
+        return f"{embeddings}/{method.tokens[0].stem}.safetensors" if len(method.tokens) == 1 else embeddings
     folders = {
         "diffusers": f"{name}-diffusers/pytorch_lora_weights.safetensors",
         "pipeline": f"{name}-pipeline",

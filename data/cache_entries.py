@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..configs.data import ALPHA
 from ..configs.errors import Stale
@@ -16,6 +17,7 @@ from ..models.text import tokenizer_digest
 from ..store.keys import digest, key_of
 from . import images
 from .dataset import Example
+from .items import Item
 from .readers.source import Blob, Source
 
 LATENTS_VERSION = 1
@@ -103,23 +105,26 @@ class PixelReader:
     def _bytes(self, example: Example, blob_text: str, expected: str) -> bytes:
         return scanned_bytes(self._sources[example.item.dataset], blob_text, expected)
 
+    def _decoded(self, data: bytes, item: Item, role: str) -> Image.Image:
+        if role == "image":
+            return images.decode_image(data, self._buckets.background)
+        if role == "control":
+            return images.decode_map(data, item.control_orientation)
+        if item.mask == ALPHA:
+            return images.decode_alpha(data)
+        return images.decode_map(data, item.mask_orientation).getchannel("R")
+
     def of(self, example: Example, role: str = "image", flip: bool = False) -> np.ndarray:
         """An image or control as uint8 [H, W, 3], or a mask as weights [1, h, w] at the latents' size."""
         item, geometry = example
-        if role == "image":
-            data = self._bytes(example, item.image_blob, item.image)
-            image = images.decode_image(data, self._buckets.background)
-        elif role == "control":
-            data = self._bytes(example, item.control_blob, item.control)
-            image = images.decode_map(data, item.control_orientation)
-        elif item.mask == ALPHA:
-            image = images.decode_alpha(self._bytes(example, item.image_blob, item.image))
-        else:
-            data = self._bytes(example, item.mask_blob, item.mask)
-            image = images.decode_map(data, item.mask_orientation).getchannel("R")
+        own = "image" if role == "mask" and item.mask == ALPHA else role
+        data = self._bytes(example, getattr(item, f"{own}_blob"), getattr(item, own))
+        with images.room_to_decode(data):
+            interpolation = "area" if role == "mask" else self._buckets.interpolation
+            pixels = images.cropped(self._decoded(data, item, role), geometry, interpolation, flip)
         if role != "mask":
-            return images.cropped(image, geometry, self._buckets.interpolation, flip)
-        weights = images.cropped(image, geometry, "area", flip) / 255
+            return pixels
+        weights = pixels / 255
         n = self._vae_scale_factor
         blocks = weights.reshape(1, geometry.height // n, n, geometry.width // n, n)
         return blocks.mean(axis=(2, 4)).astype(np.float32)

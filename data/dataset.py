@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from ..configs.errors import UserError
 from ..configs.recipe import Recipe
+from ..configs.text import tidy
 from ..store.keys import digest, seed_of
 from .captions import alternatives, cached_variants, triggered, without_trigger
 from .images import Geometry
@@ -20,6 +21,7 @@ from .items import Item
 from .sampler import BatchSampler, Epoch
 
 _CONTENT = ("image", "control", "mask", "is_class", "width", "height", "caption")
+_MOST_SOURCES = 8  # a caption that more images share says nothing of any one
 
 
 class Example(NamedTuple):
@@ -185,12 +187,31 @@ def triggered_captions(items: pa.Table, recipe: Recipe) -> Iterator[str]:
     return (triggered(text, recipe.captions, is_class) for text, is_class in _distinct_captions(items))
 
 
-def texts_to_cache(items: pa.Table, recipe: Recipe) -> list[str]:
-    """The empty caption is always among them: dropout uses it, and it pads a short caption's chunks."""
-    texts = {""}
-    for caption, is_class in _distinct_captions(items):
-        texts |= cached_variants(caption, recipe.captions, is_class)
+def _texts_of(caption: str, is_class: bool, recipe: Recipe) -> set[str]:
+    texts = set(cached_variants(caption, recipe.captions, is_class))
     if preservation := recipe.output_preservation:
         trigger = recipe.captions.trigger or ""
         texts |= {without_trigger(text, trigger, preservation.class_word) for text in texts}
+    return texts
+
+
+def texts_to_cache(items: pa.Table, recipe: Recipe) -> list[str]:
+    """The empty caption is always among them: dropout uses it, and it pads a short caption's chunks."""
+    texts = {""}
+    if preservation := recipe.output_preservation:  # what the empty caption becomes
+        texts.add(tidy(preservation.class_word))
+    for caption, is_class in _distinct_captions(items):
+        texts |= _texts_of(caption, is_class, recipe)
     return sorted(texts)
+
+
+def images_of_texts(items: pa.Table, recipe: Recipe) -> dict[str, str]:
+    """The digests of the images that have each text, with spaces between. Empty if many share it."""
+    found = {"": ""}
+    groups = items.group_by(["caption", "is_class"], use_threads=False).aggregate([("image", "distinct")])
+    for caption, is_class, images in _rows(groups, ("caption", "is_class", "image_distinct")):
+        for text in _texts_of(caption, is_class, recipe):
+            sources = {*images, *found.get(text, "").split()}
+            is_shared = found.get(text) == "" or len(sources) > _MOST_SOURCES
+            found[text] = "" if is_shared else " ".join(sorted(sources))
+    return found

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from .budget import Budget
 from .duplicates import signature_of
 
 VERSION = 1  # of the decoding rules; raise it when they give other pixels
@@ -21,6 +22,9 @@ SUFFIXES = frozenset("jpg jpeg jpe jfif png apng webp avif heic heif tif tiff bm
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, and not the file itself; run `git lfs pull` in the repository"
 _HASHED_SIDE = 128
+# In bytes of decoded pixels. A scan decodes JPEGs small; the caches need the whole of a dozen photos at once.
+_PROBING, _DECODING = Budget(128 * 2**20), Budget(768 * 2**20)
+_PIXEL_BYTES = 4
 
 _is_decoding = ContextVar("is_decoding", default=False)
 
@@ -178,11 +182,14 @@ def probe(data: bytes, max_pixels: int) -> ImageInfo:
         # Phones put depth maps and thumbnails in further frames of a still picture.
         animated = image.format not in ("MPO", "HEIF") and getattr(image, "is_animated", False)
         shrunk = image.draft(None, (_HASHED_SIDE, _HASHED_SIDE))
-        _load(image)
-        orientation = _orientation(image)  # after loading: some decoders turn the image themselves
-        width, height = size if shrunk else image.size
-        notes = ["has several frames; the first is used" if animated else None, _transform(image)[1]]
-        signature = signature_of(_over(*_upright(image, None, managed=True, side=_HASHED_SIDE), "#ffffff"))
+        with _PROBING.taking(image.width * image.height * _PIXEL_BYTES), contextlib.closing(image):
+            _load(image)
+            orientation = _orientation(image)  # after loading: some decoders turn the image themselves
+            width, height = size if shrunk else image.size
+            notes = ["has several frames; the first is used" if animated else None, _transform(image)[1]]
+            signature = signature_of(
+                _over(*_upright(image, None, managed=True, side=_HASHED_SIDE), "#ffffff")
+            )
     if orientation >= 5:
         width, height = height, width
     return ImageInfo(width, height, orientation, ", and ".join(filter(None, notes)) or None, signature)
@@ -231,6 +238,12 @@ def _over(colour: Image.Image, alpha: Image.Image | None, background: str) -> Im
     if alpha is None:
         return colour
     return Image.composite(colour, Image.new("RGB", colour.size, background), alpha)
+
+
+def room_to_decode(data: bytes) -> contextlib.AbstractContextManager[None]:
+    """For threads, from before they decode an image until they have shrunk it."""
+    with _opened(data) as image:
+        return _DECODING.taking(len(data) + image.width * image.height * _PIXEL_BYTES)
 
 
 def decode_image(data: bytes, background: str) -> Image.Image:

@@ -117,6 +117,10 @@ class ItemCaptions:
         """Refuse a dataset that lacks captions, and note what else was found in them."""
         source, paths, setting = self._source, self._paths, self._source.setting
         if lacking := paths["uncaptioned"] + (paths["blank"] if len(paths["blank"]) == items else []):
+            if "columns" in source.notes:
+                raise UserError(
+                    f"{setting}: there is no caption for {some(lacking)}. {source.notes['columns']}"
+                )
             raise UserError(
                 f"{setting}: there is no caption for {some(lacking)}. "
                 "Give each one, as a .txt file of the same name or in the table, "

@@ -81,25 +81,30 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
         if record.image and not record.fault:
             for role, files in pairs.items():
                 # As in OneTrainer, an image without a mask beside it is trained whole.
-                _pair(record, role, files, bases, role in optional)
+                _pair(record, role, files, bases, role in optional, source.base)
             if not recipe.method.needs_control:
                 record.control = None
             elif not record.control:
                 record.fault = record.fault or f"has no control image; set {source.setting}.control"
         chosen.append(record)
     if source.moved:
-        source.notes["moved"] = f"Its table names these without their folder: {some(source.moved, 3)}."
+        source.notes["moved"] = (
+            f"Its table names these from another folder than its own: {some(source.moved, 3)}."
+        )
     return chosen
 
 
 def _pair(
-    record: Record, role: str, files: dict[str, list[str]], bases: Counter[str], is_optional: bool
+    record: Record, role: str, files: dict[str, list[str]], bases: Counter[str], is_optional: bool, top: str
 ) -> None:
-    """Give a record its control or mask, or else a fault. `bases` counts the images of each bare name."""
+    """Give a record its control or mask, or else a fault. `bases` counts the images of each bare name.
+
+    `top` is where the layout starts, such as `img/`, whose tree the other folder may mirror.
+    """
     path = composed(record.path)
     stem = split_suffix(path)[0]
     base = posixpath.basename(stem)
-    found = files.get(path) or files.get(stem) or []
+    found = files.get(path) or files.get(stem) or files.get(stem.removeprefix(top)) or []
     if not found and bases[base] == 1:  # a flat folder for nested images
         found = files.get(base, [])
     if len(found) == 1:
@@ -152,7 +157,10 @@ class ItemMaker:
     def add_all(self, records: list[Record]) -> None:
         for record in records:
             if record.sidecar and not record.fault:
-                self._captions.read_sidecar(record, self._cache[record.sidecar].text)
+                if (info := self._cache[record.sidecar]).fault and not info.fingerprint:
+                    record.fault = f"has a caption file, {record.sidecar.file}, that {info.fault}"
+                else:
+                    self._captions.read_sidecar(record, info.text)
         self._captions.weigh_lists(records)
         for record in records:
             self._add(record)
@@ -173,11 +181,12 @@ class ItemMaker:
         try:
             if record.fault:
                 raise Unusable(record.fault)
-            if record.image and self._cache[record.image].digest in self._forgotten:
-                self.forgotten.append(
-                    Problem(self._index, record.path, "was forgotten with `safelight forget`", True)
-                )
-                return
+            for role in ("image", "control", "mask"):
+                if (blob := getattr(record, role)) and self._cache[blob].digest in self._forgotten:
+                    whose = f"has a {role}, {blob.file}, that " * (role != "image")
+                    message = f"{whose}was forgotten with `safelight forget`"
+                    self.forgotten.append(Problem(self._index, record.path, message, True))
+                    return
             if record.image:
                 self.items.append(self._item(record, record.image, notes))
         except Unusable as error:

@@ -22,10 +22,10 @@ from .item_captions import TO_GENERATE
 from .items import Item, ItemMaker, Problem, blobs_of, chosen_records
 from .readers import read_records
 from .readers.source import Source
-from .scan_cache import ScanCache, read_memo, scan_cache_name, write_memo
+from .scan_cache import ScanCache, forget_signatures, read_memo, scan_cache_name, write_memo
 
 VERSION = 1
-_READING = 1  # raise it when the same files can give other items, so that the listings alone are not trusted
+_READING = 2  # raise it when the same files can give other items, so that the listings alone are not trusted
 _DISTRUSTED = "distrusted"
 _TYPES = {int: pa.int64(), str: pa.string(), bool: pa.bool_()}
 
@@ -179,7 +179,11 @@ class Scanner:
             **digests_of(items, problems, _moved(table, self._recipe.validation.share)),
         }
         summary["notes"] = [*self._corrections(summary), *_near_duplicate_notes(items, groups, self._recipe)]
-        if self._store.exists and self._fingerprint and not any(source.strayed for source in self._sources):
+        if (
+            self._store.exists
+            and self._fingerprint
+            and not any(source.may_change for source in self._sources)
+        ):
             memo = {"fingerprint": self._fingerprint, "reading": self._reading, "summary": summary}
             write_memo(self._store.folder, self._memo, json.dumps(memo).encode())
         if self._distrusted:
@@ -214,6 +218,8 @@ class Scanner:
         finally:
             if self._store.exists:  # also when interrupted, so that the next scan resumes from here
                 cache.save()
+                if (now := forgotten_images(self._store)) != self._forgotten:  # `forget` waits for no plan
+                    forget_signatures(self._store.folder, now)
         changed = {
             record.path for record in records if opened and any(b in opened for b, _ in blobs_of([record]))
         }

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..configs.text import decode_text
-from ..store.folder import Folder
+from ..store.background import in_threads
+from ..store.folder import Folder, Stat
 from ..store.keys import digest, key_of
 from ..store.tables import table_bytes, table_from
 from . import images
+from .budget import Budget
 from .readers.source import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Blob, Source
 
 _BATCH = 32
 _THREADS = 16
+_FILE_BYTES = 256 * 2**20  # of the files that its threads hold at once
 
 
 class FileInfo(NamedTuple):
@@ -83,6 +85,7 @@ class ScanCache:
         self._wanted: set[str] = set()
         self._known: dict[str, FileInfo] = {}
         self._changed = False
+        self._file_bytes = Budget(_FILE_BYTES)
         if raw := read_memo(home, self._name):
             blobs, *columns = (column.to_pylist() for column in table_from(raw).columns)
             self._known = dict(zip(blobs, map(FileInfo, *columns), strict=True))
@@ -103,15 +106,12 @@ class ScanCache:
         if len(stale) < 1000:  # few files are likely large ones, each worth a thread
             batches = [[pair] for pair in stale]
         # Threads at different rows of a Parquet file would decode each row group many times.
-        pool = ThreadPoolExecutor(1 if any(blob.column for blob, _ in stale) else _THREADS)
-        try:
-            done = 0
-            for learnt in pool.map(self._examine_all, batches):
+        threads, done = 1 if any(blob.column for blob, _ in stale) else _THREADS, 0
+        with in_threads(self._examine_all, batches, threads) as finished:
+            for _, learnt in finished:
                 self._known.update(learnt)
                 self._changed = True
                 progress(done := done + len(learnt), len(stale))
-        finally:
-            pool.shutdown(cancel_futures=True)
         return {blob for blob, _ in stale}
 
     def _will_do(self, info: FileInfo) -> bool:
@@ -134,14 +134,26 @@ class ScanCache:
     def _examine(self, blob: Blob, is_text: bool) -> FileInfo:
         stat = self._source.stat(blob)
         if stat is None:
-            return FileInfo("", fault="has disappeared")
-        limit = MAX_TEXT_BYTES if is_text else MAX_IMAGE_BYTES
-        if (blob.size if blob.size >= 0 else stat.size) > limit:
+            return self._passing("has disappeared")
+        limit, size = (
+            MAX_TEXT_BYTES if is_text else MAX_IMAGE_BYTES,
+            blob.size if blob.size >= 0 else stat.size,
+        )
+        if size > limit:
             return FileInfo(stat.fingerprint, fault=f"is larger than the limit of {limit // 2**20:,} MiB")
+        with self._file_bytes.taking(size):
+            return self._opened(blob, is_text, stat)
+
+    def _passing(self, fault: str) -> FileInfo:
+        """Without a fingerprint, so that the next scan tries again."""
+        self._source.may_change = True
+        return FileInfo("", fault=fault)
+
+    def _opened(self, blob: Blob, is_text: bool, stat: Stat) -> FileInfo:
         try:
             data = self._source.read(blob)
         except (FileNotFoundError, PermissionError) as error:
-            return FileInfo("", fault=f"cannot be read ({error.strerror or type(error).__name__})")
+            return self._passing(f"cannot be read ({error.strerror or type(error).__name__})")
         except ValueError as error:
             return FileInfo(stat.fingerprint, fault=str(error))
         own = "" if is_text else digest(data)

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ..configs.errors import GateFailed, SafelightError, Stale, UserError
+from ..configs.errors import GateFailed, SafelightError, Stale, Stopped, UserError
 from ..configs.recipe import Recipe
 from ..store.keys import key_of
 from ..tasks.engine.context import StageContext
@@ -18,6 +18,7 @@ from ..tasks.engine.session import Session
 from ..tasks.evaluation.gates import refuse_failed
 from ..tasks.publish import Publisher
 from ..tasks.reporting.report import write_report
+from ..tasks.stages import STAGES
 from ..trainer import timeline
 from .planning import plan_stages
 from .selection import chosen_stages, listed_stages, walk
@@ -113,8 +114,13 @@ class Execution:
         except Stale:
             raise
         except BaseException as error:
-            reason = str(error).partition("\n")[0] if isinstance(error, Exception) else STOPPED
-            self._record(StageReport(stage, "failed", reason=reason, seconds=time.perf_counter() - began))
+            is_stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
+            reason, seconds = (
+                STOPPED if is_stopped else str(error).partition("\n")[0],
+                time.perf_counter() - began,
+            )
+            self._record(StageReport(stage, "failed", reason=reason, seconds=seconds))
+            self._add_time({STAGES[stage].activity: seconds})
             raise
         reference.add_to(self.outcome)
         self._record(reference.report())

@@ -1,11 +1,16 @@
-"""Writing on other threads, while the caller goes on with its work."""
+"""Working on other threads, while the caller goes on with its work."""
 
 from __future__ import annotations
 
 import contextlib
+import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Task = TypeVar("Task")
+Answer = TypeVar("Answer")
 
 
 class AsyncWriter:
@@ -43,3 +48,44 @@ def heartbeat(write: Callable[[], None], seconds: float) -> Iterator[None]:
     finally:
         over.set()
         thread.join(5)
+
+
+@contextlib.contextmanager
+def in_threads(
+    work: Callable[[Task], Answer], tasks: Sequence[Task], threads: int
+) -> Iterator[Iterator[tuple[Task, Answer]]]:
+    """Yields each task with its answer, as they finish.
+
+    Leaving does not wait for those under way, which Python's executors do, even at exit: a server that hangs
+    would hold up Ctrl-C. So the work must write nothing.
+    """
+    waiting, over = iter(tasks), threading.Event()
+    finished: queue.SimpleQueue[tuple[Task, Any, BaseException | None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        for task in waiting:
+            if over.is_set():
+                return
+            try:
+                finished.put((task, work(task), None))
+            except BaseException as error:
+                finished.put((task, None, error))
+
+    def answers() -> Iterator[tuple[Task, Answer]]:
+        left = len(tasks)
+        while left:
+            try:
+                task, answer, error = finished.get(timeout=0.5)  # Windows cannot interrupt an endless wait
+            except queue.Empty:
+                continue
+            if error:
+                raise error
+            left -= 1
+            yield task, answer
+
+    for _ in range(min(threads, len(tasks))):
+        threading.Thread(target=serve, daemon=True).start()
+    try:
+        yield answers()
+    finally:
+        over.set()

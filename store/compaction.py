@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import packs
+from .kinds import KINDS, kind_name
 from .packs import CacheIndex, ItemCache, packs_of
-from .results import Result, Store, is_manifest
+from .results import Result, Store
 from .tables import table_bytes
 
-_READERS = ("latents", "text", "evaluate")  # the stages whose packs change from night to night
 _LEAST_ALIVE = 0.85
 
 
 def caches(store: Store) -> Iterator[ItemCache]:
-    names = (name.split("/") for name in store.folder.walk("packs"))
+    names = (name.split("/") for name in store.folder.walk("packs") if kind_name(name) in KINDS)
     return (ItemCache(store, *place) for place in sorted({(n[1], n[2]) for n in names if len(n) == 4}))
 
 
@@ -29,11 +29,12 @@ class Compactor:
     def __init__(self, cache: ItemCache) -> None:
         self._cache, self._store = cache, cache.store
         self.index = cache.repair()
-        self._users: list[tuple[Result, set[str]]] = []
-        for result in (result for kind in _READERS for result in self._store.results(kind)):
+        self.users: list[tuple[Result, set[str]]] = []
+        """The results that point into the cache, with the keys of their entries."""
+        for result in (r for kind in cache.kind.used_by for r in self._store.results(kind, remnants=True)):
             used = [name for name in result.uses if name.startswith(f"{cache.prefix}/")]
             if used and not self._store.damage(dataclasses.replace(result, uses={})):
-                self._users.append((result, self._entries(result, used)))
+                self.users.append((result, self._entries(result, used)))
 
     def _rows(self, pack_names: Collection[str]) -> pa.Table:
         return self.index.table.filter(pc.is_in(self.index.table["pack"], pa.array(pack_names, pa.string())))
@@ -45,7 +46,7 @@ class Compactor:
 
     def merge(self, older_than: float) -> int:
         """Merge the small packs that results use, and those with many dead entries. Returns how many."""
-        wanted = set().union(*(entries for _, entries in self._users))
+        wanted = set().union(*(entries for _, entries in self.users))
         files, totals = self._store.folder.walk(self._cache.prefix), [("size", "sum"), ("size", "count")]
         small, sparse = set(), set()
         alive = self.index.select(wanted).group_by("pack").aggregate([("size", "sum")]).to_pydict()
@@ -61,8 +62,8 @@ class Compactor:
         return len(chosen)
 
     def drop(self, is_dropped: Callable[[dict[str, Any]], bool]) -> int:
-        """Remove entries by their rows of the index. A cache's result that needs one goes too."""
-        batches = self.index.table.select(["key", "pack", "source"]).to_batches(4096)
+        """Remove entries by their rows of the index. A result that needs one leaves a remnant."""
+        batches = self.index.table.select(["key", "pack", "source", "layout"]).to_batches(4096)
         rows = [row for batch in batches for row in batch.to_pylist() if is_dropped(row)]
         self._rewrite({row["pack"] for row in rows}, lambda row: not is_dropped(row))
         return len(rows)
@@ -75,7 +76,7 @@ class Compactor:
         self._cache.copy(row for row in newest.to_pylist() if row["pack"] in old and is_kept(row))
         table = self._cache.index().table
         index = CacheIndex(table.filter(pc.invert(pc.is_in(table["pack"], pa.array(old, pa.string())))))
-        for result, entries in self._users:
+        for result, entries in self.users:
             if old & result.uses.keys():
                 self._relink(result, index.select(entries), len(entries))
         stems = tuple(pack.removesuffix("safetensors") for pack in old)
@@ -84,18 +85,15 @@ class Compactor:
                 self._store.remove(name)
 
     def _relink(self, result: Result, rows: pa.Table, needed: int) -> None:
-        if "index.arrow" not in result.files or len(rows) == needed:
-            with self._store.draft() as draft:
-                for name in result.files:
-                    (path := draft.folder / name).parent.mkdir(exist_ok=True)
-                    path.write_bytes(
-                        table_bytes(rows) if name == "index.arrow" else self._store.read(result, name)
-                    )
-                others = {n: d for n, d in result.uses.items() if not n.startswith(f"{self._cache.prefix}/")}
-                draft.uses, draft.info = others | packs_of(rows), result.info
-                self._store.publish(result.kind, result.key, result.inputs, draft)
-        # The older generations go too, and first, or one of them would count again.
-        names = self._store.folder.walk(f"results/{result.kind}/{result.key}")
-        for name in sorted(names, key=lambda name: (not is_manifest(name), name)):
-            if name.split("/")[3].removesuffix(".json") <= result.generation:
-                self._store.remove(name)
+        with self._store.draft() as draft:
+            others = {n: d for n, d in result.uses.items() if not n.startswith(f"{self._cache.prefix}/")}
+            draft.uses, draft.info = others | packs_of(rows), result.info
+            if "index.arrow" in result.files and len(rows) < needed:
+                draft.info = {"remnant": True, "entries": rows["key"].to_pylist()}
+            for name in () if "remnant" in draft.info else result.files:
+                (path := draft.folder / name).parent.mkdir(exist_ok=True)
+                path.write_bytes(
+                    table_bytes(rows) if name == "index.arrow" else self._store.read(result, name)
+                )
+            new = self._store.publish(result.kind, result.key, result.inputs, draft)
+        self._store.remove_generations(result.kind, result.key, but=new)

@@ -9,16 +9,18 @@ from collections.abc import Iterable
 
 from .compaction import Compactor, caches
 from .journal import is_live, records
+from .kinds import Kept, top_folders
 from .liveness import alive
 from .promotions import pointer_file
 from .results import Store, is_manifest
 from .sweeps import old_sweeps
+from .upkeep import without_runs
 
 
 def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     """The size of each file that neither a live run nor the last `keep` of each recipe need."""
     listing = {}
-    for under in ("results", "packs", "runs", "scratch", "leases", "memo", "lineage", "samples"):
+    for under in top_folders(Kept.WHILE_NEEDED, Kept.WHILE_LIVE):
         listing.update(store.folder.walk(under))
     recent = time.time() - grace_seconds
     live = {record["name"] for _, record in records(store) if is_live(record)}
@@ -30,7 +32,7 @@ def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     found = alive(store, keep, variants)
     files, folders = found.needs(store) | {"memo/digests.json", "memo/distrusted"}, found.folders
     if live:
-        folders.update(["scratch", "leases", "lineage"])
+        folders.update(top_folders(Kept.WHILE_LIVE))
     units = {_unit(name) for name in files}
     units.update(_unit(name) for name, stat in listing.items() if stat.modified > recent)
     prefixes = tuple(f"{folder}/" for folder in folders)
@@ -67,10 +69,11 @@ def delete(store: Store, names: Iterable[str]) -> None:
 
 def compact(store: Store, *, grace_seconds: float) -> int:
     """Merge packs and trim the remembered digests, unless a run is live. Returns the packs merged."""
-    if any(is_live(record) for _, record in records(store)):
-        return 0
-    own = (cache for cache in caches(store) if store.contains(f"{cache.prefix}/pack"))
-    merged = sum(Compactor(cache).merge(time.time() - grace_seconds) for cache in own)
-    store.digests.trim([*store.folder.walk("results"), *store.folder.walk("packs")])
-    store.digests.save()
+    with without_runs(store) as is_alone:
+        if not is_alone:
+            return 0
+        own = (c for c in caches(store) if c.kind.is_merged and store.contains(f"{c.prefix}/pack"))
+        merged = sum(Compactor(cache).merge(time.time() - grace_seconds) for cache in own)
+        store.digests.trim([*store.folder.walk("results"), *store.folder.walk("packs")])
+        store.digests.save()
     return merged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .background import heartbeat
@@ -38,7 +38,7 @@ class Journal:
         self._store = store
         self._folder = f"runs/{key_of(name)}"
         self._file: str | None = None
-        self._record: dict[str, Any] = {"name": name, "ended": False, "stages": {}, "memos": []}
+        self._record: dict[str, Any] = {"name": name, "ended": False, "stages": {}, "memos": [], "read": []}
         self._lock = threading.Lock()
 
     def previous(self, stage: str) -> dict[str, Any] | None:
@@ -47,7 +47,10 @@ class Journal:
 
     def earlier(self) -> Iterator[dict[str, Any]]:
         """The stages' entries of each earlier run, the newest first."""
-        return (record["stages"] for name, record in records(self._store, self._folder) if name != self._file)
+        return (record["stages"] for name, record in self._begun() if name != self._file)
+
+    def _begun(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        return (found for found in records(self._store, self._folder) if found[1]["stages"])
 
     def begin(self, stage: str, key: str, inputs: Mapping[str, Any], gc_roots: Sequence[str]) -> None:
         """`gc_roots` are the folders where the stage keeps unfinished work."""
@@ -60,20 +63,23 @@ class Journal:
 
     def has_just_finished(self, job: str) -> bool:
         """Whether the last run did that job to its end. Release 0.1 named none, so any counts."""
-        last = next((record for _, record in records(self._store, self._folder)), None)
+        last = next((record for _, record in self._begun()), None)
         return bool(last and last.get("job", job) == job and all(s["done"] for s in last["stages"].values()))
 
     def keep_memos(self, names: Sequence[str]) -> None:
         self._record["memos"] = list(names)
+
+    def note_read(self, digests: Iterable[str]) -> None:
+        """Files from outside its datasets, by which `forget` knows what the run may show."""
+        with self._lock:
+            self._record["read"] = sorted({*self._record["read"], *digests})
 
     def force(self, stages: Collection[str], generation: str) -> str:
         """Record that the stages are forced, and return the oldest generation that counts for them.
 
         If the last run forced the same ones and was cut short, that is its generation, so that this resumes.
         """
-        last: dict[str, Any] = next(
-            (record for _, record in records(self._store, self._folder)), {"stages": {}}
-        )
+        last: dict[str, Any] = next((record for _, record in self._begun()), {"stages": {}})
         done = {stage: entry["done"] for stage, entry in last["stages"].items()}
         is_same = last.get("forced", {}).get("stages") == sorted(stages)
         if is_same and not all(done.values()) and not all(map(done.get, stages)):
@@ -97,22 +103,29 @@ class Journal:
         self._store.folder.write(name, data)
         return self._store.folder.location(name)
 
-    def last_attachment(self, suffix: str) -> str | None:
+    def last_attachment(self, suffix: str) -> tuple[str, bool] | None:
+        """Its name, and whether it is of the last run."""
         names = self._store.folder.walk(self._folder)
-        return max((name for name in names if name.endswith(suffix)), default=None)
+        name = max((name for name in names if name.endswith(suffix)), default=None)
+        last = next((file for file, _ in self._begun()), "")
+        return (name, name.removesuffix(suffix) >= last.removesuffix(".json")) if name else None
 
     def _write(self) -> None:
         with self._lock:
-            if self._file and self._record["stages"]:
+            if self._file:
                 self._store.folder.write(self._file, checksummed({**self._record, "heartbeat": time.time()}))
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         self._file = f"{self._folder}/{new_generation()}.json"
+        self._write()
         try:
             with heartbeat(self._write, _HEARTBEAT_SECONDS):
                 yield
         finally:
             self._record["ended"] = True
             with contextlib.suppress(Exception):  # must not hide the error that ended the run
-                self._write()
+                if self._record["stages"]:
+                    self._write()
+                else:
+                    self._store.remove(self._file)

@@ -51,6 +51,8 @@ class Lease:
         return max(numbered, default=(0, 0))
 
     def _is_free(self, number: int, written: float) -> bool:
+        if not number:
+            return True
         try:
             holder = json.loads(self._home.read(f"{self._folder}/{number}"))
             return holder["expires"] < time.time() or _has_died(holder)
@@ -65,6 +67,15 @@ class Lease:
         number, written = self._newest()
         self._file = f"{self._folder}/{number + 1}"
         return self._is_free(number, written) and self._home.create(self._file, self._content(SECONDS))
+
+    def wait_until_free(self, waiting: Callable[[], None]) -> None:
+        while not self._is_free(*self._newest()):
+            waiting()
+            time.sleep(_POLL_SECONDS)
+
+    def remove(self) -> None:
+        """After it was held, to leave no file behind."""
+        self._home.remove(self._file)
 
     def confirm(self) -> None:
         if f"{self._folder}/{self._newest()[0]}" != self._file:

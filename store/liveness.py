@@ -25,7 +25,7 @@ class Alive:
 
     def needs(self, store: Store) -> set[str]:
         """Every file that is alive, but for those in `folders`."""
-        latest = (store.latest(kind, key) for kind, key in self.results)
+        latest = (store.latest(kind, key, remnants=True) for kind, key in self.results)
         named = map(store.manifest, filter(is_manifest, self.files))
         return self.files.union(*([result.manifest, *result.needs] for result in (*latest, *named) if result))
 
@@ -56,7 +56,7 @@ def alive(store: Store, keep: float = KEEP, dropped: Collection[str] = ()) -> Al
                 found.results.add((stage, entry["key"]))
     for file in set(pointer_files(store)) - set(map(pointer_file, dropped)):
         history = Promotions(store, "", file)
-        found.files.update(version["lineage"] for version in history.versions if version.get("lineage"))
+        found.files.update(version["lineage"] for version in history.published if version.get("lineage"))
         if current := history.current:
             # An unchanged recipe trains from there again, should its result be lost.
             found.files.update([current["start"]["manifest"]] if current["start"] else [])

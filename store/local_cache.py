@@ -6,6 +6,8 @@ import contextlib
 import os
 import shutil
 import sqlite3
+import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -42,3 +44,16 @@ class LocalCache:
         if isinstance(self._cache, diskcache.Cache):
             with contextlib.suppress(*_FAULTS):
                 self._cache.set(name, data)
+
+
+def keep_only(home: Path, names: Collection[str]) -> None:
+    """Delete every other entry, since those that `gc` has taken from a store cannot be told apart."""
+    shutil.rmtree(home / "items", ignore_errors=True)
+    if names and (home / "entries").exists():
+        with contextlib.suppress(*_FAULTS), diskcache.Cache(home / "entries", disk=_BytesOnly) as cache:
+            for name in [name for name in cache if name not in names]:
+                cache.delete(name)
+            with warnings.catch_warnings(action="ignore"):  # about each folder that is empty now
+                cache.check(fix=True)  # which vacuums the database, where small entries lie
+            return
+    shutil.rmtree(home / "entries", ignore_errors=True)

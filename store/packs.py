@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ import safetensors.numpy
 
 from .background import AsyncWriter
 from .keys import digest, digest_chunks
+from .kinds import kind_of
 from .local_cache import LocalCache
 from .results import Damage, Store, new_generation
 from .tables import table_bytes, table_from
@@ -34,7 +36,7 @@ _INDEX = pa.schema(
         ("size", pa.int64()),
         ("layout", pa.string()),  # JSON: the name, type and shape of each array, in order
         ("checksum", pa.string()),
-        ("source", pa.string()),  # the digest of the image that it is of, or empty; null from release 0.1
+        ("source", pa.string()),  # the digests of its images, with spaces between; null from release 0.1
     ]
 )
 
@@ -86,8 +88,9 @@ class ItemCache:
     """The items under `packs/KIND/NAMESPACE`. A namespace gathers those that one encoder made."""
 
     def __init__(self, store: Store, kind: str, namespace: str) -> None:
-        self.store = store
+        self.store, self.namespace = store, namespace
         self.prefix = f"packs/{kind}/{namespace}"
+        self.kind = kind_of(self.prefix)
 
     def index(self, min_generation: str = "") -> CacheIndex:
         """Check and list every pack from `min_generation` on. Of a damaged one, the intact items count."""
@@ -136,9 +139,9 @@ class ItemCache:
                     writer.add(row["key"], arrays, row["source"])
 
     @contextlib.contextmanager
-    def writer(self) -> Iterator[PackWriter]:
+    def writer(self, commit_seconds: float = math.inf) -> Iterator[PackWriter]:
         """Commits what was added even when the work fails or is stopped: each item is intact by itself."""
-        writer = PackWriter(self)
+        writer = PackWriter(self, commit_seconds)
         try:
             yield writer
         finally:
@@ -146,15 +149,16 @@ class ItemCache:
 
 
 class PackWriter:
-    def __init__(self, cache: ItemCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: ItemCache, commit_seconds: float) -> None:
+        """`commit_seconds` bounds what a kill loses, where items are small and slow to make."""
+        self._cache, self._commit_seconds, self._committed = cache, commit_seconds, time.monotonic()
         self._items: dict[str, Arrays] = {}
         self._sources: dict[str, str | None] = {}
         self._bytes = 0
         self._writer = AsyncWriter()
 
     def add(self, key: str, arrays: Arrays, source: str | None = "") -> None:
-        """`source` is the digest of the image that the entry is of, by which `forget` finds it."""
+        """`source` names the images that the entry is of, by which `forget` finds it."""
         # safetensors sorts by type and then by name, so one type keeps an item in one range of bytes.
         if len({array.dtype for array in arrays.values()}) != 1:
             raise ValueError("the arrays of one item must share a type")
@@ -163,7 +167,8 @@ class PackWriter:
         self._items[key] = {name: np.ascontiguousarray(arrays[name]) for name in sorted(arrays)}
         self._sources[key] = source
         self._bytes += sum(array.nbytes for array in arrays.values())
-        if self._bytes >= PACK_BYTES or len(self._items) >= PACK_ITEMS:
+        is_due = time.monotonic() - self._committed > self._commit_seconds
+        if is_due or self._bytes >= PACK_BYTES or len(self._items) >= PACK_ITEMS:
             self._commit()
 
     def close(self) -> None:
@@ -172,6 +177,7 @@ class PackWriter:
 
     def _commit(self) -> None:
         items, sources, self._items, self._sources, self._bytes = self._items, self._sources, {}, {}, 0
+        self._committed = time.monotonic()
         if items:
             self._writer.start(lambda: self._write(items, sources))
 

@@ -63,6 +63,11 @@ class Promotions:
         return self._pointer["versions"]
 
     @property
+    def published(self) -> list[Version]:
+        """The versions, then the side copies of exports that were none. Those have no number."""
+        return [*self.versions, *self._pointer.get("side copies", ())]
+
+    @property
     def current(self) -> Version | None:
         return self.versions[self._pointer["current"] - 1] if self.versions else None
 
@@ -90,10 +95,14 @@ class Promotions:
         """This export's version, if the user has gone back from it. No run may publish that again."""
         return next((v for v in self.versions if v["export"] == export and v["withdrawn"]), None)
 
-    def add(self, export: str, **facts: Any) -> None:
+    def add(self, export: str, *, is_side_copy: bool = False, **facts: Any) -> None:
         now, number = datetime.now(UTC).isoformat(timespec="seconds"), len(self.versions) + 1
-        self.versions.append({"version": number, "time": now, "export": export, "withdrawn": False, **facts})
-        self._pointer["current"] = number
+        version = {"version": number, "time": now, "export": export, "withdrawn": False, **facts}
+        if is_side_copy:
+            self._pointer.setdefault("side copies", []).append(version | {"version": None})
+        else:
+            self.versions.append(version)
+            self._pointer["current"] = number
 
     def go_to(self, number: int) -> None:
         leaving, target = self.current, self.versions[number - 1]

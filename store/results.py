@@ -21,6 +21,7 @@ from ..configs.locations import contains
 from .digests import Digests
 from .folder import Folder
 from .keys import checksummed, digest, digest_chunks, verified_json
+from .kinds import UndeclaredKind, kind_of
 from .tables import table_from
 
 FORMAT = 1
@@ -72,6 +73,11 @@ class Result:
         return f"{self.folder}.json"
 
     @property
+    def is_remnant(self) -> bool:
+        """Whether it only keeps cache entries alive, for a result that `forget` has taken."""
+        return "remnant" in self.info
+
+    @property
     def needs(self) -> dict[str, str]:
         return {f"{self.folder}/{name}": value for name, value in self.files.items()} | self.uses
 
@@ -92,9 +98,23 @@ def is_manifest(name: str) -> bool:
     return len(parts) == 4 and parts[0] == "results" and name.endswith(".json")
 
 
+class _StoreFolder(Folder):
+    def write(self, name: str, data: bytes) -> None:
+        kind_of(name)
+        super().write(name, data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        kind_of(name)
+        return super().create(name, data)
+
+    def put(self, name: str, source: Path, *, move: bool = False) -> None:
+        kind_of(name)
+        super().put(name, source, move=move)
+
+
 class Store:
     def __init__(self, url: str) -> None:
-        self.folder = Folder(url)
+        self.folder: Folder = _StoreFolder(url)
         self.exists = self._check_format()
         self.digests = Digests(self.folder)
 
@@ -148,14 +168,14 @@ class Store:
             return result
         raise self.stale(name)
 
-    def results(self, kind: str, key: str = "") -> list[Result]:
+    def results(self, kind: str, key: str = "", *, remnants: bool = False) -> list[Result]:
         """The newest generation under each key, in the keys' order. Their files are not checked."""
         names = sorted(filter(is_manifest, self.folder.walk(f"results/{kind}/{key}".rstrip("/"))))
-        newest = {name.split("/")[2]: name for name in names}
-        return [result for name in newest.values() if (result := self.manifest(name))]
+        newest = map(self.manifest, {name.split("/")[2]: name for name in names}.values())
+        return [result for result in newest if result and (remnants or not result.is_remnant)]
 
-    def latest(self, kind: str, key: str) -> Result | None:
-        return next(iter(self.results(kind, key)), None)
+    def latest(self, kind: str, key: str, *, remnants: bool = False) -> Result | None:
+        return next(iter(self.results(kind, key, remnants=remnants)), None)
 
     def damage(self, result: Result) -> list[Damage]:
         """The files of the result that are not intact."""
@@ -182,6 +202,9 @@ class Store:
 
     def publish(self, kind: str, key: str, inputs: Mapping[str, Any], draft: Draft) -> Result:
         """Data first and the manifest last, so that a result is either intact or absent."""
+        for pack in (name for name in draft.uses if name.startswith("packs/")):
+            if kind not in kind_of(pack).used_by:
+                raise UndeclaredKind(f"store/kinds.py does not say that {kind} uses {pack}")
         local = Folder(str(draft.folder))
         files = {name: digest_chunks(local.chunks(name)) for name in sorted(local.walk())}
         made = Result(kind, key, new_generation(), dict(inputs), files, draft.uses, draft.info)
@@ -192,6 +215,22 @@ class Store:
             self.digests.note_written(self.folder, f"{result.folder}/{name}", value)
         self.folder.write(result.manifest, checksummed(fields, indent=1))
         return result
+
+    def remove_generations(self, kind: str, key: str, but: Result | None = None) -> None:
+        """The older ones go first, or one of them would count again."""
+        names = self.folder.walk(f"results/{kind}/{key}")
+        for name in sorted(names, key=lambda name: (not is_manifest(name), name)):
+            if not (but and name.startswith(but.folder)):
+                self.remove(name)
+
+    def leave_remnant(self, kind: str, key: str) -> None:
+        """Delete a result, but keep the cache entries that it has read alive."""
+        result = remnant = self.latest(kind, key, remnants=True)
+        if result and not result.is_remnant:
+            with self.draft() as draft:
+                draft.uses, draft.info = result.uses, {"remnant": True, "entries": result.info.get("entries")}
+                remnant = self.publish(kind, key, {}, draft) if result.uses else None
+        self.remove_generations(kind, key, but=remnant)
 
     def discard(self, result: Result) -> None:
         for name in (result.manifest, *(f"{result.folder}/{name}" for name in result.files)):

@@ -16,6 +16,19 @@ def samples_folder(history: str) -> str:
     return f"samples/{name}" if name == history else f"samples/{name}-{key_of(history)[:8]}"
 
 
+def _written(store: Store, folder: str) -> list[str | None]:
+    """What the samples are of, and their evaluation's manifest once they are all there."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads(store.folder.read(f"{folder}/.source"))
+    return [None, None]
+
+
+def evaluation_shown(store: Store, folder: str) -> str | None:
+    """The key of the evaluation whose samples the folder holds."""
+    manifest = _written(store, folder)[1]
+    return manifest and manifest.split("/")[2]
+
+
 class SampleFiles:
     """They are copies, for looking at. `source` stands for the training and the prompts that they are of."""
 
@@ -23,20 +36,15 @@ class SampleFiles:
         self._store, self._folder, self._source = store, samples_folder(history), source
         self.location = store.folder.location(self._folder)
 
-    def _written(self) -> list[str | None]:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return json.loads(self._store.folder.read(f"{self._folder}/.source"))
-        return [None, None]
-
     def holds(self, evaluation: str) -> bool:
-        return self._written() == [self._source, evaluation]
+        return _written(self._store, self._folder) == [self._source, evaluation]
 
     def add(self, files: Iterable[tuple[str, bytes]], evaluation: str | None = None) -> None:
         """Those of another source go first."""
         folder, marker = self._store.folder, f"{self._folder}/.source"
         if not self._store.contains(marker):
             return
-        if self._written()[0] != self._source:
+        if _written(self._store, self._folder)[0] != self._source:
             for name in folder.walk(self._folder):
                 if re.fullmatch(r"step\d+-prompt\d+-seed\d+\.png", name.removeprefix(f"{self._folder}/")):
                     self._store.remove(name)

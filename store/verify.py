@@ -27,7 +27,7 @@ def _lost_versions(store: Store, repair: bool) -> list[Damage]:
         except SafelightError:
             problems.append(Damage(file))
             continue
-        tables = {version["lineage"] for version in history.versions if version.get("lineage")}
+        tables = {version["lineage"] for version in history.published if version.get("lineage")}
         found = {name: store.digests.of_file(store.folder, name) for name in sorted(tables)}
         lost = [
             Damage(name, not digest) for name, digest in found.items() if name != f"lineage/{digest}.arrow"

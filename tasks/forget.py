@@ -1,168 +1,158 @@
-"""Forgetting images: their data leaves the store and the local cache, and no later run inherits it."""
+"""Forgetting images: what was made from them leaves the store and the local cache. `store.kinds` says how."""
 
 from __future__ import annotations
 
-import contextlib
-import re
-import shutil
-from collections.abc import Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import pyarrow as pa
-
-from ..configs.errors import SafelightError, Stale, UserError
-from ..configs.locations import absolute
-from ..configs.recipe import Recipe
-from ..configs.text import composed
+from ..configs.errors import SafelightError
 from ..data.cache_entries import entry_keys
 from ..data.dataset import examples_of
 from ..data.scan_cache import forget_signatures
 from ..store import gc
 from ..store.compaction import Compactor, caches
-from ..store.folder import Folder
 from ..store.forgotten import add_forgotten, forgotten_images
-from ..store.journal import is_live, records
-from ..store.local_cache import cache_home
-from ..store.promotions import Promotions, histories, history_name
+from ..store.journal import records
+from ..store.kinds import KINDS, Holds
+from ..store.local_cache import cache_home, keep_only
+from ..store.packs import ItemCache
+from ..store.promotions import histories
 from ..store.results import Store
+from ..store.sample_files import evaluation_shown
+from ..store.upkeep import without_runs
 from .lineage import Lineages, save_lineages
+from .run_images import has_any, stored_table
 
-_FROM_IMAGES = ("latents", "samples", "features", "captions")  # pixels, or what is computed of them
-
-
-def _table(store: Store, stages: dict[str, Any], kinds: Sequence[str], name: str) -> pa.Table | None:
-    """A table of the first of these stages that a run's record has."""
-    kind = next((kind for kind in kinds if kind in stages), None)
-    with contextlib.suppress(Stale):
-        if result := kind and store.latest(kind, stages[kind]["key"]):
-            return store.table(result, name)
-    return None
+Row = dict[str, Any]
+_VIEWED = {"scan", "bucket"}
 
 
-def image_digests(recipe: Recipe, store: Store, given: str) -> set[str]:
-    """The image that a file holds. For one that is gone, or inside an archive, its path or digest will do."""
-    location = absolute(given)
-    folder, name = Folder.of_file(location)
-    if digest := store.digests.of_file(folder, name):
-        return {digest}
-    if re.fullmatch("[0-9a-f]{32}", given):
-        return {given}
-    inside = (location[len(d.path) + 1 :] for d in recipe.datasets if location.startswith(d.path))
-    paths = {composed(path).replace("\\", "/") for path in (given, *inside)}
-    found = {digest for path, digest in _known_images(store, recipe) if composed(path) in paths}
-    if not found:
-        raise UserError(
-            f"There is no file {given}, and no image of this recipe had that path. "
-            "Give the image, or its path or digest as `safelight lineage --json` shows them."
-        )
-    return found
+class _Traces:
+    """Finds what a store holds of some images."""
 
+    def __init__(self, store: Store, images: set[str]) -> None:
+        self._store, self._images, self._lineages = store, images, Lineages(store)
+        self._records = dict(records(store))
+        self._lacks_them = functools.cache(self._items_lack_them)
+        self._clean = {name for name, record in self._records.items() if self._is_clean(record)}
+        """The runs that are known to be without the images."""
 
-def _known_images(store: Store, recipe: Recipe) -> Iterator[tuple[str, str]]:
-    name = history_name(store, recipe)
-    lineages = Lineages(store, name)
-    for version in Promotions(store, name).versions:
-        images = lineages.of(name, version["version"]).images
-        yield from zip(images["path"].to_pylist(), images["digest"].to_pylist(), strict=True)
-    scans = {
-        r["stages"]["scan"]["key"]: r
-        for _, r in records(store)
-        if r["name"] == name and "scan" in r["stages"]
-    }
-    for record in scans.values():
-        if items := _table(store, record["stages"], ["scan"], "items.arrow"):
-            yield from zip(items["path"].to_pylist(), items["image"].to_pylist(), strict=True)
+    def _items_lack_them(self, kind: str, key: str) -> bool:
+        items = stored_table(self._store, kind, key)
+        return items is not None and not has_any(items, self._images)
 
-
-def _keys_of_other_images(store: Store, namespace: str, forgotten: Collection[str]) -> set[str]:
-    """The latent entries that recorded runs show to be of other images. Release 0.1's packs do not say."""
-    keys: set[str] = set()
-    runs = {
-        str([s.get(n, {}).get("key") for n in ("scan", "bucket")]): s
-        for s in (r["stages"] for _, r in records(store))
-    }
-    for stages in runs.values():
-        items, views = (
-            _table(store, stages, ["select", "scan"], "items.arrow"),
-            _table(store, stages, ["bucket"], "views.arrow"),
-        )
-        for example in examples_of(items, views) if items and views else ():
-            if example.item.image not in forgotten:
-                keys.update(
-                    key for flip in (False, True) for key in entry_keys(namespace, example, flip).values()
-                )
-    return keys
-
-
-def _drop_entries(store: Store, forgotten: Collection[str]) -> int:
-    dropped = 0
-    for cache in caches(store):
-        _, kind, namespace = cache.prefix.split("/")
-        if kind in _FROM_IMAGES:
-            compactor = Compactor(cache)
-            has_unnamed = kind == "latents" and compactor.index.table["source"].null_count
-            others = _keys_of_other_images(store, namespace, forgotten) if has_unnamed else set()
-            dropped += compactor.drop(
-                lambda row, others=others: (
-                    row["key"] not in others if row["source"] is None else row["source"] in forgotten
-                )  # type: ignore[misc]
-            )
-    return dropped
-
-
-def _files_to_delete(store: Store, forgotten: Collection[str]) -> list[str]:
-    """Reports, previews, captions and evaluations that may show the images, and unfinished writes."""
-    clean: dict[str, bool] = {}
-    evaluations: dict[str, bool] = {}
-    captions: dict[str, bool] = {}
-    shown, selections = [], set()
-    for name, record in records(store):
+    def _is_clean(self, record: dict[str, Any]) -> bool:
         stages = record["stages"]
-        if (scan := str([stages.get(kind, {}).get("key") for kind in ("select", "scan")])) not in clean:
-            items = _table(store, stages, ["select", "scan"], "items.arrow")
-            clean[scan] = items is not None and set(forgotten).isdisjoint(items["image"].to_pylist())
-        shown += [] if clean[scan] else [name.removesuffix("json")]
-        if entry := stages.get("caption"):
-            items = None if entry["key"] in captions else _table(store, stages, ["caption"], "items.arrow")
-            captions.setdefault(
-                entry["key"], items is not None and set(forgotten).isdisjoint(items["image"].to_pylist())
-            )
-        if "select" in stages and not clean[scan]:  # it may have been made of generated captions
-            selections.add(stages["select"]["key"])
-        if entry := stages.get("evaluate"):
-            evaluations[entry["key"]] = evaluations.get(entry["key"], True) and clean[scan]
-    walk, packs = store.folder.walk, store.folder.walk("packs")
-    indexed = {name.partition(".")[0] for name in packs if name.endswith(".arrow")}
-    return [
-        *(walk("samples") if shown else ()),
-        *(name for name in walk("results/caption") if not captions.get(name.split("/")[2])),
-        *(name for name in walk("results/select") if name.split("/")[2] in selections),
-        *(name for name in walk("runs") if name.startswith(tuple(shown)) and not name.endswith(".json")),
-        *(name for name in walk("results/evaluate") if not evaluations.get(name.split("/")[2])),
-        *(name for name in packs if name.partition(".")[0] not in indexed),
-        *(name for name in walk("scratch") if store.contains(name)),
-    ]
+        items = next((kind for kind in ("select", "scan") if kind in stages), None)
+        if not (items and self._lacks_them(items, stages[items]["key"])):
+            return False
+        inputs = stages["train"]["inputs"] if "train" in stages else None
+        if "read" not in record and inputs and inputs["method"].get("kind") == "lllite":
+            return False  # release 0.2 did not record the controls of its samples
+        read = record.get("read", [])
+        parents = self._lineages.parents(inputs, read) if inputs else []
+        return self._images.isdisjoint(read) and not any(p.version.get("saw_forgotten") for p in parents)
+
+    def _clean_keys(self, stage: str) -> set[str]:
+        """The results that only runs without the images have had."""
+        keys: dict[bool, set[str]] = {False: set(), True: set()}
+        for name, record in self._records.items():
+            if entry := record["stages"].get(stage):
+                keys[name in self._clean].add(entry["key"])
+        return keys[True] - keys[False]
+
+    def _keys_of_other_views(self, namespace: str) -> set[str]:
+        """An entry of a control or mask names only the image beside it, and release 0.1's name nothing."""
+        runs = (record["stages"] for record in self._records.values())
+        keys: set[str] = set()
+        for scan, bucket in {(s["scan"]["key"], s["bucket"]["key"]) for s in runs if s.keys() >= _VIEWED}:
+            items = stored_table(self._store, "scan", scan)
+            views = stored_table(self._store, "bucket", bucket, "views.arrow")
+            for example in examples_of(items, views) if items and views else ():
+                for flip in (False, True) if example.item.image not in self._images else ():
+                    by_role = entry_keys(namespace, example, flip).items()
+                    keys.update(k for role, k in by_role if getattr(example.item, role) not in self._images)
+        return keys
+
+    def entry_test(self, cache: ItemCache, compactor: Compactor) -> Callable[[Row], bool]:
+        """Says by a row of the cache's index whether that entry has to go."""
+        holds = cache.kind.holds
+
+        @functools.cache
+        def vouched() -> set[str]:
+            if holds is Holds.VIEWS:
+                return self._keys_of_other_views(cache.namespace)
+            clean = {(stage, key) for stage in cache.kind.used_by for key in self._clean_keys(stage)}
+            return set().union(*(keys for r, keys in compactor.users if (r.kind, r.key) in clean))
+
+        def is_dropped(row: Row) -> bool:
+            is_companion = holds is Holds.VIEWS and row["layout"].startswith(('[["control"', '[["mask"'))
+            if row["source"] and not is_companion:
+                return self._images.issuperset(row["source"].split())
+            return holds is not Holds.SOURCES and row["key"] not in vouched()
+
+        return is_dropped
+
+    def _copies(self, folder: str) -> Iterator[str]:
+        names = self._store.folder.walk(folder)
+        if folder == "runs":
+            clean = tuple(name.removesuffix("json") for name in self._clean)
+            return (name for name in names if not (name.endswith(".json") or name.startswith(clean)))
+        keys, places = self._clean_keys("evaluate"), {name.rpartition("/")[0] for name in names}
+        spared = {place for place in places if evaluation_shown(self._store, place) in keys}
+        return (name for name in names if name.rpartition("/")[0] not in spared)
+
+    def empty_results(self) -> None:
+        """Their remnants keep the other images' entries alive, until the recipe has run again."""
+        for folder, kind in KINDS.items():
+            if folder.startswith("results/") and kind.holds in (Holds.ITEMS, Holds.RUN):
+                stage = folder.removeprefix("results/")
+                clean = self._clean_keys(stage)
+                for key in {name.split("/")[2] for name in self._store.folder.walk(folder)}:
+                    if not (key in clean if kind.holds is Holds.RUN else self._lacks_them(stage, key)):
+                        self._store.leave_remnant(stage, key)
+
+    def files(self) -> Iterator[str]:
+        """Those that go whole, but for results."""
+        walk = self._store.folder.walk
+        for folder, kind in KINDS.items():
+            if kind.holds is Holds.ANYTHING:
+                yield from walk(folder)
+            elif kind.holds is Holds.RUN and not folder.startswith("results/"):
+                yield from self._copies(folder)
+            elif kind.holds is Holds.CAPTIONS:
+                yield from walk(folder).keys() - {
+                    v["lineage"] for h in histories(self._store) for v in h.published
+                }
+        packs = walk("packs")  # one without its index was being written, and could hold anything
+        indexed = {name.partition(".")[0] for name in packs if name.endswith(".arrow")}
+        yield from (name for name in packs if name.partition(".")[0] not in indexed)
+
+
+def _forget(store: Store, digests: Collection[str]) -> int:
+    add_forgotten(store, digests)
+    save_lineages(store, again=True)
+    traces, dropped, checksums = _Traces(store, forgotten := forgotten_images(store)), 0, set[str]()
+    gc.delete(store, filter(store.contains, list(traces.files())))
+    traces.empty_results()
+    forget_signatures(store.folder, forgotten)
+    for cache in caches(store):
+        if cache.kind.holds is not Holds.NOTHING:
+            compactor = Compactor(cache)
+            dropped += compactor.drop(traces.entry_test(cache, compactor))
+            checksums.update(() if store.folder.is_local else cache.index().table["checksum"].to_pylist())
+    store.digests.save()
+    keep_only(cache_home(), checksums)
+    return dropped
 
 
 def forget(store: Store, digests: Collection[str]) -> int:
     """Returns the number of cache entries removed. Run again, it completes what an interruption left."""
-    if any(is_live(record) for _, record in records(store)):
-        raise SafelightError(
-            "A run is using this store, and could write the image's data again. Wait for it to end; "
-            "one that was killed counts as ended after ten minutes."
-        )
-    add_forgotten(store, digests)
-    save_lineages(store, again=True)
-    forgotten = forgotten_images(store)
-    gc.delete(store, _files_to_delete(store, forgotten))
-    forget_signatures(store.folder, forgotten)
-    current = {version["lineage"] for history in histories(store) for version in history.versions}
-    gc.delete(store, set(store.folder.walk("lineage")) - current)
-    dropped = _drop_entries(store, forgotten)
-    store.digests.save()
-    for copies in (
-        "entries",
-        "items",
-    ):  # all of them: those that `gc` took from the store cannot be told apart
-        shutil.rmtree(cache_home() / copies, ignore_errors=True)
-    return dropped
+    with without_runs(store) as is_alone:
+        if is_alone:
+            return _forget(store, digests)
+    raise SafelightError(
+        "A run is using this store, and could write the image's data again. Wait for it to end; "
+        "one that was killed counts as ended after ten minutes."
+    )

@@ -1,15 +1,15 @@
-"""Lineage: the images, captions, settings and parent that made each version. It outlives `gc`."""
+"""Lineage: the images, captions, settings and parents that made each version. It outlives `gc`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..configs.errors import Stale
+from ..configs.data import ALPHA
 from ..data.dataset import is_held_out
 from ..store.forgotten import forgotten_images
 from ..store.journal import records
@@ -17,6 +17,7 @@ from ..store.keys import digest
 from ..store.promotions import Promotions, Version, histories
 from ..store.results import Result, Store
 from ..store.tables import table_bytes, table_from
+from .run_images import is_among, stored_table
 
 _IMAGES = pa.schema(
     {
@@ -24,34 +25,86 @@ _IMAGES = pa.schema(
         "digest": pa.string(),
         "caption": pa.string(),
         "is_class": pa.bool_(),
+        "control": pa.string(),
+        "mask": pa.string(),
+        "held_out": pa.bool_(),
         "inherited": pa.bool_(),
     }
 )
+PICTURES = ("digest", "control", "mask")
+"""The columns that hold images' digests."""
+INHERITED = "inherited.arrow"
+"""In a training that went on from another run's checkpoint: what only that run has seen."""
+_REVISION = 2  # release 0.2's tables have no controls, masks or held-out images
 
 
 class Lineage(NamedTuple):
-    images: pa.Table
-    """Each item that the version was trained on, then those that only its ancestors were."""
+    items: pa.Table
+    """Each item that the version was trained or measured on, then those that only its ancestors learnt."""
     settings: dict[str, Any] | None
     """The inputs of its training's key."""
     parent: dict[str, Any] | None
-    """The `history` and `version` that it continued from."""
+    """The `history` and `version` that it continued from; the first, if there are several."""
     total_steps: int
     complete: bool
-    """False if release 0.1 made it or an ancestor, and `gc` has taken the record of that run."""
+    """False if an earlier release made it or an ancestor, and `gc` has taken the record of that run."""
+
+    @property
+    def images(self) -> pa.Table:
+        """The items that its weights have seen."""
+        return learnt(self.items)
 
     def seen(self, digests: Collection[str]) -> pa.Table:
-        return self.images.filter(pc.is_in(self.images["digest"], pa.array(list(digests), pa.string())))
+        return having(self.images, digests)
 
 
-def trained_images(items: pa.Table, views: pa.Table, share: float) -> pa.Table:
-    """The items that training is shown: they have a bucket, and are not held out."""
-    is_trained = (
-        ~is_held_out(items, share) & pc.is_in(items["image"], views["image"].combine_chunks()).to_numpy()
+class Published(NamedTuple):
+    history: str
+    version: Version
+    """Or a side copy, whose number is None."""
+
+
+def learnt(items: pa.Table) -> pa.Table:
+    return items.filter(pc.invert(items["held_out"]))
+
+
+def having(items: pa.Table, digests: Collection[str]) -> pa.Table:
+    return items.filter(functools.reduce(pc.or_, (is_among(items[name], digests) for name in PICTURES)))
+
+
+def _with(items: pa.Table, name: str, column: Any) -> pa.Table:
+    return items.set_column(items.column_names.index(name), name, column)
+
+
+def used_items(items: pa.Table, views: pa.Table, share: float) -> pa.Table:
+    """The items of a scan that have a bucket."""
+    columns = [items[name] for name in ("path", "image", "caption", "is_class", "control")]
+    columns += [pc.if_else(pc.equal(items["mask"], ALPHA), "", items["mask"]), is_held_out(items, share)]
+    table = pa.table([*columns, pa.repeat(False, len(items))], schema=_IMAGES)
+    return table.filter(pc.is_in(items["image"], views["image"].combine_chunks()))
+
+
+def recorded_items(store: Store, stages: Mapping[str, Any]) -> pa.Table | None:
+    """`used_items` of a run's record, if the store still has its tables."""
+    kind = next((kind for kind in ("select", "caption", "scan") if kind in stages), None)
+    if not (kind and stages.keys() >= {"bucket", "train"}):
+        return None
+    items = stored_table(store, kind, stages[kind]["key"])
+    views = stored_table(store, "bucket", stages["bucket"]["key"], "views.arrow")
+    return (
+        used_items(items, views, stages["train"]["inputs"]["validation share"]) if items and views else None
     )
-    used = items.filter(is_trained)
-    columns = [used[name] for name in ("path", "image", "caption", "is_class")]
-    return pa.table([*columns, pa.repeat(False, len(used))], schema=_IMAGES)
+
+
+def only_in(earlier: pa.Table, own: pa.Table) -> pa.Table:
+    """What weights have learnt from `earlier`, and not from `own` too."""
+
+    def pictures(items: pa.Table) -> pa.ChunkedArray:
+        return pc.binary_join_element_wise(*(items[name] for name in PICTURES), " ")
+
+    earlier = learnt(earlier)
+    others = earlier.filter(pc.invert(pc.is_in(pictures(earlier), pictures(learnt(own)).combine_chunks())))
+    return _with(others, "inherited", pa.repeat(True, len(others)))
 
 
 def starting_files(method: Mapping[str, Any]) -> list[str]:
@@ -62,105 +115,120 @@ def starting_files(method: Mapping[str, Any]) -> list[str]:
 
 
 class Lineages:
-    """Reads the lineage of a store's versions. That of release 0.1's is found from their runs' records."""
+    """Reads the lineage of a store's versions. What earlier releases left out is found from their runs."""
 
     def __init__(self, store: Store, own_history: str = "") -> None:
         self._store, self._own_history = store, own_history
-        self.of = functools.lru_cache(4)(self._read)
 
     @functools.cached_property
-    def _histories(self) -> dict[str, Promotions]:
+    def published(self) -> list[Published]:
         found = sorted(histories(self._store), key=lambda history: history.name != self._own_history)
-        return {history.name: history for history in found}
+        return [Published(history.name, version) for history in found for version in history.published]
 
-    def versions(self) -> Iterator[tuple[str, Version]]:
-        return ((name, version) for name, history in self._histories.items() for version in history.versions)
+    def _files_of(self, version: Version) -> set[str]:
+        """Its exported files in every writing of them, and its checkpoint's."""
+        export = None if "files" in version else self._store.latest("export", version["export"])
+        files = export.files if export else version.get("files", {})
+        return {version["weights"], *files.values(), *version.get("earlier files", ())}
 
-    def find_parent(
-        self, start: Mapping[str, Any] | None, files: Collection[str]
-    ) -> tuple[str, Version] | None:
-        """The first version with those starting weights, or else with one of those exported files."""
+    def has_whole_models(self) -> bool:
+        """Whether a version's files could be another recipe's base model."""
+        methods = ((each.version.get("settings") or {}).get("method", {}) for each in self.published)
+        return any(method.get("kind") == "full" for method in methods)
 
-        def has_file(version: Version) -> bool:
-            export = None if "files" in version else self._store.latest("export", version["export"])
-            return not set(files).isdisjoint((export.files if export else version.get("files", {})).values())
+    def parents(self, inputs: Mapping[str, Any], files: Iterable[str] = ()) -> list[Published]:
+        """For each of a training's starting weights and files, the first version that has it."""
+        starts = [inputs.get("starting weights"), *starting_files(inputs.get("method", {})), *files]
+        found: list[Published] = []
+        for start in filter(None, starts):
+            parent = next((each for each in self.published if start in self._files_of(each.version)), None)
+            found += [parent] if parent and parent not in found else []
+        return found
 
-        if start:
-            return next((found for found in self.versions() if found[1]["weights"] == start["weights"]), None)
-        return next((found for found in self.versions() if files and has_file(found[1])), None)
-
-    def new(self, images: pa.Table | None, train: Result | None, step: int, start: Mapping | None) -> Lineage:
+    def new(self, items: pa.Table | None, train: Result | None, step: int, start: Mapping | None) -> Lineage:
         """The lineage of a checkpoint of that training. None stands for what is no longer known."""
-        own = _IMAGES.empty_table() if images is None else images
-        settings = train.inputs if train else None
-        found = self.find_parent(start, starting_files(settings["method"]) if settings else ())
-        if not found:
-            return Lineage(own, settings, None, step, images is not None and not start)
-        parent = self.of(found[0], found[1]["version"])
-        others = parent.images.filter(
-            pc.invert(pc.is_in(parent.images["digest"], own["digest"].combine_chunks()))
-        )
-        inherited = others.set_column(4, "inherited", pa.repeat(True, len(others)))
-        link = {"history": found[0], "version": found[1]["version"]}
-        is_complete = images is not None and parent.complete
-        return Lineage(
-            pa.concat_tables([own, inherited]), settings, link, step + parent.total_steps, is_complete
-        )
+        own, settings = _IMAGES.empty_table() if items is None else items, train.inputs if train else None
+        if train and INHERITED in train.files:
+            own = pa.concat_tables([own, self._store.table(train, INHERITED)])
+        starts = {"starting weights": start and start["weights"], **(settings or {})}
+        parents = self.parents(starts, train.info.get("starting files", ()) if train else ())
+        if not parents:
+            return Lineage(own, settings, None, step, items is not None and not start)
+        ancestors = [self.of(parent.version) for parent in parents]
+        for ancestor in ancestors:
+            own = pa.concat_tables([own, only_in(ancestor.items, own)])
+        link = {"history": parents[0].history, "version": parents[0].version["version"]}
+        is_complete = items is not None and all(ancestor.complete for ancestor in ancestors)
+        return Lineage(own, settings, link, step + ancestors[0].total_steps, is_complete)
 
-    def _read(self, history: str, number: int) -> Lineage:
-        version = self._histories[history].versions[number - 1]
+    def of(self, version: Version) -> Lineage:
         if "lineage" not in version:
-            return self.new(*self._from_records(version), version["step"], version["start"])
+            stages = self._runs.get(version["export"], {})
+            train = self._store.latest("train", stages["train"]["key"]) if "train" in stages else None
+            items = recorded_items(self._store, stages) if train else None
+            return self.new(items, train, version["step"], version["start"])
         try:
             data = self._store.folder.read(version["lineage"])
         except FileNotFoundError:
             data = b""
         is_intact = f"lineage/{digest(data)}.arrow" == version["lineage"]
-        images = table_from(data) if is_intact else _IMAGES.empty_table()
-        fields = version["settings"], version["parent"], version["total_steps"]
-        return Lineage(images, *fields, version["complete"] and is_intact)
+        items = table_from(data) if is_intact else _IMAGES.empty_table()
+        is_complete = version["complete"] and is_intact
+        if "control" not in items.column_names:
+            items, is_known = self._with_roles(items, version)
+            is_complete = is_complete and is_known
+        return Lineage(items, version["settings"], version["parent"], version["total_steps"], is_complete)
+
+    def _with_roles(self, old: pa.Table, version: Version) -> tuple[pa.Table, bool]:
+        """Release 0.2's table in today's form, and whether the controls that it may have had are known."""
+        for name, value in (("control", ""), ("mask", ""), ("held_out", False)):
+            old = old.append_column(name, pa.repeat(value, len(old)))
+        old = old.select(_IMAGES.names).cast(_IMAGES)
+        own = recorded_items(self._store, self._runs.get(version["export"], {}))
+        if own is None:
+            return old, (version["settings"] or {}).get("method", {}).get("kind") != "lllite"
+        link = version["parent"] or {}
+        wanted = link.get("history"), link.get("version")
+        parent = next((v for name, v in self.published if (name, v["version"]) == wanted), None)
+        ancestor = self.of(parent) if parent else None
+        earlier = ancestor.items if ancestor else old.filter(old["inherited"])
+        return pa.concat_tables([own, only_in(earlier, own)]), not ancestor or ancestor.complete
 
     @functools.cached_property
     def _runs(self) -> dict[str, dict[str, Any]]:
         stages = (record["stages"] for _, record in records(self._store))
         return {found["export"]["key"]: found for found in stages if "export" in found}
 
-    def _from_records(self, version: Version) -> tuple[pa.Table | None, Result | None]:
-        stages, store = self._runs.get(version["export"], {}), self._store
-        scan, bucket, train = (
-            store.latest(name, stages[name]["key"]) if name in stages else None
-            for name in ("scan", "bucket", "train")
-        )
-        if not (scan and bucket and train):
-            return None, train
-        try:
-            tables = store.table(scan, "items.arrow"), store.table(bucket, "views.arrow")
-        except Stale:
-            return None, train
-        return trained_images(*tables, train.inputs["validation share"]), train
+    def known_files(self, history: str) -> Iterator[tuple[str, str, str]]:
+        """As `scanned_files` gives them."""
+        for items in (self.of(version).items for name, version in self.published if name == history):
+            for path, image in zip(items["path"].to_pylist(), items["digest"].to_pylist(), strict=True):
+                yield "data", path, image
 
 
 def saved(store: Store, lineage: Lineage) -> dict[str, Any]:
     """Write the lineage's table, and return the fields that its version holds."""
-    forgotten, images = forgotten_images(store), lineage.images
-    captions = pc.if_else(
-        pc.is_in(images["digest"], pa.array(list(forgotten), pa.string())), "", images["caption"]
-    )
-    images = images.set_column(images.column_names.index("caption"), "caption", captions)
-    data = table_bytes(images.combine_chunks(), compressed=True)
+    forgotten, items = forgotten_images(store), lineage.items
+    items = _with(items, "caption", pc.if_else(is_among(items["digest"], forgotten), "", items["caption"]))
+    data = table_bytes(items.combine_chunks(), compressed=True)
     store.folder.write(name := f"lineage/{digest(data)}.arrow", data)
     # What is not known in full may hold the image.
     has_seen = bool(forgotten) and (len(lineage.seen(forgotten)) > 0 or not lineage.complete)
-    return {**lineage._asdict(), "images": len(lineage.images), "lineage": name, "saw_forgotten": has_seen}
+    fields = {name: value for name, value in lineage._asdict().items() if name != "items"}
+    table = {"images": len(lineage.images), "lineage": name, "lineage revision": _REVISION}
+    return {**fields, **table, "saw_forgotten": has_seen}
 
 
 def save_lineages(store: Store, *, again: bool = False) -> None:
-    """Give release 0.1's versions their lineage; `again` also renews the others' `saw_forgotten`."""
+    """Complete those of earlier releases' versions; `again` also renews the others' `saw_forgotten`."""
+
+    def is_due(version: Version) -> bool:
+        return again or version.get("lineage revision") != _REVISION
+
     for known in histories(store):
-        if again or any("lineage" not in version for version in known.versions):
+        if any(map(is_due, known.published)):
             with known.lease.held(lambda: None):
                 history, lineages = Promotions(store, known.name), Lineages(store, known.name)
-                for version in history.versions:
-                    if again or "lineage" not in version:
-                        version.update(saved(store, lineages.of(history.name, version["version"])))
+                for version in filter(is_due, history.published):
+                    version.update(saved(store, lineages.of(version)))
                 history.save()

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..configs.errors import UserError
+from ..configs.method import EMBEDDINGS
 from ..configs.recipe import Recipe
 from ..store.folder import Folder
 from ..store.keys import key_of
-from ..store.promotions import Promotions, Version, history_name
+from ..store.promotions import Promotions, Version, histories, history_name
 from ..store.results import Result, Store, is_manifest
 from .engine.preflight import check_destinations
 
@@ -38,6 +39,19 @@ class Publisher:
             if found[name] != export.files[name]
         }
 
+    def embeddings_folder(self) -> str:
+        """A file is named after its token. If another recipe has that name there, ours get a subfolder."""
+        names = [f"{EMBEDDINGS}/{token.stem}.safetensors" for token in self._recipe.method.tokens]
+        own, ours = f"{EMBEDDINGS}/{self._recipe.name}", self._our_files() if names else {}
+        if any(name.startswith(f"{own}/") for name in ours):
+            return own
+        others = (history for history in histories(self._store) if history.name != self.history.name)
+        for theirs in (history.written.get(self._place, {}) for history in others) if names else ():
+            for name in theirs.keys() & names:
+                if name not in ours or self._store.digests.of_file(self._out, name) in theirs[name]:
+                    return own
+        return EMBEDDINGS
+
     def restorable(self) -> list[Version]:
         """The versions that `promote` offers: this recipe's, with their files intact."""
         return [v for v in self.history.versions if self._is_own(v) and self.history.export_of(v)]
@@ -51,7 +65,10 @@ class Publisher:
         """Publish under the history's lease, which the caller holds. Returns whether the version is new."""
         current = self.history.current
         is_new = not self.is_side_copy and not (current and current["export"] == export.key)
-        facts = describe() if is_new else {}
+        is_unrecorded = self.is_side_copy and all(v["export"] != export.key for v in self.history.published)
+        facts = describe() if is_new or is_unrecorded else {}
+        if is_unrecorded:  # first, as `forget` must know of whatever may have been written
+            self.history.add(export.key, is_side_copy=True, place=self._place, to=self._out.url, **facts)
         self._replace_files(export)
         if is_new:
             if not current and self._recipe.history and Promotions(self._store, self._recipe.name).versions:
@@ -158,7 +175,15 @@ class Publisher:
             name: [digest] for name, digest in (export.files if export else {}).items()
         }
         history.unfinished.remove(self._place)
+        for version in history.published:
+            if not export or version["export"] != export.key:
+                continue
+            # A user may have kept a file of an earlier writing, whose bytes differ, and start from it.
+            known = {*version.get("files", {}).values(), *version.get("earlier files", ())}
+            version["files"] = export.files
+            if earlier := known - set(export.files.values()):
+                version["earlier files"] = sorted(earlier)
         if export and history.current and not self.is_side_copy:
-            history.current.update(place=self._place, folder=export.folder, files=export.files)
+            history.current.update(place=self._place, folder=export.folder)
         history.save()
         self._store.digests.save()

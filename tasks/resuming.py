@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from ..configs.errors import UserError, some
+from ..store.forgotten import forgotten_images
 from ..store.keys import changes
 from ..store.results import Result
 from ..trainer.checkpoint_manager import WEIGHTS
 from .engine.context import StageContext
+from .lineage import INHERITED, having, only_in, recorded_items, used_items
 
 STEP, START = "resume_from", "resumed weights"
 _MAY_CHANGE = """dropout text_encoder_learning_rate embedding_learning_rate continue_embeddings vector_shuffle
@@ -21,6 +25,8 @@ class Resumed(NamedTuple):
     checkpoint: Result | None
     """None if `gc` has taken it, which matters only to a run that has no checkpoint of its own."""
     optimizer: str
+    inherited: pa.Table
+    """What those weights have seen and this run does not: other controls or masks, or what it holds out."""
 
 
 class _Run(NamedTuple):
@@ -28,6 +34,7 @@ class _Run(NamedTuple):
     images: str | None
     own: list[Result]
     parents: list[Result]
+    stages: Mapping[str, Any]
 
 
 def _runs(context: StageContext) -> Iterator[_Run]:
@@ -41,7 +48,7 @@ def _runs(context: StageContext) -> Iterator[_Run]:
         if result := store.latest("train", entry["key"]):  # runs of other lengths share the folder
             own = [checkpoint for checkpoint in own if checkpoint.manifest in result.uses]
         images = stages.get("bucket", {}).get("inputs", {}).get("images")
-        yield _Run(entry["inputs"], images, own, parents[0] if parents else [])
+        yield _Run(entry["inputs"], images, own, parents[0] if parents else [], stages)
 
 
 def _obstacle(context: StageContext, run: _Run, inputs: Mapping[str, Any]) -> str | None:
@@ -65,6 +72,31 @@ def _obstacle(context: StageContext, run: _Run, inputs: Mapping[str, Any]) -> st
     return None
 
 
+def _seen_by(context: StageContext, weights: str) -> Iterator[pa.Table]:
+    """The items behind a checkpoint's weights, back through each run that went on from another."""
+    for run in _runs(context):
+        train = context.store.latest("train", run.stages["train"]["key"])
+        is_own = any(checkpoint.files[WEIGHTS] == weights for checkpoint in run.own)
+        if train and INHERITED in train.files and (is_own or run.inputs.get(START) == weights):
+            yield context.store.table(train, INHERITED)
+        if is_own:
+            yield from filter(None, [recorded_items(context.store, run.stages)])
+            if run.inputs.get(START, weights) != weights:
+                yield from _seen_by(context, run.inputs[START])
+            return
+
+
+def _inherited(context: StageContext, weights: str) -> pa.Table:
+    own = known = used_items(
+        context.items(), context.table("bucket", "views"), context.recipe.validation.share
+    )
+    for items in _seen_by(context, weights):
+        known = pa.concat_tables([known, only_in(items, known)])
+    # Without the captions, which may be generated ones: `forget` leaves a training's result as it is.
+    found = known.slice(len(own))
+    return found.set_column(found.column_names.index("caption"), "caption", pa.repeat("", len(found)))
+
+
 def find_resumed(context: StageContext, step: int, inputs: Mapping[str, Any]) -> Resumed:
     """The newest run that has this step, or that went on from it. So the same command gives the same key."""
     known: set[int] = set()
@@ -77,13 +109,19 @@ def find_resumed(context: StageContext, step: int, inputs: Mapping[str, Any]) ->
         else:
             known.update(checkpoint.info["step"] for checkpoint in run.own)
             continue
-        if obstacle := _obstacle(context, run, inputs):
+        obstacle, inherited = _obstacle(context, run, inputs), _inherited(context, weights)
+        if not obstacle and having(inherited, forgotten_images(context.store)):
+            obstacle = "that run has seen a forgotten image. Train from the start"
+        if obstacle:
             raise UserError(f"train.resume_from: training cannot go on from step {step}, as {obstacle}.")
         optimizer = run.inputs["train"].get("optimizer", "adamw")
         if run.inputs["train"].get(STEP) == step:
             optimizer = run.inputs["resumed optimizer"]
         return Resumed(
-            weights, max(found, key=lambda checkpoint: checkpoint.generation, default=None), optimizer
+            weights,
+            max(found, key=lambda checkpoint: checkpoint.generation, default=None),
+            optimizer,
+            inherited,
         )
     choice = (
         f"Choose from {some(list(map(str, sorted(known))), 12)}" if known else "Run it without that first"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 from ..configs.recipe import Recipe
@@ -13,6 +14,8 @@ from .schedule import phases
 
 WEIGHTS = "weights.safetensors"
 FINAL, PERIODIC, BEST, STOP = "final", "periodic", "best", "stop"
+INT8_MARK = "int8 outliers"
+"""On what was trained with today's int8 from its first step on."""
 
 
 class CheckpointManager:
@@ -48,18 +51,43 @@ class CheckpointManager:
         """Whether every run checks the loss at this step, and not only one that ends or pauses there."""
         return step % self.save_every == 0 or step % (self._recipe.check.every or self.save_every) == 0
 
-    def reason_to_save(self, step: int, is_over: bool, is_best: bool) -> str | None:
-        return FINAL if is_over else PERIODIC if step % self.save_every == 0 else BEST if is_best else None
+    def is_checked(self, step: int) -> bool:
+        return step == self.total or self.is_scheduled(step)
 
-    def info(self, step: int, reason: str, is_best: bool) -> dict[str, Any]:
+    def reason_to_save(
+        self, step: int, *, is_best: bool, pauses: bool, ends_early: bool = False
+    ) -> str | None:
+        if ends_early or step == self.total:
+            return FINAL
+        return PERIODIC if step % self.save_every == 0 else BEST if is_best else STOP if pauses else None
+
+    def save(
+        self, step: int, reason: str, is_best: bool, fill: Callable[[Path], None], pinned: Collection[str]
+    ) -> None:
+        """Publish the files that `fill` writes to a folder, and then prune."""
+        with self.store.draft() as draft:
+            fill(draft.folder)
+            draft.info = self._info(step, reason, is_best)
+            self.store.publish(self.kind, self.key(step), {}, draft)
+        self._prune(pinned)
+
+    def mark_final(self, fill: Callable[[], Callable[[Path], None]], pinned: Collection[str]) -> None:
+        """At the end of a run, whose last checkpoint a longer one may have saved in passing."""
+        if (last := self.checkpoints()[-1].info)["role"] != FINAL:
+            self.save(last["step"], FINAL, last["milestone"], fill(), pinned)
+
+    def _info(self, step: int, reason: str, is_best: bool) -> dict[str, Any]:
         """What a new checkpoint's manifest says of it."""
-        earlier = [c.info["step"] for c in self.checkpoints() if c.info["step"] < step and self._is_best(c)]
+        found = self.checkpoints()
+        earlier = [c.info["step"] for c in found if c.info["step"] < step and self._is_best(c)]
         fields = {
             "step": step,
             "role": reason,
             "milestone": is_best,
             "best before": max(earlier, default=None),
         }
+        if self._recipe.train.quantize == "int8" and all(INT8_MARK in c.info for c in found):
+            fields[INT8_MARK] = True
         return {**fields, "scheduled": self.is_scheduled(step), "checks": self._checks}
 
     @property
@@ -136,7 +164,7 @@ class CheckpointManager:
         latest = [*(c for c in earlier if is_regular(c.info)), last][-self._recipe.train.keep_checkpoints :]
         return [checkpoint for checkpoint in best if checkpoint not in latest] + latest
 
-    def prune(self, pinned: Collection[str]) -> None:
+    def _prune(self, pinned: Collection[str]) -> None:
         """Discard what is not kept, but for the `pinned` manifests, which results and versions point at."""
         *earlier, _ = found = self.checkpoints()
         # A longer run needs the best one before an unscheduled end, and the last few before a pause.

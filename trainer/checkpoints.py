@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -95,29 +96,19 @@ def resume(
     return manager.first, [row | {"probe": None} for row in metrics]  # its checks were of other settings
 
 
-def snapshot(
-    manager: CheckpointManager,
-    train_step: TrainStep,
-    step: int,
-    metrics: Metrics,
-    reason: str,
-    is_best: bool = False,
-) -> Callable[[], None]:
-    """Copy the state, and return what writes it, on any thread. `reason` is why it is saved."""
+def snapshot(train_step: TrainStep, step: int, metrics: Metrics) -> Callable[[Path], None]:
+    """Copy the state, and return what writes it to a folder, on any thread."""
     weights = on_host(train_step.weights)
     tensors: dict[str, Tensor] = {}
     state = _flattened(train_step.state(), tensors)
     rows = list(metrics)
 
-    def write() -> None:
+    def write(folder: Path) -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise diverged(step)
-        with manager.store.draft() as draft:
-            save_file(weights, draft.folder / WEIGHTS)
-            (draft.folder / "state.json").write_text(json.dumps(state))
-            save_file(tensors, draft.folder / "state.safetensors")
-            (draft.folder / "metrics.arrow").write_bytes(_metrics_bytes(rows))
-            draft.info = manager.info(step, reason, is_best)
-            manager.store.publish(manager.kind, manager.key(step), {}, draft)
+        save_file(weights, folder / WEIGHTS)
+        (folder / "state.json").write_text(json.dumps(state))
+        save_file(tensors, folder / "state.safetensors")
+        (folder / "metrics.arrow").write_bytes(_metrics_bytes(rows))
 
     return write

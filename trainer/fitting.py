@@ -147,8 +147,8 @@ def _without_sizes(recipe: Recipe) -> _Remedy:
     return _Remedy("evaluate", "prompts", prompts, "no size in evaluate.prompts")
 
 
-def _fitting_settings(context: WorkerContext, captions: Sequence[str] | None) -> list[str] | None:
-    """Changes to a recipe that does not fit, with which it has been tried and does. None if none were found.
+def _advice(context: WorkerContext, captions: Sequence[str] | None, more: str) -> str:
+    """It names changes with which the recipe has been tried, and fits. `more` is how to get more memory.
 
     The trials use blank weights, so they read no file, and can come before a download.
     """
@@ -178,19 +178,20 @@ def _fitting_settings(context: WorkerContext, captions: Sequence[str] | None) ->
     if not text_fits():
         chosen["cache", "quantize_text"] = _Remedy("cache", "quantize_text", True)
         if not (blank.family.large_encoders and text_fits()):
-            return None
+            return f"Its text encoder does not fit. Use a smaller model, or {more}."
+    doubt = ""
+    if not chosen and images_fit():
+        doubt = "Its steps and samples fit in a trial, so first run it again, with other programs closed. "
     remedies = _remedies(context.recipe, Runtime.of(context.recipe, context.model))
     while not (chosen and images_fit()):
         if not (remedy := next(remedies, None)):
-            return None
+            other = 'method.kind = "lora"' if context.recipe.method.trains_base else "a smaller model"
+            return doubt.strip() or f"It does not fit at half the resolution either. Use {other}, or {more}."
         chosen[remedy.table, remedy.name] = remedy
-    return list(map(str, chosen.values()))
+    return f"{doubt}It fits with {' and '.join(map(str, chosen.values()))}. Set that, or {more}."
 
 
 def fitting_advice(context: WorkerContext, request: FindFit | CheckDevice) -> str:
     has_budget = context.recipe.train.memory_gib
     more = "raise train.memory_gib" if has_budget else "close other programs that use the GPU"
-    if settings := _fitting_settings(context, request.longest_captions):
-        return f"It fits with {' and '.join(settings)}. Set that, or {more}."
-    other = 'method.kind = "lora"' if context.recipe.method.trains_base else "a smaller model"
-    return f"It does not fit at half the resolution either. Use {other}, or {more}."
+    return _advice(context, request.longest_captions, more)

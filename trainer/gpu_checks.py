@@ -78,12 +78,17 @@ def free_vram(device: torch.device) -> int:
     return free
 
 
-def gpu_names(device: torch.device) -> list[str]:
-    """The GPUs that this process answers for. A node's first rank has all of its ranks'."""
-    if device.type != "cuda":
-        return ["mps"] if device.type == "mps" else []
+def gpu_names(device: str) -> list[str]:
+    """The GPUs that this process answers for, given `train.device`. A node's first rank has all its ranks'.
+
+    It makes no CUDA context, whose few hundred MB the run that has the GPU may have planned on.
+    """
+    if not (device in ("auto", "cuda") and torch.cuda.is_available()):
+        return ["mps"] if device in ("auto", "mps") and torch.backends.mps.is_available() else []
     count = 0 if int(os.environ.get("LOCAL_RANK", 0)) else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    return [
+        str(torch.cuda.get_device_properties(n).uuid) for n in range(min(count, torch.cuda.device_count()))
+    ]
 
 
 def attention_kernel(dtype: torch.dtype, *, masked: bool) -> str:

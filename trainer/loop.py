@@ -7,6 +7,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from ..configs.errors import SafelightError, Stopped
 from ..store.background import AsyncWriter
 from . import checkpoints
-from .checkpoint_manager import FINAL, STOP, CheckpointManager
+from .checkpoint_manager import STOP, CheckpointManager
 from .device import Runtime, device_of
 from .distributed import ProcessGroup
 from .families import family_of
@@ -44,6 +45,7 @@ class Trainer:
         self._context, self._recipe = context, context.recipe
         # First, as the other ranks wait here until the first has their GPUs, and only then see what is free.
         self._ranks = ranks = ProcessGroup(device_of(context.recipe))
+        context.saves_on_stop = ranks.count > 1  # or the others would wait for this one
         self.runtime = Runtime.of(context.recipe, context.model)
         family = family_of(context.model, context.recipe, self.runtime.device)
         self.collator = Collator(context, family)
@@ -75,6 +77,7 @@ class Trainer:
     @timed("steps")
     def run(self, last: int, log: MetricsLog) -> None:
         self._context.progress(self.step, self.manager.total)
+        self._context.saves_on_stop = True
         self._try_later_phases()
         try:
             for phase in self.manager.phases:
@@ -85,9 +88,7 @@ class Trainer:
             self._saving.finish()
         is_over = self.ended_because or self.step == self.manager.total
         if is_over and self._ranks.is_main:
-            saved = self.manager.checkpoints()[-1].info
-            if saved["role"] != FINAL:  # a longer run saved it in passing
-                self._snapshot(FINAL, saved["milestone"])()
+            self.manager.mark_final(self._snapshot, self._pinned)
 
     def _try_later_phases(self) -> None:
         """One that trains more weights than the next step does must not be the first to run out of memory."""
@@ -111,17 +112,13 @@ class Trainer:
 
     def _save(self, reason: str, is_best: bool) -> None:
         self._saving.finish()  # first, or two copies of the state would be in memory
-        self._saving.start(self._snapshot(reason, is_best))
+        self._saving.start(
+            functools.partial(self.manager.save, self.step, reason, is_best, self._snapshot(), self._pinned)
+        )
         self._saved_step = self.step
 
-    def _snapshot(self, reason: str, is_best: bool) -> Callable[[], None]:
-        write = checkpoints.snapshot(self.manager, self.train_step, self.step, self._metrics, reason, is_best)
-
-        def write_and_prune() -> None:
-            write()
-            self.manager.prune(self._pinned)
-
-        return write_and_prune
+    def _snapshot(self) -> Callable[[Path], None]:
+        return checkpoints.snapshot(self.train_step, self.step, self._metrics)
 
     def _check_ranks_agree(self) -> None:
         """Before a save, so that no checkpoint outlasts a failed check. Every rank raises, the first too."""
@@ -170,7 +167,12 @@ class Trainer:
                     log.add(self._record(previous))
                 self.step = step
                 self._context.progress(step, total, self._recent_loss())
-                pauses = step == steps[-1] or self._is_checked() or self._is_previewed() or self._is_stopping
+                pauses = (
+                    step == steps[-1]
+                    or self.manager.is_checked(step)
+                    or self._is_previewed()
+                    or self._is_stopping
+                )
                 if pauses:
                     self._record(running)
                     running = None
@@ -219,25 +221,24 @@ class Trainer:
         # Several ranks have to stop at one step, so they go by what an update gathered.
         return self._is_asked_to_stop if self._ranks.count > 1 else self._context.stop.is_set()
 
-    def _is_checked(self) -> bool:
-        return self.step == self.manager.total or self.manager.is_scheduled(self.step)
-
     def _check_and_save(self, last: int, log: MetricsLog) -> None:
         step, total = self.step, self.manager.total
         is_best = False
-        if self._is_checked():
+        if self.manager.is_checked(step):
             if self._early_stopping:
                 is_best = self._early_stopping.check(self._metrics)
                 self.ended_because = (
                     self._early_stopping.reason_to_end(self._metrics) if step < total else None
                 )
             self.ended_because = self._ranks.broadcast(self.ended_because)
-        reason = self.manager.reason_to_save(step, step == total or bool(self.ended_because), is_best)
-        stopping = self._is_stopping
-        if stopping or step == last or self._is_checked():
+        stopping, ends = self._is_stopping, bool(self.ended_because)
+        reason = self.manager.reason_to_save(
+            step, is_best=is_best, pauses=stopping or step == last, ends_early=ends
+        )
+        if stopping or step == last or self.manager.is_checked(step):
             self._check_ranks_agree()
-        if self._ranks.is_main and (stopping or reason or step == last):
-            self._save(reason or STOP, is_best)
+        if self._ranks.is_main and reason:
+            self._save(reason, is_best)
         log.add(self._metrics[-1])
         if stopping:
             raise self._stopped()

@@ -18,7 +18,7 @@ from .executors.autotune import Autotuner, Options
 from .executors.compile import CompiledBlocks, has_triton, resnets_of
 from .executors.eager import EagerExecutor, attach
 from .executors.fusion import fusion_of
-from .executors.graph import max_graphs
+from .executors.graph import GraphExecutor, max_graphs
 from .executors.memory_plan import hungriest
 from .families.base import Batch, Family
 from .fitting import try_sampling, try_training
@@ -143,9 +143,15 @@ class TrainStep:
             attach(
                 gradients, self._optimizers[param_group].param_groups[0]["params"]
             )  # it may have joined them
-        options = self._options(announce)
-        if options.capturer:
-            self._context.send(UsingGraphs())
+
+        def announce_and_tell(what: str) -> None:
+            if (
+                what == GraphExecutor.name
+            ):  # and no sooner, or a recipe that does not fit would be blamed on them
+                self._context.send(UsingGraphs())
+            announce(what)
+
+        options = self._options(announce_and_tell)
         has_choice = options.has_budget or any(
             [options.capturer, options.fusion, options.compiler, options.widened]
         )
@@ -179,6 +185,7 @@ class TrainStep:
             reserved=self._state_to_come(self._param_groups),
             measure=model.measure,
             rehearse=functools.partial(try_sampling, self._context, model),
+            has_previews=bool(train.sample_every),
             announce=announce,
             note=self._context.note,
             alert=self._context.alert,

@@ -25,6 +25,7 @@ from .worker.context import WorkerContext
 from .worker.requests import TrackSamples, Train
 
 _PROJECT = "safelight"
+_MOST_DELETED_RUNS = 10
 
 
 def check_installed(recipe: Recipe) -> None:
@@ -71,10 +72,19 @@ class _MLflow:
 class _WandB:
     def __init__(self, recipe: Recipe, record: str, settings: Mapping[str, Any]) -> None:
         project, quiet = os.environ.get("WANDB_PROJECT", _PROJECT), {"console": "off", "silent": True}
-        self.tracker = tracking.WandBTracker(
-            project, id=record, name=recipe.name, resume="allow", settings=quiet
-        )
-        self.tracker.start()
+        for attempt in range(_MOST_DELETED_RUNS):  # a deleted run's id is never given out again
+            own = f"{record}-{attempt}" if attempt else record
+            self.tracker = tracking.WandBTracker(
+                project, id=own, name=recipe.name, resume="allow", settings=quiet
+            )
+            try:
+                self.tracker.start()
+                break
+            except Exception as error:
+                # Some versions only try again until they time out, as they do when the server is down.
+                may_be_deleted = "deleted" in str(error) or ("timed out" in str(error) and not attempt)
+                if not may_be_deleted or attempt == _MOST_DELETED_RUNS - 1:
+                    raise
         self.tracker.store_init_configuration(dict(settings))
         # Its own steps can only rise, and the samples of early checkpoints come last.
         self.tracker.run.define_metric("*", step_metric="train_step")

@@ -63,8 +63,9 @@ def _sweep(recipe: Recipe) -> Iterator[Run]:
         raise UserError(f"--sweep: {recipe.name} has had no sweep. Run `safelight sweep` first.")
     for name in names:
         title = f"{recipe.name}-{name[-6:]}"
-        train, evaluation = _results(store, next(Journal(store, name).earlier(), {}))
-        if version := Promotions(store, name).current:
+        stages, version = next(Journal(store, name).earlier(), {}), Promotions(store, name).current
+        train, evaluation = _results(store, stages)
+        if version and (not stages or stages.get("export", {}).get("key") == version["export"]):
             yield _of_version(store, name, version, title)
         elif evaluation:
             yield stored_run(store, title, evaluation.info["recommended"], train, evaluation, {})

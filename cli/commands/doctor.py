@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.errors import SafelightError, UserError
-from ...configs.locations import is_url
+from ...configs.locations import is_hub_id, is_url
 from ...flows.planning import plan_stages
 from ...flows.selection import chosen_stages
 from ...models.hub.repository import hub_cache
+from ...models.scorers import find_scorer
 from ...tasks.engine.context import StageContext
 from ...tasks.engine.session import Session
 from ...tasks.stages.scan import ScanStage
@@ -62,7 +63,10 @@ def doctor(
     except (SafelightError, WorkerFailed) as error:
         report.add(Check("torch", False, str(error)))
         raise SafelightError("torch does not work, so nothing can be trained.") from error
-    report.add(*checks, machine_checks.check_extras(), machine_checks.check_hub())
+    hub = machine_checks.check_hub()
+    if not hub.ok and location and not _downloads(location, overrides):
+        hub = Check("hub", True, "not reached, but this recipe downloads nothing")
+    report.add(*checks, machine_checks.check_extras(), hub)
     # With a recipe, a download checks the room that it needs.
     report.add(
         machine_checks.check_disk(
@@ -81,6 +85,18 @@ def doctor(
             machine_checks.check_disk("disk for runs", Path.cwd(), _STORE_BYTES, "work on another disk")
         )
     answer["status"] = "done"
+
+
+def _downloads(location: str, overrides: Sequence[str] | None) -> bool:
+    try:
+        session = Session(opened_recipe(location, overrides), planning=True)
+    except SafelightError:
+        return True  # perhaps for want of the hub
+    recipe, writes = session.recipe, session.recipe.autocaption
+    others = [recipe.evaluate.subject_model, recipe.evaluate.prompt_model] * (recipe.evaluate.prompts != ())
+    others += [writes.local_model] if writes and not writes.endpoint else []
+    lacking = (name for name in others if name and find_scorer(name, "", session.store.digests, None).missing)
+    return not session.model.is_fetched or any(map(is_hub_id, lacking))
 
 
 def _try_recipe(location: str, overrides: Sequence[str] | None, report: _Report) -> None:

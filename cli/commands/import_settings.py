@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import itertools
 import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ from ...configs import UserError, load_recipe
 from ...configs.data import ALPHA
 from ...configs.errors import some
 from ...configs.importers import ai_toolkit, kohya_gui, onetrainer, reading, sd_scripts
+from ...configs.importers.common import Find
 from ...configs.importers.report import ImportReport
 from ...configs.importers.values import location
 from ...configs.locations import is_hub_id, is_url
@@ -26,6 +31,8 @@ from .init import check_is_new, relative_to
 _LOCATIONS = (
     "source text_encoders vae training_adapter path images control mask to init file tensorboard".split()
 )
+_MISREAD = ValueError, TypeError, AttributeError, KeyError, OverflowError
+_MOST_TRIALS = 500
 _FILES = (".toml", ".json", ".yaml", ".yml")
 
 
@@ -72,8 +79,9 @@ def _rebased(value: Any, folder: Path, name: str = "") -> Any:
     return value if on_hub else relative_to(value, folder)
 
 
-def _translated(arguments: list[str]) -> ImportReport:
-    script, flags, launcher = reading.command_line(_words(arguments))
+def _translated(script: str, flags: dict[str, Any], launcher: list[str]) -> ImportReport:
+    if not isinstance(flags.get("config_file", ""), str):
+        raise UserError("--config_file takes one file. Put its path in quotes if it has spaces.")
     file = Path(location(flags["config_file"])) if "config_file" in flags else None
     beside = file.parent if file else Path()
 
@@ -85,6 +93,54 @@ def _translated(arguments: list[str]) -> ImportReport:
 
     tables, others = reading.read_tables(file) if file else {}, flags.copy()
     others.pop("config_file", None)
+    try:
+        return _by_its_tool(script, tables, others, launcher, find, file)
+    except _MISREAD:
+        pass
+    # The importers trust each value's shape. The one at fault is that without which they get further.
+    given = {"file": tables, "command": others}
+    for path in itertools.islice(_paths(given), _MOST_TRIALS):
+        with contextlib.suppress(*_MISREAD):
+            rest = _without(given, path)
+            with contextlib.suppress(UserError):
+                _by_its_tool(script, rest["file"], rest["command"], launcher, find, file)
+            where = f"{file}: " if path[0] == "file" else "--"
+            raise UserError(
+                f"{where}{'.'.join(map(str, path[1:]))} has a value, or names a file, that its trainer "
+                "would not take. Correct it, or remove it."
+            )
+    raise UserError(
+        f"{file or 'The command'} has several values that its trainer would not take. Check it there."
+    )
+
+
+def _paths(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The innermost first."""
+    for key, item in (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    ):
+        yield from _paths(item, (*path, key))
+        yield from [(*path, key)] if path and isinstance(value, dict) else ()
+
+
+def _without(value: Any, path: tuple[Any, ...]) -> Any:
+    value = inner = copy.deepcopy(value)
+    for key in path[:-1]:
+        inner = inner[key]
+    del inner[path[-1]]
+    return value
+
+
+def _by_its_tool(
+    script: str,
+    tables: dict[str, Any],
+    others: dict[str, Any],
+    launcher: list[str],
+    find: Find,
+    file: Path | None,
+) -> ImportReport:
+    tables, others = copy.deepcopy((tables, others))
+    flags = others | ({"config_file": str(file)} if file else {})
     if ai_toolkit.is_job(tables):
         return ai_toolkit.translate(tables, others, find)
     if onetrainer.is_config(tables):
@@ -115,12 +171,9 @@ def _show(report: ImportReport) -> None:
 
 def import_settings(arguments: list[str], recipe: Path, answer: dict[str, Any]) -> None:
     check_is_new(recipe)
-    try:
-        report = _translated(arguments)
-    except (ValueError, TypeError, AttributeError, KeyError, OverflowError) as error:
-        raise UserError(
-            f"These are not settings that their trainer would take ({error}). Check that value."
-        ) from None
+    script, flags, launcher, replaced = reading.command_line(_words(arguments))
+    report = _translated(script, flags, launcher)
+    report.unsupported |= replaced
     settings = _rebased(report.settings, recipe.parent)
     load_recipe(settings)
     left_out = (f"Not carried over: {name}, as {why}." for name, why in report.unsupported.items())

@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...configs import Recipe, UserError
 from ...configs.errors import some
-from ...store.promotions import Promotions, Version, history_name
+from ...store.promotions import Promotions, history_name
 from ...store.results import Store
-from ...tasks.forget import forget, image_digests
-from ...tasks.lineage import Lineages
+from ...tasks.forget import forget
+from ...tasks.lineage import PICTURES, Lineages, Published, having
+from ...tasks.run_images import image_digests, scanned_files
 from ..output.terminal import out, say, table
 
 _SHOWN_IMAGES = 50
 _REMAINS = (
-    "Still there: the image's file; the checkpoints and exported files of the versions that learnt from "
-    "it; its path, digest and own caption in the store's records; its caption's embedding; samples in "
-    "Prefect's artifacts; and other machines' local caches, until `forget` runs there too."
+    "Still there: the image's file; the checkpoints and exported files that have learnt from it; its path, "
+    "digest and own caption in the store's records; samples in Prefect's artifacts and in trackers; "
+    "and other machines' local caches, until `forget` runs there too."
 )
 
 
-def _described(
-    lineages: Lineages, history: str, version: Version, only: Collection[str] | None
-) -> dict[str, Any]:
-    lineage = lineages.of(history, version["version"])
-    rows, parent = (lineage.images if only is None else lineage.seen(only)).to_pylist(), lineage.parent
-    images: dict[bool, list[dict[str, Any]]] = {False: [], True: []}
+def _described(lineages: Lineages, published: Published, only: Collection[str] | None) -> dict[str, Any]:
+    history, version = published
+    lineage = lineages.of(version)
+    rows, parent = (
+        (lineage.items if only is None else having(lineage.items, only)).to_pylist(),
+        lineage.parent,
+    )
+    lists: dict[str, list[dict[str, Any]]] = {"images": [], "inherited_images": [], "held_out_images": []}
     for row in rows:
-        images[row.pop("inherited")].append(row)
+        is_inherited, is_held_out = row.pop("inherited"), row.pop("held_out")
+        name = "inherited_images" if is_inherited else "held_out_images" if is_held_out else "images"
+        lists[name].append({field: value for field, value in row.items() if value or field not in PICTURES})
     return {
-        **{name: version[name] for name in ("version", "time", "step")},
+        **{name: version[name] for name in ("version", "time", "step", "to") if name in version},
         "history": history,
         "parent": parent and parent["version"],
         "parent_history": parent and parent["history"],
         "total_steps": lineage.total_steps,
         "settings": lineage.settings,
-        "images": images[False],
-        "inherited_images": images[True],
+        **lists,
         "complete": lineage.complete,
     }
 
@@ -46,15 +51,52 @@ def _may_have_seen(found: dict[str, Any]) -> bool:
     return bool(found["images"] or found["inherited_images"] or not found["complete"])
 
 
-def _how(found: dict[str, Any]) -> str:
-    return (
-        "trained on it" if found["images"] else "inherited it" if found["inherited_images"] else "not known"
-    )
+def _how(found: dict[str, Any], digests: Collection[str]) -> str:
+    if not (rows := found["images"] or found["inherited_images"]):
+        return "held it out, and did not learn from it" if found["complete"] else "not known"
+    role = next(name for name in PICTURES if rows[0].get(name) in digests)
+    return ("trained on it" if found["images"] else "inherited it") + f" as a {role}" * (role != "digest")
 
 
 def _parent(found: dict[str, Any]) -> str:
     elsewhere = f" of {found['parent_history']}" * (found["parent_history"] != found["history"])
-    return f"{found['parent']}{elsewhere}" if found["parent"] else ""
+    return f"{found['parent'] or 'a side copy'}{elsewhere}" if found["parent_history"] else ""
+
+
+def _digests(recipe: Recipe, store: Store, file: str) -> set[str]:
+    history = history_name(store, recipe)
+    known = itertools.chain(Lineages(store, history).known_files(history), scanned_files(store, history))
+    return image_digests(recipe, store, file, known)
+
+
+def _show_seen_by(
+    recipe: Recipe, store: Store, digests: set[str], title: str, answer: dict[str, Any]
+) -> None:
+    """Whatever was published from the store and has had the images, by whichever recipe."""
+    lineages = Lineages(store, own := history_name(store, recipe))
+    described = [_described(lineages, published, digests) for published in lineages.published]
+    found = list(filter(_may_have_seen, described))
+    held_out = [each for each in described if each["held_out_images"] and not _may_have_seen(each)]
+    answer.update(
+        status="done",
+        versions=[each for each in found if each["version"] and each["history"] == own],
+        other_versions=[each for each in found if each["version"] and each["history"] != own],
+        side_copies=[each for each in found if not each["version"]],
+        held_out_by=held_out,
+    )
+    say(title if found else "No published version was trained on it.")
+    rows = [
+        (
+            each["history"],
+            each["version"] or f"in {each['to']}",
+            each["time"],
+            _parent(each),
+            _how(each, digests),
+        )
+        for each in (*found, *held_out)
+    ]
+    if rows:
+        out.print(table(("Recipe", "Version", "Time", "Parent", "Image"), rows))
 
 
 def _open_store(recipe: Recipe) -> Store:
@@ -67,21 +109,20 @@ def show_lineage(recipe: Recipe, number: int | None, image: str | None, answer: 
     if number is not None and image:
         raise UserError("--version and --image cannot go together. Keep one.")
     store = _open_store(recipe)
+    if image:
+        _show_seen_by(recipe, store, _digests(recipe, store, image), "These have seen it:", answer)
+        return
     history = Promotions(store, history_name(store, recipe))
     versions = [version for version in history.versions if number in (None, version["version"])]
     if number is not None and not versions:
         raise UserError(
             f"There is no version {number} of {recipe.name}. `safelight lineage RECIPE` lists them."
         )
-    lineages, only = Lineages(store, history.name), image_digests(recipe, store, image) if image else None
-    found = [_described(lineages, history.name, version, only) for version in versions]
-    answer.update(status="done", versions=(found := list(filter(_may_have_seen, found))))
+    lineages = Lineages(store, history.name)
+    found = [_described(lineages, Published(history.name, version), None) for version in versions]
+    answer.update(status="done", versions=found)
     if not found:
-        say(
-            f"No version of {recipe.name} has seen that image."
-            if image
-            else f"{recipe.name} has no version yet."
-        )
+        say(f"{recipe.name} has no version yet.")
         return
     rows = [
         (
@@ -89,14 +130,12 @@ def show_lineage(recipe: Recipe, number: int | None, image: str | None, answer: 
             each["time"],
             _parent(each),
             f"{each['total_steps']:,}",
-            _how(each)
-            if image
-            else f"{len(each['images']):,}, and {len(each['inherited_images']):,} inherited",
+            f"{len(each['images']):,}, and {len(each['inherited_images']):,} inherited",
             "" if each["complete"] else "not all of its images are on record",
         )
         for each in found
     ]
-    out.print(table(("Version", "Time", "Parent", "Steps in all", "Image" if image else "Images", ""), rows))
+    out.print(table(("Version", "Time", "Parent", "Steps in all", "Images", ""), rows))
     if number is not None:
         _show_version(found[0])
 
@@ -115,22 +154,11 @@ def _show_version(found: dict[str, Any]) -> None:
 
 def forget_images(recipe: Recipe, files: Sequence[str], answer: dict[str, Any]) -> None:
     store = _open_store(recipe)
-    digests = {digest for file in files for digest in image_digests(recipe, store, file)}
-    entries, own = forget(store, digests), history_name(store, recipe)
-    lineages = Lineages(store, own)
-    found = [_described(lineages, history, version, digests) for history, version in lineages.versions()]
-    found = list(filter(_may_have_seen, found))
-    answer.update(
-        status="done",
-        digests=sorted(digests),
-        entries=entries,
-        versions=[each for each in found if each["history"] == own],
-        other_versions=[each for each in found if each["history"] != own],
-    )
+    digests = {digest for file in files for digest in _digests(recipe, store, file)}
+    entries = forget(store, digests)
+    answer.update(digests=sorted(digests), entries=entries)
     say(f"Forgot {some(files, 3)}: {entries:,} cached entries are gone, and later scans skip it.")
-    if found:
-        say("No later run continues from these versions:")
-        out.print(table(("Recipe", "Version", ""), [(f["history"], f["version"], _how(f)) for f in found]))
-    else:
-        say("No published version was trained on it.")
+    _show_seen_by(
+        recipe, store, digests, "No later run continues from those that have learnt from it:", answer
+    )
     say(_REMAINS)

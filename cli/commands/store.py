@@ -10,6 +10,7 @@ from ...configs import SafelightError, UserError
 from ...configs.locations import absolute
 from ...store import gc
 from ...store.folder import Folder
+from ...store.kinds import kind_name
 from ...store.results import Store
 from ...store.verify import verify
 from ...tasks.lineage import save_lineages
@@ -62,8 +63,7 @@ def collect(store: Store, keep: int, grace_hours: float, dry_run: bool, answer: 
     answer.update(status="planned" if dry_run else "done", bytes=sum(garbage.values()), files=sorted(garbage))
     sizes: Counter[str] = Counter()
     for name, size in garbage.items():
-        top, kind, *_ = name.split("/")
-        sizes[f"{top}/{kind.partition('-')[0]}" if top in ("results", "packs") else top] += size
+        sizes[kind_name(name)] += size
     if garbage:
         rows = [(kind, size_text(size)) for kind, size in sizes.most_common()]
         out.print(table(("Kind", "Size"), rows, ["Size"]))

@@ -18,15 +18,17 @@ from ..output.terminal import out, say, table
 
 def show_report(recipe: Recipe, copy: Path | None, browse: bool, answer: dict[str, Any]) -> None:
     store = Store(recipe.store)
-    name = Journal(store, history_name(store, recipe)).last_attachment(".html")
-    if name is None:
+    if not (found := Journal(store, history_name(store, recipe)).last_attachment(".html")):
         raise UserError(f"{recipe.name} has no report yet. Run the recipe as far as evaluate.")
+    name, is_last = found
+    if not is_last:
+        say("The last run has no report, so this is that of an earlier one.", "yellow")
     path = Path(store.folder.location(name))
     if copy or not store.folder.is_local:
         path = (copy or Path(tempfile.mkdtemp(prefix="safelight-"), "report.html")).absolute()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(store.folder.read(name))
-    answer.update(status="done", report=str(path))
+    answer.update(status="done", report=str(path), of_last_run=is_last)
     say(path)
     if browse:
         webbrowser.open(path.as_uri())

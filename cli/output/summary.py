@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from rich.text import Text
+
 from ...configs.errors import some
 from ...tasks.engine.outcomes import STOPPED, Evaluation, Outcome, StageReport
 from ...trainer.validation.statistics import score_name
@@ -23,9 +25,16 @@ def show_outcome(outcome: Outcome) -> None:
         return "" if stage.state == "skipped" else time_text(stage.seconds)
 
     def why(stage: StageReport) -> str:
-        return "see below" if stage.state == "failed" and stage.reason != STOPPED else stage.reason
+        return "" if stage.reason == STOPPED else "see below" if stage.state == "failed" else stage.reason
 
-    rows = [(s.name, plain(s.state.title(), _STYLES[s.state]), cost(s), why(s)) for s in outcome.stages]
+    def state(stage: StageReport) -> Text:
+        return (
+            plain("Stopped", "yellow")
+            if stage.reason == STOPPED
+            else plain(stage.state.title(), _STYLES[stage.state])
+        )
+
+    rows = [(s.name, state(s), cost(s), why(s)) for s in outcome.stages]
     heads = ("Stage", "State", "Writes" if planned else "Time", "Why")
     out.print(table(heads, rows, right=heads[2:3]))
     for line in _training_lines(outcome):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 
@@ -12,12 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from ...configs.text import inert
+from ...store.background import heartbeat
 from ...tasks.engine.outcomes import Observer, Outcome, StageReport
 
 out = Console(highlight=False, markup=False, emoji=False)
 err = Console(highlight=False, markup=False, emoji=False, stderr=True)
 
-_LOG_SECONDS = 15
+_LOG_SECONDS, _SILENT_SECONDS = 15, 25
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -64,16 +66,25 @@ class Display(Observer):
         self._bar: TaskID | None = None
         self._start: tuple[float, int, str] | None = None
         self._has_risen = False
-        self._logged = 0.0
+        self._logged = self._began = time.monotonic()
+        self._stage, self._status = "", ""
+        self._running = contextlib.ExitStack()
 
     def __enter__(self) -> Display:
-        if err.is_terminal:
-            self._bars.start()
+        self._running.enter_context(self._bars if err.is_terminal else heartbeat(self._break_silence, 1))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if err.is_terminal:
-            self._bars.stop()
+        self._running.close()
+
+    def _break_silence(self) -> None:
+        """In a log, loading a model or waiting for a server would look like a hang."""
+        if self._stage and (now := time.monotonic()) - self._logged > _SILENT_SECONDS:
+            self._logged = now
+            say(
+                f"{self._stage}: at work for {time_text(now - self._began)}  {self._status}".strip(),
+                console=err,
+            )
 
     def began(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -82,7 +93,8 @@ class Display(Observer):
         if self._bar is not None:
             self._bars.remove_task(self._bar)
         self._bar = self._bars.add_task(stage, total=None, status="")
-        self._start, self._logged = None, time.monotonic()
+        self._start, self._stage, self._status = None, stage, ""
+        self._logged = self._began = time.monotonic()
 
     def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
         parts = [f"{done:,}/{total:,}"]
@@ -109,6 +121,7 @@ class Display(Observer):
 
     def _show(self, stage: str, done: int, total: int, parts: Sequence[str]) -> None:
         now, status = time.monotonic(), "  ".join(filter(None, parts))
+        self._status = status if done < total else ""
         if self._bar is not None:
             self._bars.update(self._bar, completed=done, total=total, status=status)
         if not err.is_terminal and now - self._logged > _LOG_SECONDS:

@@ -11,7 +11,7 @@ from . import noise_levels
 from .common import FLOWS, Find, finish, import_optimizer, put_resolutions, share_settings, unsupported_model
 from .reading import flattened, prompt_lines
 from .report import ImportReport, by_name
-from .values import flag, is_off, location, precision, whole
+from .values import extension, flag, is_off, location, precision, whole
 
 _FAMILIES = {name: name for name in ("sd1", "sd2", "sdxl", "flux", "anima", "krea2")}
 _FAMILIES |= {"sd15": "sd1", "xl": "sdxl", "v2": "sd2", "zimage": "z-image"}
@@ -167,8 +167,7 @@ def _datasets(report: ImportReport) -> None:
         part.carry("default_caption", "caption", str)
         part.carry("mask_path", "mask", location)
         part.carry("alpha_mask", "mask", lambda _: ALPHA)
-        if str(part.options.get("caption_ext")).lstrip(".") in ("txt", "caption", "json"):
-            part.skip("caption_ext", ".txt, .caption and .json files are all found")
+        part.carry("caption_ext", "caption_extension", extension)
         part.account_for_rest(_NOT_NEEDED, _NEUTRAL)
         report.include(part, "datasets", "datasets.")
         report.carried |= {f"datasets.{o}": s for o, (s, _) in _SHARED.items() if o in part.carried}

@@ -111,15 +111,18 @@ def command_words(text: str) -> list[str]:
     return [_unquoted(word.removesuffix(";")) for word in words[: next(ends, None)]]
 
 
-def command_line(words: list[str]) -> tuple[str, dict[str, Any], list[str]]:
-    """The script's name, its options, and the launcher's options before it."""
+def command_line(words: list[str]) -> tuple[str, dict[str, Any], list[str], dict[str, str]]:
+    """The script's name, its options, the launcher's before it, and the options that later ones replace."""
     at = next((index for index, word in enumerate(words) if word.endswith(".py")), -1)
     values: dict[str, list[str]] = {}
     current: list[str] = []
+    earlier: list[tuple[str, list[str]]] = []
     for word in words[at + 1 :]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            current = values[name.replace("-", "_")] = [value] if equals else []
+            name = name.replace("-", "_")
+            earlier += [(name, values[name])] if name in values else []
+            current = values[name] = [value] if equals else []
         else:
             current.append(word)
     options = {
@@ -127,7 +130,10 @@ def command_line(words: list[str]) -> tuple[str, dict[str, Any], list[str]]:
     }
     script = re.split(r"[\\/]", words[at])[-1] if at >= 0 else ""
     launcher = [word.partition("=")[0][2:] for word in words[: max(at, 0)] if word.startswith("--")]
-    return script, options, launcher
+    replaced = {
+        f"an earlier --{name}": "only the last one counts" for name, given in earlier if given != values[name]
+    }
+    return script, options, launcher, replaced
 
 
 def sample_prompts(path: Path) -> list[dict[str, Any]]:
@@ -143,8 +149,8 @@ def prompt_lines(lines: str) -> list[dict[str, Any]]:
     prompts = []
     for line in map(str.strip, lines.splitlines()):
         if line and not line.startswith("#"):
-            text, *flags = line.split(" --")
-            pairs = (flag.partition(" ") for flag in flags)
-            options = {_PROMPT_FLAGS.get(name, name): value.strip() for name, _, value in pairs}
+            text, *flags = re.split(r"\s--", line)
+            pairs = (re.split(r"\s|$", flag, maxsplit=1) for flag in flags)
+            options = {_PROMPT_FLAGS.get(name, name): value.strip() for name, value in pairs}
             prompts.append({"prompt": text.strip(), **options})
     return prompts

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from typing import Any
 
 from ..data import ALPHA
 from ..errors import UserError
-from .common import Find
+from .common import Find, put_resolutions
 from .reading import prompt_lines, read_tables, sample_prompts
 from .report import ImportReport
 from .sd_scripts_options import SHARED_BY_DATASETS
-from .values import location, whole
+from .values import extension, location, sides, whole
 
 _OF_A_SUBSET = """conditioning_data_dir alpha_mask masked_loss caption_extension caption_prefix
 caption_suffix enable_wildcard""".split()
@@ -72,15 +73,43 @@ def _dataset(subset: ImportReport, needs_control: bool, is_listed: bool) -> dict
     before, after = (subset.take(f"caption_{end}", "datasets.template", "") for end in ("prefix", "suffix"))
     if before or after:
         subset.settings["template"] = f"{before} {{caption}} {after}".strip()
-    if str(subset.options.get("caption_extension", "txt")).lstrip(".").lower() in ("txt", "caption"):
-        subset.skip("caption_extension", ".txt and .caption files are both found")
+    if metadata:
+        subset.skip("caption_extension", "the metadata holds the captions")
+    subset.carry("caption_extension", "caption_extension", extension)
     return subset.settings
+
+
+def _at_every_size(report: ImportReport, subsets: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """sd-scripts trains at several sizes by listing the same subsets once for each. Here they are one."""
+    by_size: dict[Any, list[dict[str, Any]]] = defaultdict(list)
+    for subset in subsets:
+        try:
+            side = sides(subset.get("resolution", report.options.get("resolution")))
+        except (ValueError, TypeError, OverflowError):
+            return subsets
+        by_size[side if isinstance(side, int) else 0].append(subset)
+
+    def alike(group: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [{n: v for n, v in each.items() if n not in SHARED_BY_DATASETS} for each in group]
+
+    largest = by_size[max(by_size)] if by_size else []
+    if len(by_size) < 2 or 0 in by_size or any(alike(group) != alike(largest) for group in by_size.values()):
+        return subsets
+    put_resolutions(report, list(by_size))
+    report.options.pop("resolution", None)
+    report.carried["resolution"] = "buckets.resolution and progressive"
+    for name, value in (item for each in subsets for item in each.items()):
+        if name != "resolution" and all(own.get(name) != value for own in largest):
+            report.unsupported[f"{name} = {value}"] = (
+                "a recipe has one value for all sizes, that of the largest"
+            )
+    return [{name: value for name, value in each.items() if name != "resolution"} for each in largest]
 
 
 def import_datasets(report: ImportReport, find: Find, needs_control: bool) -> None:
     datasets = []
     shared: dict[str, Any] = {}
-    for options in _subsets(report, find):
+    for options in _at_every_size(report, _subsets(report, find)):
         subset = ImportReport(options)
         if subset.is_on("is_reg", "prior"):
             if "prior" in report.settings:

@@ -22,6 +22,12 @@ def location(value: Any) -> str:
     return value.replace("\\", "/")
 
 
+def extension(value: Any) -> str:
+    if not re.fullmatch(r"\.?\w+", value):
+        raise ValueError(value)
+    return f".{value.lstrip('.')}"
+
+
 def sides(value: Any) -> int | list[int]:
     numbers = [whole(part) for part in (value if isinstance(value, list) else str(value).split(","))]
     return numbers[0] if len(set(numbers)) == 1 else numbers

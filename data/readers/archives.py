@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from .rows import (
     column_name,
     column_notes,
     json_row,
+    offer_caption_columns,
     row_record,
 )
 from .source import MAX_TEXT_BYTES, Blob, Record, Source, is_junk
@@ -70,6 +72,10 @@ def _records(
 ) -> Iterator[Record]:
     original = {column_name(name): name for name in schema.names}
     columns = choose_columns(source, original, file)
+    if "caption" not in columns:
+        texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+        first = (row for batch in itertools.islice(batches(texts), 1) for row in batch.to_pylist())
+        offer_caption_columns(source, columns, ({column_name(n): v for n, v in row.items()} for row in first))
     yield from column_notes(columns, source, file)
     wanted = original if source.dataset.template else {name: original[name] for name in columns.values()}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...configs.errors import UserError, some
 from .archives import parquet_rows, tar_members
-from .folders import CAPTION_SUFFIXES, REPEATS, looks_like_kohya
+from .folders import REPEATS, caption_suffixes, looks_like_kohya
 from .leftovers import without_leftovers
 from .source import Source, is_image, split_suffix
 from .splits import in_split
@@ -105,8 +105,10 @@ def _shards(source: Source, names: list[str], images: list[str]) -> dict[str, tu
 def _readings(source: Source, names: list[str]) -> dict[str, list[str]]:
     """Each layout that the files could be, the likeliest first, with the files that it would read."""
     images = list(filter(is_image, names))
-    others = [name for name in names if not is_image(name) and split_suffix(name)[1] not in CAPTION_SUFFIXES]
-    stems = {split_suffix(name)[0] for name in _ending(names, *CAPTION_SUFFIXES)}
+    others = [
+        name for name in names if not is_image(name) and split_suffix(name)[1] not in caption_suffixes(source)
+    ]
+    stems = {split_suffix(name)[0] for name in _ending(names, *caption_suffixes(source))}
     has_captions = bool(stems) and any(name in stems or split_suffix(name)[0] in stems for name in images)
     tables, ranked = _ending(others, *TABLE_SUFFIXES), list[tuple[int, str, list[str]]]()
     on_top = [name for name in others if "/" not in name.removeprefix(source.base)]
@@ -136,7 +138,9 @@ def _note_other_readings(source: Source, readings: dict[str, list[str]], names: 
         unused = readings[layout]
         if layout in _FOLDERS and (used in ("table", "kohya_json") or "metadata" in readings[used][0]):
             stems = {split_suffix(name)[0] for name in unused}  # the table names these same images
-            unused = [name for name in _ending(names, *CAPTION_SUFFIXES) if split_suffix(name)[0] in stems]
+            unused = [
+                name for name in _ending(names, *caption_suffixes(source)) if split_suffix(name)[0] in stems
+            ]
         if unused:
             source.notes[layout] = (
                 f"It is read as {used}, which does not use {some(unused, 3)}. "

@@ -16,6 +16,11 @@ CAPTION_SUFFIXES = ("txt", "caption")  # the first that is there wins
 REPEATS = re.compile(r"([1-9]\d{0,2})_(.*)")
 
 
+def caption_suffixes(source: Source) -> tuple[str, ...]:
+    chosen = source.dataset.caption_extension
+    return (chosen.lstrip(".").lower(),) if chosen else CAPTION_SUFFIXES
+
+
 def _top_folder(source: Source, name: str) -> str:
     own, name = (
         posixpath.basename(source.roots["data"].url.replace("\\", "/")),
@@ -31,16 +36,23 @@ def looks_like_kohya(source: Source, names: list[str]) -> bool:
 def read_folder(source: Source, names: list[str]) -> Iterator[Record]:
     images: dict[str, list[str]] = defaultdict(list)
     captions: dict[tuple[str, str], str] = {}
+    suffixes = caption_suffixes(source)
     for name in names:
         stem, suffix = split_suffix(name)
         if suffix in SUFFIXES:
             images[composed(stem)].append(name)
-        elif suffix in (*CAPTION_SUFFIXES, "json"):
+        elif suffix in (*suffixes, "json"):
             captions[composed(stem), suffix] = name
+    if source.dataset.caption_extension and images and not any(suffix in suffixes for _, suffix in captions):
+        source.notes["extension"] = (
+            f"It has no .{suffixes[0]} file. Check {source.setting}.caption_extension."
+        )
     for stem, sharing in images.items():
         for name in sharing:
             # `a.jpg.txt` is how some taggers tell `a.jpg` from `a.png`.
-            places = [(start, suffix) for start in (composed(name), stem) for suffix in CAPTION_SUFFIXES]
+            places = [
+                (start, suffix) for start in (composed(name), stem) for suffix in suffixes if suffix != "json"
+            ]
             found = [captions[place] for place in places if place in captions]
             notes = [f"has {len(found)} caption files; {found[0]} is used"] if len(found) > 1 else []
             if found and len(sharing) > 1 and composed(split_suffix(found[0])[0]) == stem:

@@ -7,13 +7,15 @@ import re
 from collections import defaultdict
 
 from ...configs.errors import some
-from .folders import CAPTION_SUFFIXES, REPEATS
+from .folders import REPEATS, caption_suffixes
 from .source import Source, is_image, split_suffix
 
 LABELS = {"mask": "-masklabel", "control": "-condlabel"}  # OneTrainer's, beside each image
 _CACHES = re.compile(r"_controls|_\w+_cache|latent_cache|workspace-cache")
 _SAMPLES = re.compile(r"samples?|sample_images")
-_COMPANIONS = re.compile(r"masks?|controls?|control_images|conditioning(_images)?")
+_COMPANIONS = re.compile(
+    r"(masks?|controls?|conditioning)([-_ ]?(imgs?|images?|data))?|(imgs?|images?)[-_ ]masks?"
+)
 _KOHYA_SIBLINGS = {
     **dict.fromkeys(("reg", "regularization", "regularisation"), "class images"),
     **dict.fromkeys(("model", "models", "output", "log", "logs"), "a trainer's output"),
@@ -44,17 +46,22 @@ def _working_folders(source: Source, images: list[str], names: list[str]) -> dic
     """A name alone is no proof: `masks` may hold photos of masks."""
     folders = {name[: name.rfind("/") + 1] for name in images}
     found = _kohya_project(source, folders)
-    for folder in {f[: end.end()] for f in folders for end in re.finditer("/", f)}:
+    for folder in sorted({f[: end.end()] for f in folders for end in re.finditer("/", f)}):
         word = posixpath.basename(folder[:-1]).lower()
         if _CACHES.fullmatch(word):
             found[folder] = "a trainer's working files"
         elif _SAMPLES.fullmatch(word) and not all(f.startswith(folder) for f in folders):
-            if not any(n.startswith(folder) and split_suffix(n)[1] in CAPTION_SUFFIXES for n in names):
+            if not any(
+                n.startswith(folder) and split_suffix(n)[1] in caption_suffixes(source) for n in names
+            ):
                 found[folder] = "a trainer's samples"
         elif _COMPANIONS.fullmatch(word):
             inside = {_stem(name) for name in images if name.startswith(folder)}
-            if 2 * len(inside & {_stem(n) for n in images if not n.startswith(folder)}) > len(inside):
+            others = {_stem(name) for name in images if not name.startswith(folder)}
+            if 2 * len(inside & others) > len(inside):
                 found[folder] = "masks" if "mask" in word else "controls"
+                if "mask" in word and ".zip/" not in folder.lower():
+                    source.offers["mask folder"] = folder[:-1]
     asked = " ".join(source.dataset.include).lower()
     return {f: kind for f, kind in sorted(found.items()) if posixpath.basename(f[:-1]).lower() not in asked}
 

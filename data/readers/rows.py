@@ -42,7 +42,7 @@ def candidates(source: Source, role: str) -> tuple[str, ...]:
 
 
 def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str, str]:
-    """The column of each parameter group that has one."""
+    """The column of each role that has one."""
     names, columns = list(names), {}
     for role in USUAL_COLUMNS:
         if found := [name for name in candidates(source, role) if name in names]:
@@ -54,6 +54,20 @@ def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str,
                 f"only {some(names, 12) or 'unnamed ones'}. Name it in {source.setting}.columns.{role}."
             )
     return columns
+
+
+def offer_caption_columns(
+    source: Source, columns: Mapping[str, str], rows: Iterable[Mapping[str, Any]]
+) -> None:
+    """Without one of a usual name: the columns with words in these rows, for `init` and for messages."""
+    if "caption" not in columns and not source.dataset.template:
+        wordy = {name for row in rows for name, value in row.items() if " " in (as_text(value) or "").strip()}
+        if found := sorted(filter(None, wordy - set(columns.values()))):
+            source.offers["columns"] = found
+            source.notes["columns"] = (
+                f"Its table has text in {some(found)}, which is not used. "
+                f'For captions from there, set {source.setting}.columns.caption = "{found[0]}".'
+            )
 
 
 def column_notes(columns: Mapping[str, str], source: Source, file: str) -> Iterator[Record]:

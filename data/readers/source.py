@@ -85,8 +85,8 @@ def is_image(name: str) -> bool:
 class Source:
     def __init__(self, dataset: Dataset, setting: str, *, is_class: bool = False) -> None:
         self.dataset, self.setting, self.is_class = dataset, setting, is_class
-        self.strayed = False
-        """Whether it has used a file that no listing shows."""
+        self.may_change = False
+        """Whether the same listings could give other items: a file is in none, or could not be read."""
         self._listings: dict[str, dict[str, Stat]] = {}
         self._spellings: dict[str, dict[str, str]] = {}
         self._by_name: dict[str, dict[str, list[str]]] = {}
@@ -182,7 +182,7 @@ class Source:
 
     def _unlisted(self, root: str, name: str) -> Blob:
         if self.roots[root].stat(name):
-            self.strayed = True
+            self.may_change = True
             return Blob(root, name)
         if root not in self._by_name:
             self._index(root)
@@ -194,20 +194,33 @@ class Source:
             for other in self._by_name[root].get(base, ())
             if composed(other).startswith(f"{folder}/".lstrip("/"))
             or composed(other).endswith(f"/{folder}/{base}")
+            or self._is_named_from_above(root, composed(other), composed(name))
         ]
         if len(fits) == 1:
             self.moved.append(fits[0])
             return Blob(root, fits[0])
-        self.strayed = True  # the file may yet appear where no listing looks
+        self.may_change = True  # the file may yet appear where no listing looks
         if fits:
             raise Unusable(
                 f"names {name}, which could be any of {some(fits)}; set {self.setting}.images to the folder"
             )
         raise Unusable(f"names {name}, which does not exist")
 
+    def _is_named_from_above(self, root: str, file: str, name: str) -> bool:
+        """Whether `name`, which starts at a table's folder, is the file's path from a folder above that."""
+        whole = composed(self.roots[root].location(file)).replace("\\", "/")
+        parts = name.split("/")
+        starts = range(file.count("/") + 1)  # the table's folder is one of the file's
+        return any(
+            file.startswith("/".join([*parts[:n], ""]))
+            and "/" in (rest := "/".join(parts[n:]))
+            and whole.endswith(f"/{rest}")
+            for n in starts
+        )
+
     def _index(self, root: str) -> None:
         if root == "data" and self.single:
-            self.strayed = True
+            self.may_change = True
             self._listings[root] |= self.roots[root].walk(skip=is_junk)
         self._spellings[root] = {composed(known): known for known in self.files(root)}
         self._by_name[root] = defaultdict(list)
@@ -225,7 +238,7 @@ class Source:
                 f"{self.setting}: a row names {reference}, which is outside {home}. "
                 f"Correct the row, or set {self.setting}.allow_outside = true."
             )
-        self.strayed = True
+        self.may_change = True
         if not self.stat(blob := Blob("", location)):
             raise Unusable(f"names {reference}, which does not exist")
         return blob

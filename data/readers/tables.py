@@ -13,7 +13,16 @@ from typing import Any
 from ...configs.errors import UserError
 from ...configs.text import decode_text
 from ..images import LFS_ADVICE, LFS_POINTER, SUFFIXES
-from .rows import as_text, candidates, choose_columns, column_name, column_notes, json_row, row_record
+from .rows import (
+    as_text,
+    candidates,
+    choose_columns,
+    column_name,
+    column_notes,
+    json_row,
+    offer_caption_columns,
+    row_record,
+)
 from .source import MAX_TEXT_BYTES, Blob, Record, Source, Unusable, is_image, split_suffix
 
 TABLE_SUFFIXES = ("csv", "tsv", "jsonl", "ndjson")
@@ -105,6 +114,7 @@ def read_tables(source: Source, names: list[str]) -> Iterator[Record]:
         columns = choose_columns(source, {name: 0 for _, row in rows for name in row if name}, file)
         if notes:
             yield Record(file, notes=notes)
+        offer_caption_columns(source, columns, (row for _, row in rows[:100]))
         yield from column_notes(columns, source, file)
         for line, row in rows:
             yield row_record(source, row, columns, file, f"{file}, line {line}")

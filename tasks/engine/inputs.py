@@ -12,7 +12,7 @@ from ...models.text import tokenizer_digest
 from ...store.folder import Folder
 from ...store.keys import key_of
 from ...store.results import Result
-from ...trainer.checkpoint_manager import WEIGHTS
+from ...trainer.checkpoint_manager import INT8_MARK, WEIGHTS
 from .context import StageContext
 
 
@@ -74,9 +74,6 @@ def validation_share(context: StageContext) -> float:
         context, "held out", inputs, lambda: int(is_held_out(context.items(), share).any())
     )
     return share if holds_out else 0.0
-
-
-INT8_MARK = "int8 outliers"
 
 
 def has_old_int8(recipe: Recipe, train: Result) -> bool:

@@ -15,6 +15,7 @@ from ...models.sources import find_model
 from ...store.journal import Journal
 from ...store.promotions import Promotions, Version, history_name
 from ...store.results import Store, new_generation
+from ...store.upkeep import wait_for_upkeep
 from ..workers.process import WorkerProcess
 from ..workers.shards import ShardRunner, encode_in_turn
 from .outcomes import Observer
@@ -72,6 +73,9 @@ class Session:
         self.will_train = will_train
         self.store.create()
         with self.journal.recording(), contextlib.closing(self.worker):
+            wait_for_upkeep(
+                self.store, lambda: self.note("scan", "`forget` or `gc` is at work; waiting for it.")
+            )
             yield
 
     def forget(self, error: Stale) -> None:

@@ -14,6 +14,7 @@ from ...data.cache_entries import LatentKeys
 from ...data.captions import triggered
 from ...data.dataset import Example
 from ...store.folder import Folder
+from ...store.forgotten import forgotten_images
 from ...store.keys import digest, key_of
 from ...store.packs import ItemReader
 from ...trainer.sampling.requests import SampleRequest
@@ -30,7 +31,7 @@ class Row:
     control: np.ndarray | None
     is_class: bool
     source: str
-    """The digest of the image whose control that is, if it comes from the dataset."""
+    """The digest of the control's file, if the prompt names one."""
 
 
 def read_control(location: str, size: tuple[int, int], recipe: Recipe, setting: str) -> np.ndarray:
@@ -48,6 +49,16 @@ def check_controls(recipe: Recipe) -> None:
     for prompt in recipe.evaluate.prompts or ():
         if prompt.control:
             read_control(prompt.control, (32, 32), recipe, "evaluate.prompts.control")
+
+
+def _control_digest(context: StageContext, location: str) -> str:
+    found = str(context.store.digests.of_file(*Folder.of_file(location)))
+    if found in forgotten_images(context.store):
+        raise UserError(
+            f"evaluate.prompts.control: {location} was forgotten with `safelight forget`. Choose another."
+        )
+    context.session.journal.note_read([found])
+    return found
 
 
 def _examples(context: StageContext) -> list[Example]:
@@ -74,9 +85,10 @@ def rows_of(context: StageContext) -> list[Row]:
         asked.append((Prompt(prompt=class_prompt), None))
     rows = []
     for index, (prompt, example) in enumerate(asked):
-        size, control = prompt.size or recipe.buckets.size, None
+        size, control, source = prompt.size or recipe.buckets.size, None, ""
         if prompt.control:
             control = read_control(prompt.control, size, recipe, "evaluate.prompts.control")
+            source = _control_digest(context, prompt.control)
         elif recipe.method.needs_control:
             example = example or (examples := _examples(context))[index % len(examples)]
             reader = ItemReader(context.store, context.store.table(context.result("latents"), "index.arrow"))
@@ -96,12 +108,5 @@ def rows_of(context: StageContext) -> list[Row]:
             control=None if control is None else key_of([size, digest(control.tobytes())]),
         )
         samples = [sample.model_copy(update={"seed": seed}) for seed in settings.seeds]
-        rows.append(
-            Row(
-                samples,
-                control,
-                index >= subjects,
-                example.item.image if example and not prompt.control else "",
-            )
-        )
+        rows.append(Row(samples, control, index >= subjects, source))
     return rows

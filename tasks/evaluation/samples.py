@@ -12,11 +12,12 @@ from ...data.images import png_bytes
 from ...store.keys import key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
+from ...trainer.checkpoint_manager import INT8_MARK
 from ...trainer.sampling.requests import SampleRequest, sampling_inputs
 from ...trainer.worker.requests import EncodePrompts, GenerateSamples, SampleGroup
 from ..engine.caching import CacheRequest
 from ..engine.context import StageContext
-from ..engine.inputs import INT8_MARK, has_old_int8, method_inputs
+from ..engine.inputs import has_old_int8, method_inputs
 from ..engine.stage import Work
 from .prompts import Row, rows_of
 

@@ -128,9 +128,9 @@ def model_card(
     )
     if ancestry.parent:
         images = f"{'' if ancestry.complete else 'at least '}{len(ancestry.images['digest'].unique()):,}"
+        parent = f"version {number}" if (number := ancestry.parent["version"]) else "a side copy"
         training = (
-            f"{ancestry.total_steps:,} steps on {images} images in all. "
-            f"It continues version {ancestry.parent['version']} with {training}"
+            f"{ancestry.total_steps:,} steps on {images} images in all. It continues {parent} with {training}"
         )
     shared = {"kohya": "ComfyUI's `models/loras`, or diffusers"} if context.model.family.lora_prefix else {}
     places = _PLACES | shared

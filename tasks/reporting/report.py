@@ -18,8 +18,8 @@ from ..engine.outcomes import Evaluation, Outcome
 from ..evaluation import suspects
 from ..evaluation.samples import BASE, label_of
 from ..evaluation.scores import SCORES
-from ..stages.bucket import bucket_problems
 from . import charts
+from .problems import worst_problems
 
 _PROBLEMS = 200
 MEANINGS = {
@@ -74,10 +74,7 @@ def write_report(context: StageContext, outcome: Outcome) -> str:
     """Write the report beside the run's record, and return its location."""
     evaluation = context.upstream.evaluation
     assert evaluation
-    scanned = context.table("scan", "problems")
-    problems = scanned.sort_by([("skipped", "descending")]).slice(0, _PROBLEMS).to_pylist()
-    has_unfit = context.result("bucket").info["problems"]
-    unfit = bucket_problems(context, context.table("bucket", "problems")) if has_unfit else []
+    problems, problem_count = worst_problems(context, _PROBLEMS)
     page = rendered(
         "report.html",
         name=context.recipe.name,
@@ -97,7 +94,8 @@ def write_report(context: StageContext, outcome: Outcome) -> str:
             for name in SCORES
             if name != "control_gain" or context.recipe.method.needs_control
         },
-        problems=(problems + unfit)[:_PROBLEMS],
-        problem_count=len(scanned) + len(unfit),
+        problems=problems,
+        problem_count=problem_count,
+        findings=[note.removeprefix("scan: ") for note in outcome.notes if note.startswith("scan: Near-dup")],
     )
     return context.session.journal.attach(".html", page.encode(errors="replace"))

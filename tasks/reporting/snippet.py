@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...configs.locations import is_hub_id, is_url
+from ...configs.method import EMBEDDINGS
 from ...configs.recipe import Recipe
 from ...models.info import BaseModelInfo
 
@@ -77,10 +78,15 @@ def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     ]
 
 
-def _embeddings(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+def embeddings_folder(paths: Mapping[str, str]) -> str:
+    path = paths.get("embedding", EMBEDDINGS)
+    return path.rpartition("/")[0] if path.endswith(".safetensors") else path
+
+
+def _embeddings(recipe: Recipe, model: BaseModelInfo, folder: str) -> list[str]:
     lines = []
     for token in recipe.method.tokens:
-        file = f"embeddings/{token.stem}.safetensors"
+        file = f"{folder}/{token.stem}.safetensors"
         if len(model.family.encoders) == 1:
             lines.append(f"pipe.load_textual_inversion({file!r}, token={token.token!r})")
             continue
@@ -108,7 +114,7 @@ def loading_code(recipe: Recipe, model: BaseModelInfo, paths: Mapping[str, str])
         )
     if lora := paths.get("diffusers") or paths.get("kohya"):
         lines.append(f"pipe.load_lora_weights('.', weight_name={lora!r})")
-    lines += _embeddings(recipe, model)
+    lines += _embeddings(recipe, model, embeddings_folder(paths))
     if skipped := (recipe.captions.clip_skip or 1) - 1:
         lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip {skipped + 1}")
     imports = {

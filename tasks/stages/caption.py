@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
@@ -14,10 +13,11 @@ from ...configs.errors import SafelightError, UserError, some
 from ...configs.locations import is_hub_id
 from ...configs.recipe import Recipe
 from ...data import autocaption
-from ...data.autocaption import Uncaptioned
+from ...data.autocaption import COMMIT_SECONDS, NoCaption, Uncaptioned
 from ...data.item_captions import TO_GENERATE
 from ...data.scan import table_digests
 from ...models.scorers import find_scorer
+from ...store.background import in_threads
 from ...store.keys import changes, key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
@@ -120,32 +120,32 @@ class CaptionStage(Stage):
 
     def _ask_endpoint(self, entries: list[Uncaptioned]) -> list[str]:
         """Returns a line for each image that got no caption."""
-        from ..workers.endpoint import Endpoint, NoCaption
+        from ..workers.endpoint import Endpoint
 
         settings = self.recipe.autocaption
         assert settings
-        sources, size = self.context.sources(), max(settings.batch_size, settings.concurrency)
-        failures: list[str] = []
-        with (
-            ThreadPoolExecutor(settings.concurrency) as pool,
-            contextlib.closing(Endpoint(settings)) as endpoint,
-        ):
+        sources, patience = self.context.sources(), max(settings.batch_size, settings.concurrency, 2)
+        failures, in_a_row = list[str](), 0
+
+        def ask(entry: Uncaptioned) -> str | NoCaption:
+            try:
+                return endpoint.caption(entry.picture(sources))
+            except NoCaption as why:
+                return why
+
+        with contextlib.closing(Endpoint(settings)) as endpoint, self._cache.writer(COMMIT_SECONDS) as writer:
             endpoint.choose_model()
-            for start in range(0, len(entries), size):
-                batch, known = entries[start : start + size], len(failures)
-                answers = [
-                    pool.submit(lambda each: endpoint.caption(each.picture(sources)), e) for e in batch
-                ]
-                with self._cache.writer() as writer:
-                    for done, (entry, answer) in enumerate(zip(batch, answers, strict=True), start + 1):
-                        try:
-                            writer.add(entry.image, autocaption.as_entry(answer.result()), entry.image)
-                        except NoCaption as why:
-                            failures.append(f"{entry.path}: the endpoint {why}")
-                        self.context.progress(done, len(entries))
-                if len(failures) - known == len(batch) > 1:  # so the fault is not with these images
-                    break
-        return failures
+            with in_threads(ask, entries, settings.concurrency) as answers:
+                for done, (entry, answer) in enumerate(answers, 1):
+                    if isinstance(answer, str):
+                        writer.add(entry.image, autocaption.as_entry(answer), entry.image)
+                    else:
+                        failures.append(f"{entry.path}: the endpoint {answer}")
+                    self.context.progress(done, len(entries))
+                    in_a_row = 0 if isinstance(answer, str) else in_a_row + 1
+                    if in_a_row >= patience:  # so the fault is not with these images
+                        break
+        return sorted(failures)
 
     def _fill(self, missing: list[str]) -> None:
         assert self.recipe.autocaption
@@ -154,8 +154,7 @@ class CaptionStage(Stage):
         if self.recipe.autocaption.endpoint:
             failures = self._ask_endpoint(list(entries.values()))
         else:
-            empty = self.context.call(CaptionImages(self._folder, key_of(self._rules), entries))
-            failures = [f"{path}: the model gave an empty caption" for path in empty]
+            failures = self.context.call(CaptionImages(self._folder, key_of(self._rules), entries))
         if failures:
             raise SafelightError(
                 "autocaption: these got no caption. Those that did are kept; run again, or give these a .txt "

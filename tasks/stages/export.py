@@ -6,11 +6,12 @@ import dataclasses
 import functools
 import json
 import shutil
+from pathlib import Path
 from typing import Any
 
 from ...configs.errors import GateFailed, some
 from ...configs.locations import is_hub_id
-from ...configs.method import numbered_path
+from ...configs.method import EMBEDDINGS, export_path, numbered_path
 from ...store.folder import Folder
 from ...store.keys import key_of
 from ...store.leases import Lease
@@ -20,7 +21,7 @@ from ..engine.context import Pending
 from ..engine.stage import Stage, Work
 from ..evaluation.gates import chosen_checkpoint, judge, kept_checkpoint, refuse_failed
 from ..evaluation.samples import label_of
-from ..lineage import Lineage, Lineages, saved, trained_images
+from ..lineage import Lineage, Lineages, saved, used_items
 from ..publish import Publisher
 from ..reporting.metadata import file_metadata
 from ..reporting.model_card import model_card, usage_notes
@@ -81,6 +82,14 @@ class ExportStage(Stage):
             raise Pending(f"the {gate} gate fails, so nothing would be published") from None
         super().prepare()
 
+    @functools.cached_property
+    def _embeddings(self) -> str:
+        if (folder := self._publisher().embeddings_folder()) != EMBEDDINGS:
+            self.context.note(
+                f"Another recipe already has an embedding of this name there, so this one uses {folder}."
+            )
+        return folder
+
     def inputs(self) -> dict[str, Any]:
         return {
             "version": VERSION,
@@ -89,6 +98,7 @@ class ExportStage(Stage):
             "training": self.context.result("train").key,  # the files tell how they were made
             **self.recipe.export.keyed("to", "side_copy_of", "checkpoint", "despite_gates", "also"),
             **({"also": [other["step"] for other in self._others]} if self._others else {}),
+            **({"embeddings": self._embeddings} if self._embeddings != EMBEDDINGS else {}),
         }
 
     def lease(self, key: str) -> Lease:
@@ -97,9 +107,7 @@ class ExportStage(Stage):
     @functools.cached_property
     def _lineage(self) -> Lineage:
         context, train = self.context, self.context.result("train")
-        images = trained_images(
-            context.items(), context.table("bucket", "views"), self.recipe.validation.share
-        )
+        images = used_items(context.items(), context.table("bucket", "views"), self.recipe.validation.share)
         lineages = Lineages(self.store, self.recipe.compare_with or context.session.history)
         return lineages.new(images, train, self._checkpoint["step"], train.info["origin"]["start"])
 
@@ -121,6 +129,7 @@ class ExportStage(Stage):
         checkpoint = self._checkpoint
         request = Export(checkpoint["manifest"], str(draft.folder), file_metadata(self.context, checkpoint))
         paths, differences = self.context.call(request)
+        self._move_embeddings(draft.folder, paths)
         draft.info.update({"paths": paths, "revision": _REVISION, "base model": self._base_model(paths)})
         others = draft.info["also"] = {
             str(other["step"]): self._export_other(other, draft) for other in self._others
@@ -132,6 +141,16 @@ class ExportStage(Stage):
             len(paths) + len(others), 0, "each file reloaded and compared", {"differences": differences}
         )
 
+    def _move_embeddings(self, folder: Path, paths: dict[str, str]) -> None:
+        if "embedding" in paths and self._embeddings != EMBEDDINGS:
+            files = list((folder / EMBEDDINGS).iterdir())
+            (folder / self._embeddings).mkdir()
+            for file in files:
+                file.rename(folder / self._embeddings / file.name)
+            paths["embedding"] = export_path(
+                "embedding", self.recipe.name, self.recipe.method, self._embeddings
+            )
+
     def _export_other(self, checkpoint: dict[str, Any], draft: Draft) -> str:
         """Write and verify it as the chosen one is, but in the UIs' format alone. Returns its main file."""
         recipe, formats = self.recipe, self.recipe.export.formats
@@ -142,6 +161,7 @@ class ExportStage(Stage):
             paths, _ = context.call(
                 Export(checkpoint["manifest"], str(scratch), file_metadata(context, checkpoint))
             )
+            self._move_embeddings(scratch, paths)
             for file in [file for file in scratch.rglob("*") if file.is_file()]:
                 name = numbered_path(file.relative_to(scratch).as_posix(), recipe.name, checkpoint["step"])
                 (draft.folder / name).parent.mkdir(parents=True, exist_ok=True)

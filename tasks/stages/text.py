@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...data.cache_entries import TextKeys
-from ...data.dataset import texts_to_cache, triggered_captions
+from ...data.dataset import images_of_texts, texts_to_cache, triggered_captions
 from ...store.keys import changes
 from ...store.packs import ItemCache
 from ...store.results import Draft, Result
-from ...trainer.worker.requests import CacheText
+from ...trainer.worker.requests import CacheText, TextEntry
 from ..engine.caching import CacheStage
 from ..engine.context import StageContext
 from ..engine.inputs import caption_inputs
@@ -75,8 +75,9 @@ class TextStage(CacheStage):
             yield {self._keys.of(text): spec.length(text) * spec.width * 4}
 
     def fill(self, missing: list[str]) -> None:
-        wanted = set(missing)
-        keyed = ((self._keys.of(text), text) for text in texts_to_cache(self.context.items(), self.recipe))
+        wanted, items = set(missing), self.context.items()
+        sources, texts = images_of_texts(items, self.recipe), texts_to_cache(items, self.recipe)
+        keyed = ((self._keys.of(text), TextEntry(text, sources.get(text, ""))) for text in texts)
         self.context.encode(
             CacheText, self._keys.namespace, (entry for entry in keyed if entry[0] in wanted), len(missing)
         )

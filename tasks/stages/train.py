@@ -16,16 +16,17 @@ from ...data import cache_entries, images
 from ...data.buckets import VERSION as BUCKETS_VERSION
 from ...data.scan import table_digests
 from ...models.files.weights import component_digest, parameter_count
+from ...store.folder import Folder
 from ...store.keys import changes, digest, key_of
 from ...store.leases import Lease
 from ...store.liveness import pinned_checkpoints
 from ...store.results import Draft, Result
-from ...trainer.checkpoint_manager import CheckpointManager
+from ...store.tables import table_bytes
+from ...trainer.checkpoint_manager import INT8_MARK, CheckpointManager
 from ...trainer.sampling.requests import model_inputs
 from ...trainer.worker.requests import Train, TrainResult
 from .. import resuming
 from ..engine.inputs import (
-    INT8_MARK,
     caption_inputs,
     checkpoint_entry,
     has_old_int8,
@@ -35,7 +36,7 @@ from ..engine.inputs import (
 from ..engine.stage import Stage, Work
 from ..evaluation.previews import Previews, record_id
 from ..evaluation.samples import samples_cache
-from ..lineage import Lineages, starting_files
+from ..lineage import INHERITED, PICTURES, Lineages
 from .bucket import geometry_inputs
 from .text import notes_on_cut_captions
 
@@ -85,13 +86,26 @@ class TrainStage(Stage):
         return bool((result := self.store.latest(self.name, key)) and not self.store.damage(result))
 
     def _refuse_forgotten(self) -> None:
-        files = starting_files(method_inputs(self.context))
-        parent = Lineages(self.store).find_parent(None, files) if files else None
-        if parent and parent[1].get("saw_forgotten"):
-            raise UserError(
-                f"method: it starts from a file of version {parent[1]['version']} of {parent[0]}, which has "
-                "seen a forgotten image. Start from another file."
-            )
+        lineages, model = Lineages(self.store), self.context.model
+        # Not the other components, which a fine-tune's files may hold just as the base model's do.
+        parts = [
+            model.training_adapter,
+            lineages.has_whole_models() and model.components[model.family.denoiser],
+        ]
+        locations = {file for part in parts if part for file in part.files}
+        self._starting_files = sorted(str(self.store.digests.of_file(*Folder.of_file(f))) for f in locations)
+        inputs = {"method": method_inputs(self.context)}
+        for history, version in lineages.parents(inputs, self._starting_files):
+            if version.get("saw_forgotten"):
+                parent = f"version {version['version']}" if version["version"] else "a side copy"
+                setting = "method" if (history, version) in lineages.parents(inputs) else "model"
+                raise UserError(
+                    f"{setting}: it starts from a file of {parent} of "
+                    f"{history}, which has seen a forgotten image. Start from another file."
+                )
+        inherited = self._resumed.inherited if self._resumed else None
+        pictures = [value for name in PICTURES for value in inherited[name].to_pylist()] if inherited else []
+        self.context.session.journal.note_read([*self._starting_files, *filter(None, pictures)])
 
     def changes_since(self, result: Result) -> list[str]:
         """Not the starting weights: another version may have been published since."""
@@ -302,7 +316,10 @@ class TrainStage(Stage):
         if answer.ended_because:
             notes.append(f"Training ended at step {answer.steps:,}, because {answer.ended_because}.")
         draft.info.update(notes=notes, started=started, trajectory=self._kind, origin=self._origin)
-        if self.recipe.train.quantize == "int8":
+        draft.info["starting files"] = self._starting_files
+        if self._resumed and self._resumed.inherited:
+            (draft.folder / INHERITED).write_bytes(table_bytes(self._resumed.inherited))
+        if INT8_MARK in kept[-1].info:
             draft.info[INT8_MARK] = True
         draft.info["checkpoints"] = [checkpoint_entry(checkpoint) for checkpoint in kept]
         details = {**self.keyless_details(), **answer._asdict()}

@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 
 from ...configs.errors import UserError, some
+from ...data.readers.folders import caption_suffixes
 from ...data.readers.source import Blob, is_image, split_suffix
 from ..engine.context import Pending, StageContext
 from ..engine.stage import Work
@@ -38,7 +39,7 @@ def write_captions(scan: ScanStage) -> tuple[list[str], list[str]]:
             packed.append(each.path)
             continue
         stem, folder = split_suffix(blob.file)[0], source.roots["data"]
-        name = f"{stem if stems[each.dataset][stem] == 1 else blob.file}.txt"
+        name = f"{stem if stems[each.dataset][stem] == 1 else blob.file}.{caption_suffixes(source)[0]}"
         if not folder.stat(name) and folder.create(name, f"{generated[each.image]}\n".encode()):
             written.append(folder.location(name))
         else:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 import statistics
 import tempfile
+import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.items import AoT, Table
+from tomlkit.items import AoT, InlineTable, Table
 
 from ...configs import load_recipe
 from ...configs.data import Autocaption
@@ -23,6 +25,7 @@ from ...trainer.worker.requests import DescribeDevice, DeviceInfo, Job
 from ..engine.context import StageContext
 from ..engine.outcomes import Observer
 from ..engine.session import Session
+from ..reporting.problems import all_problems
 from ..stages.scan import ScanStage
 from .inspection import scanned
 
@@ -76,22 +79,33 @@ def _noun(photos: str) -> str:
     return "subject" if noun in _NO_NOUNS else noun
 
 
+def _scanned(settings: Mapping[str, Any], scratch: str, observer: Observer) -> tuple[ScanStage, StageContext]:
+    places = {"store": f"{scratch}/store", "export": {"to": f"{scratch}/out"}}
+    session = Session(load_recipe({**settings, **places}), observer, planning=True)
+    session.store.create()  # so that a further look opens no file again
+    return scanned(session)
+
+
 def _look(
-    photos: str, model: Mapping[str, Any], observer: Observer
+    photos: str, model: Mapping[str, Any], scan: Callable[[Mapping[str, Any]], tuple[ScanStage, StageContext]]
 ) -> tuple[ScanStage, StageContext, DeviceInfo]:
     """Scan the photos, and find the GPU's name and size."""
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = {
-            "model": dict(model),
-            "datasets": [{"path": photos, "caption": _UNCAPTIONED}],
-            "store": f"{scratch}/store",
-            "export": {"to": f"{scratch}/out"},
-        }
-        stage, context = scanned(Session(load_recipe(settings), observer, planning=True))
-        stage.check_data()
-        job = Job(recipe=context.recipe, model=context.model)
-        with contextlib.closing(context.session.worker) as worker:
-            return stage, context, worker.call(DescribeDevice(), job, lambda _: None)
+
+    def look(**given: Any) -> tuple[ScanStage, StageContext]:
+        return scan({"model": dict(model), "datasets": [{"path": photos, "caption": _UNCAPTIONED, **given}]})
+
+    stage, context = look()
+    offers = stage.summary["datasets"][0]["offers"]
+    if len(columns := offers.get("columns", ())) == 1:
+        stage, context = look(columns={"caption": columns[0]})
+    elif "mask folder" in offers:
+        masked = look(mask=f"{photos}/{offers['mask folder']}")
+        if masked[0].summary["items"] == stage.summary["items"]:  # every image has one that fits
+            stage, context = masked
+    stage.check_data()
+    job = Job(recipe=context.recipe, model=context.model)
+    with contextlib.closing(context.session.worker) as worker:
+        return stage, context, worker.call(DescribeDevice(), job, lambda _: None)
 
 
 def _table(**settings: Any) -> Table:
@@ -101,6 +115,11 @@ def _table(**settings: Any) -> Table:
         value, comment = given if isinstance(given, tuple) else (given, "")
         if value is not None:
             table[name] = tomlkit.item(value).comment(comment) if comment else value
+    return table
+
+
+def _inline(settings: Mapping[str, Any]) -> InlineTable:
+    (table := tomlkit.inline_table()).update(settings)
     return table
 
 
@@ -118,11 +137,35 @@ def first_recipe(
     autocaption: bool = False,
 ) -> tuple[str, list[str]]:
     """The recipe's text, and what was found. `files` is its `[model]`; `spell` writes a location for it."""
-    scan, context, gpu = _look(photos, files, observer)
+    with tempfile.TemporaryDirectory() as scratch:
+        scan = functools.partial(_scanned, scratch=scratch, observer=observer)
+        write = functools.partial(_written, *_look(photos, files, scan), photos, files, caption, autocaption)
+        text, found = write(spell)
+        # Counted as the recipe stands, since its captions, masks and resolution decide what is one.
+        settings = tomllib.loads(write(str)[0])
+        settings["model"] = dict(files)
+        if problems := len(all_problems(scan(settings)[1])):
+            found.append(
+                f"{problems:,} problem{'s' * (problems != 1)} in the images; see `safelight inspect`."
+            )
+    return text, found
+
+
+def _written(
+    scan: ScanStage,
+    context: StageContext,
+    gpu: DeviceInfo,
+    photos: str,
+    files: Mapping[str, Any],
+    caption: str | None,
+    autocaption: bool,
+    spell: Callable[[str], str],
+) -> tuple[str, list[str]]:
     model, items, gib = context.model, context.items().to_pydict(), gpu.gib or 0
     count, named_by_folder = len(items["path"]), context.summary["datasets"][0]["layout"] == "kohya"
     bare, dataset = items["caption"].count(_UNCAPTIONED), scan.summary["datasets"][0]
-    if named_by_folder and not autocaption:
+    looked_at = context.recipe.datasets[0]
+    if named_by_folder and not (autocaption or caption):
         rows = zip(items["caption"], items["path"], strict=True)
         is_own_folder = REPEATS.fullmatch(Path(photos).name)
         bare = sum(
@@ -139,6 +182,7 @@ def first_recipe(
     largest = model.resolution // 2 if vram.least <= gib < vram.nf4 else largest
     if resolution > largest:
         resolution, why = largest, f"{model.resolution} would not fit this GPU"
+    is_unused = bool(caption) and not bare
     caption, is_large = caption or f"a photo of a sks {_noun(photos)}", count >= _MANY
     batch_size = 4 if model.is_toy else max_batch_size if is_large else 1
     steps = 300 if model.is_toy else int(min(10_000, max(600, round(40 * count / batch_size, -2))))
@@ -150,10 +194,14 @@ def first_recipe(
     found += scan.summary["notes"]
     if "mask" in offers:
         found.append("The -masklabel files are used as loss masks. Remove mask to train on whole images.")
+    if column := looked_at.columns.caption:
+        found.append(f"The captions are taken from the column {column}, the only one with text.")
+    if looked_at.mask:
+        found.append(f"{spell(looked_at.mask)} is used as loss masks. Remove mask to train on whole images.")
+    if is_unused:
+        found.append("Every image has a caption, so the one of --caption is only for images that you add.")
     if bare and not generates:
         found.append(f"To have a model write the {bare:,} missing captions, run init with --autocaption.")
-    if problems := len(context.table("scan", "problems")):
-        found.append(f"{problems:,} problems in the images; `safelight inspect` lists them.")
     if gpu.problem:
         found.append(f"{gpu.problem} Until then training runs on the CPU. Afterwards, run init again.")
     elif gib < vram.least:
@@ -172,10 +220,13 @@ def first_recipe(
     first = _table(
         path=spell(photos),
         caption=(
-            caption if bare and not generates else None,
+            caption if is_unused or (bare and not generates) else None,
             "for images without a .txt file; prompt with it",
         ),
-        mask=(spell(photos) if "mask" in offers else None, "the -masklabel files"),
+        columns=_inline({"caption": column}) if column else None,
+        mask=spell(looked_at.mask)
+        if looked_at.mask
+        else (spell(photos) if "mask" in offers else None, "the -masklabel files"),
         unescape=(offers.get("unescape"), "the backslashes before brackets are not trained"),
     )
     held_out = (

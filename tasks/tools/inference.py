@@ -28,6 +28,7 @@ from ...trainer.sampling.requests import SampleRequest
 from ...trainer.worker.requests import Event, GenerateFromExports, GenerateGrid, Job, Note, Progress
 from ..engine.outcomes import Observer
 from ..evaluation.prompts import read_control
+from ..publish import Publisher
 from ..workers.process import WorkerProcess
 
 _MOST_CELLS = 16
@@ -47,7 +48,7 @@ class _Downloads(NamedTuple):
 class Wish(NamedTuple):
     """The options of `sample`."""
 
-    prompt: str
+    prompts: list[str]
     negative: str | None
     control: str | None
     seed: int
@@ -57,8 +58,13 @@ class Wish(NamedTuple):
 
 def _exported_files(recipe: Recipe) -> dict[str, str]:
     paths: dict[str, str] = {}
+    embeddings = (
+        Publisher(recipe, Store(recipe.store), print).embeddings_folder() if recipe.method.tokens else ""
+    )
     for name in recipe.export.formats:
-        location = Folder(recipe.export.to).location(export_path(name, recipe.name, recipe.method))
+        location = Folder(recipe.export.to).location(
+            export_path(name, recipe.name, recipe.method, embeddings)
+        )
         if not Folder(location).exists():
             raise UserError(f"{location} does not exist. Run the recipe first.")
         paths[name] = str(on_this_machine(location, "export.to"))
@@ -75,12 +81,16 @@ def _numbers(text: str, kind: type, option: str, example: str) -> list:
     return numbers
 
 
-def _checkpoints(recipe: Recipe, store: Store, wish: str | None) -> dict[int, str]:
+def _checkpoints(recipe: Recipe, store: Store, wish: str | None, observer: Observer) -> dict[int, str]:
     """The manifests, by step. They are of the last finished training; by default, its published one."""
     history = history_name(store, recipe)
-    entries = (stages["train"] for stages in Journal(store, history).earlier() if "train" in stages)
+    entries = [stages["train"] for stages in Journal(store, history).earlier() if "train" in stages]
     if not (train := next(filter(None, (store.latest("train", entry["key"]) for entry in entries)), None)):
         raise UserError(f"{recipe.name} has no checkpoints in {recipe.store}. Run the recipe first.")
+    if train.key != entries[0]["key"]:
+        observer.note(
+            "sample", "The last training has not finished, so these checkpoints are of an earlier one."
+        )
     trained, own = (
         {name: method.get(name) for name in _SHAPING}
         for method in (train.inputs["method"], recipe.method.keyed())
@@ -100,7 +110,7 @@ def _checkpoints(recipe: Recipe, store: Store, wish: str | None) -> dict[int, st
     return {step: kept[step] for step in steps}
 
 
-def _grid(folder: str, steps: list[int], strengths: list[float], prompt: str) -> Image.Image:
+def _grid(folder: str, steps: list[int], strengths: list[float], prompt: str) -> np.ndarray:
     cells = [
         [np.array(Image.open(Path(folder, f"{row}-{column}.png"))) for column in range(len(strengths))]
         for row in range(len(steps))
@@ -108,7 +118,7 @@ def _grid(folder: str, steps: list[int], strengths: list[float], prompt: str) ->
     labels = [[f"step {step} at {strength:g}" for strength in strengths] for step in steps]
     if len(strengths) == 1:  # then the steps go across
         cells, labels = [[row[0] for row in cells]], [[row[0] for row in labels]]
-    return Image.fromarray(image_grid(cells, max(128, *cells[0][0].shape), title=prompt, labels=labels))
+    return image_grid(cells, max(128, *cells[0][0].shape), title=prompt, labels=labels)
 
 
 def generate_image(recipe: Recipe, observer: Observer, wish: Wish, out: Path) -> None:
@@ -125,11 +135,11 @@ def generate_image(recipe: Recipe, observer: Observer, wish: Wish, out: Path) ->
         with_defaults(recipe, find_model(recipe.model)),
         (wish.checkpoints, wish.strengths) != (None, None),
     )
-    checkpoints = _checkpoints(recipe, Store(recipe.store), wish.checkpoints) if is_grid else {}
+    checkpoints = _checkpoints(recipe, Store(recipe.store), wish.checkpoints, observer) if is_grid else {}
     paths, settings = {} if is_grid else _exported_files(recipe), recipe.evaluate
     width, height = recipe.buckets.size
     sample = SampleRequest(
-        prompt=wish.prompt,
+        prompt="",
         negative=settings.negative if wish.negative is None else wish.negative,
         width=width,
         height=height,
@@ -151,18 +161,25 @@ def generate_image(recipe: Recipe, observer: Observer, wish: Wish, out: Path) ->
                 control
             )
         model = find_model(recipe.model, _Downloads(observer)).for_samples
-        if is_grid:
-            known = Store(recipe.store).digests
-            digests = {name: component_digest(part, known) for name, part in model.components.items()}
-            request = GenerateGrid(list(checkpoints.values()), strengths, sample, control, scratch)
-            worker.call(request, Job(recipe=recipe, model=model, digests=digests), hear)
-            _grid(scratch, list(checkpoints), strengths, wish.prompt).save(generated)
-        else:
-            worker.call(
-                GenerateFromExports(paths, sample, control, str(generated)),
-                Job(recipe=recipe, model=model),
-                hear,
-            )
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with Image.open(generated) as image:
-            image.save(out, quality=95)
+        known = Store(recipe.store).digests if is_grid else None
+        digests = (
+            {name: component_digest(part, known) for name, part in model.components.items()} if known else {}
+        )
+        job, pictures = Job(recipe=recipe, model=model, digests=digests), []
+        for prompt in wish.prompts:
+            own = sample.model_copy(update={"prompt": prompt})
+            if is_grid:
+                worker.call(
+                    GenerateGrid(list(checkpoints.values()), strengths, own, control, scratch), job, hear
+                )
+                pictures.append(_grid(scratch, list(checkpoints), strengths, prompt))
+            else:
+                worker.call(GenerateFromExports(paths, own, control, str(generated)), job, hear)
+                pictures.append(np.array(Image.open(generated)))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if is_grid or len(pictures) == 1:
+        Image.fromarray(np.concatenate(pictures)).save(out, quality=95)
+    else:
+        Image.fromarray(image_grid([pictures], max(128, width, height), labels=[wish.prompts])).save(
+            out, quality=95
+        )

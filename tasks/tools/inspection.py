@@ -16,7 +16,8 @@ from ..engine.context import StageContext
 from ..engine.planner import plan_stage
 from ..engine.session import Session
 from ..engine.stage import Work
-from ..stages.bucket import BucketStage, bucket_problems
+from ..reporting.problems import all_problems
+from ..stages.bucket import BucketStage
 from ..stages.scan import ScanStage
 from .previews import write_previews
 
@@ -34,20 +35,17 @@ def scanned(session: Session, *, compare_all: bool = False) -> tuple[ScanStage, 
 
 def inspect(scan: ScanStage, context: StageContext, previews: Path | None) -> dict[str, Any]:
     """Describe a `scanned` dataset, even one that a run would refuse."""
-    problems = context.table("scan", "problems").to_pylist()
-    problems += bucket_problems(context, context.table("bucket", "problems"))
     spec = context.model.family.text(context.model, context.recipe)
     count = functools.cache(spec.count)
     examples = zip(context.dataset(), context.dataset().held_out.tolist(), strict=True)
     items = [_described(example, held_out, context.recipe.captions, count) for example, held_out in examples]
     _mark_near_duplicates(items, [example.item.image for example in context.dataset()], scan)
-    problems += _cut_captions(items, spec.limit)
     histogram = Counter(tuple(item["bucket"]) for item in items)
     return {
         "layouts": [dataset["layout"] for dataset in context.summary["datasets"]],
         "notes": scan.findings(),
         "items": items,
-        "problems": problems,
+        "problems": all_problems(context),
         "buckets": [{"bucket": list(size), "items": number} for size, number in histogram.most_common()],
         "contact_sheet": write_previews(context, previews.absolute(), items) if previews and items else None,
     }
@@ -93,17 +91,3 @@ def _described(
     if settings.varies:
         described["variants"] = sorted(cached_variants("\n".join(texts), settings, item.is_class))
     return described
-
-
-def _cut_captions(items: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
-    cut = {(item["dataset"], item["path"]): item["tokens"] for item in items if item["tokens"] > limit}
-    message = "has a caption of {} tokens; the last {} pass captions.max_tokens and are lost"
-    return [
-        {
-            "dataset": dataset,
-            "path": path,
-            "message": message.format(tokens, tokens - limit),
-            "skipped": False,
-        }
-        for (dataset, path), tokens in cut.items()
-    ]

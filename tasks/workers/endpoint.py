@@ -13,17 +13,13 @@ from PIL import Image
 
 from ...configs.data import Autocaption
 from ...configs.errors import SafelightError, UserError, some
-from ...data.autocaption import cleaned
+from ...data.autocaption import SPENT_ON_THOUGHTS, NoCaption, caption_in
 from ...data.images import thumbnail_url
 from .redaction import redacted
 
 FIRST_DELAY = 1.0
 _LONGEST_DELAY = 60.0
 _TRANSIENT = (408, 409, 425, 429)
-
-
-class NoCaption(Exception):
-    """One image got none. The message goes on from "the endpoint"."""
 
 
 class Endpoint:
@@ -46,6 +42,7 @@ class Endpoint:
         except httpx.InvalidURL as error:
             raise UserError(f"autocaption.endpoint is no valid URL ({error}). Correct it.") from None
         self._model = settings.model
+        self._options = {"max_tokens": settings.max_new_tokens, "temperature": 0}
 
     def close(self) -> None:
         self._closed.set()
@@ -66,6 +63,24 @@ class Endpoint:
         text = response.text.replace(self._key, "***") if self._key else response.text
         return f"answered {response.status_code} {redacted(' '.join(text[:2000].split()))[:200]}".strip()
 
+    def _post(self, body: dict[str, Any]) -> httpx.Response:
+        """OpenAI's newer models refuse `max_tokens`, and any temperature. Their answer says which."""
+        options = self._options
+        response = self._client.post("chat/completions", json=body | options)
+        allowed = dict(options)
+        if (
+            response.status_code == 400
+            and "max_completion_tokens" in response.text
+            and "max_tokens" in options
+        ):
+            allowed["max_completion_tokens"] = allowed.pop("max_tokens")
+        elif response.status_code == 400 and "temperature" in response.text:
+            allowed.pop("temperature", None)
+        if allowed == options:
+            return response
+        self._options = allowed
+        return self._post(body)
+
     def caption(self, image: Image.Image) -> str:
         settings = self._settings
         picture = {
@@ -75,13 +90,11 @@ class Endpoint:
         body = {
             **({"model": self._model} if self._model else {}),
             "messages": [{"role": "user", "content": [picture, {"type": "text", "text": settings.prompt}]}],
-            "max_tokens": settings.max_new_tokens,
-            "temperature": 0,
         }
         for attempt in range(settings.retries + 1):
             delay, is_last = FIRST_DELAY * 2**attempt, attempt == settings.retries
             try:
-                response = self._client.post("chat/completions", json=body)
+                response = self._post(body)
             except httpx.RequestError as error:
                 if is_last and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                     raise SafelightError(
@@ -114,10 +127,19 @@ class Endpoint:
 
 
 def _caption_in(response: httpx.Response) -> str:
+    """Empty where another try could do better."""
     try:
         choice = response.json()["choices"][0]
-        content: Any = choice["message"]["content"]
-        text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
-    except (ValueError, LookupError, TypeError, RecursionError):
+        message, reason = choice["message"], choice.get("finish_reason")
+        content: Any = message.get("content") or ""
+        text = content if isinstance(content, str) else " ".join(part.get("text", "") for part in content)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return ""
-    return cleaned(text, is_cut=choice.get("finish_reason") == "length")
+    if reason == "content_filter":
+        raise NoCaption("stopped its answer with a content filter")
+    if refusal := message.get("refusal"):
+        raise NoCaption(f"refused: {str(refusal)[:100]}")
+    if reason == "length" and not text.strip():  # the server keeps the thoughts apart, or to itself
+        raise NoCaption(SPENT_ON_THOUGHTS)
+    is_broken_off = reason in ("abort", "error")
+    return caption_in(text, is_cut=reason == "length") if text.strip() and not is_broken_off else ""

@@ -48,7 +48,9 @@ def test_each_file_of_also_and_each_cell_of_a_grid_is_that_checkpoint_in_stock_d
     files = filled.run(export={"also": "all"}).outcome.files
     monkeypatch.setattr(inference, "WorkerProcess", InProcess)
     recipe, out = load_recipe(filled.write()), filled.root / "grid.png"
-    inference.generate_image(recipe, Observer(), inference.Wish("a star", None, None, 0, "1,2", "0.5,1"), out)
+    inference.generate_image(
+        recipe, Observer(), inference.Wish(["a star"], None, None, 0, "1,2", "0.5,1"), out
+    )
     grid, cells = np.array(Image.open(out), int), []
     for row, step in enumerate((1, 2)):
         pipe = stock.load_lora(stock.pipeline("sd15"), files[f"step {step}"])
@@ -64,7 +66,7 @@ def test_each_file_of_also_and_each_cell_of_a_grid_is_that_checkpoint_in_stock_d
     ]:
         with pytest.raises(UserError, match=told):
             inference.generate_image(
-                recipe, Observer(), inference.Wish("a", None, None, 0, steps, strengths), out
+                recipe, Observer(), inference.Wish(["a"], None, None, 0, steps, strengths), out
             )
 
 

@@ -63,7 +63,6 @@ def test_no_run_dies_for_lack_of_memory_after_its_first_step(project, plug_in, m
             low, refusals[middle] = middle, found
         else:
             high, finished[middle] = middle, found
-    print("CAP", recipe, executor, finished, refusals)
     assert finished
     assert advised(refusals[low])
     for mebibytes, message in refusals.items():

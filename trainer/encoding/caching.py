@@ -66,7 +66,7 @@ def cache_latents(context: WorkerContext, request: CacheLatents) -> None:
 
 
 def cache_text(context: WorkerContext, request: CacheText) -> None:
-    encoder, namespace, entries = context.kept(PromptEncoder), request.namespace, request.entries
+    encoder, entries = context.kept(PromptEncoder), {key: e.text for key, e in request.entries.items()}
     length = context.model.family.text(context.model, context.recipe).length
 
     def made() -> Iterator[tuple[str, Arrays]]:
@@ -75,4 +75,5 @@ def cache_text(context: WorkerContext, request: CacheText) -> None:
         ):
             yield from zip(keys, encoder.encode([entries[key] for key in keys]), strict=True)
 
-    _fill(context, ItemCache(context.store, "text", namespace), made(), dict.fromkeys(entries, ""))
+    sources = {key: entry.source for key, entry in request.entries.items()}
+    _fill(context, ItemCache(context.store, "text", request.namespace), made(), sources)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import transformers
 from PIL import Image, ImageOps
 
 from ...configs.errors import UserError
-from ...data.autocaption import as_entry, cleaned
+from ...data.autocaption import COMMIT_SECONDS, NoCaption, as_entry, caption_in
 from ...data.scan import sources_of
 from ...store.packs import ItemCache
 from ..device import Runtime, free_memory, is_out_of_memory
 from ..worker.context import WorkerContext
 from ..worker.requests import CaptionImages
+
+
+class Answer(NamedTuple):
+    text: str
+    is_cut: bool
 
 
 class _Overflow(Exception):
@@ -60,7 +66,7 @@ class Captioner:
             self._processor.image_processor.do_image_splitting = False
 
     @torch.no_grad()
-    def _generate(self, images: Sequence[Image.Image]) -> list[str]:
+    def _generate(self, images: Sequence[Image.Image]) -> list[Answer]:
         if self._wants_squares:
             images = [ImageOps.pad(image, (max(image.size),) * 2, color="gray") for image in images]
         inputs = self._processor(
@@ -77,13 +83,13 @@ class Captioner:
         )
         answers, special = ids[:, inputs["input_ids"].shape[1] :], self._processor.tokenizer.all_special_ids
         return [
-            cleaned(self._processor.decode(row, skip_special_tokens=True), is_cut=row[-1] not in special)
+            Answer(self._processor.decode(row, skip_special_tokens=True), is_cut=row[-1] not in special)
             for row in answers.tolist()
         ]
 
-    def captions(self, images: Sequence[Image.Image]) -> list[str]:
+    def answers(self, images: Sequence[Image.Image]) -> list[Answer]:
         """In smaller batches from then on, if one does not fit."""
-        found: list[str] = []
+        found: list[Answer] = []
         while len(found) < len(images):
             try:
                 found += self._generate(images[len(found) :][: self._max_batch_size])
@@ -104,20 +110,21 @@ class Captioner:
 
 
 def caption_images(context: WorkerContext, request: CaptionImages) -> list[str]:
-    """Returns the paths of the images that the model had nothing to say about."""
+    """Returns a line for each image that got no caption."""
     assert context.recipe.autocaption
     captioner, sources = Captioner(context, request.folder), sources_of(context.recipe, None)
     cache, keys = ItemCache(context.store, "captions", request.namespace), list(request.entries)
-    size, empty = context.recipe.autocaption.batch_size, []
-    for start in range(0, len(keys), size):
-        batch = {key: request.entries[key] for key in keys[start : start + size]}
-        texts = captioner.captions([entry.picture(sources) for entry in batch.values()])
-        with cache.writer() as writer:
-            for (key, entry), text in zip(batch.items(), texts, strict=True):
-                if text:
-                    writer.add(key, as_entry(text), entry.image)
-                else:
-                    empty.append(entry.path)
-        context.progress(start + len(batch), len(keys))
-        context.end_if_stopped()
-    return empty
+    size, failures = context.recipe.autocaption.batch_size, []
+    context.progress(0, len(keys))
+    with cache.writer(COMMIT_SECONDS) as writer:
+        for start in range(0, len(keys), size):
+            batch = {key: request.entries[key] for key in keys[start : start + size]}
+            answers = captioner.answers([entry.picture(sources) for entry in batch.values()])
+            for (key, entry), (text, is_cut) in zip(batch.items(), answers, strict=True):
+                try:
+                    writer.add(key, as_entry(caption_in(text, is_cut=is_cut)), entry.image)
+                except NoCaption as why:
+                    failures.append(f"{entry.path}: the model {why}")
+            context.progress(start + len(batch), len(keys))
+            context.end_if_stopped()
+    return failures

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,7 @@ class Options:
     """What the learning check does between steps, for which there must be room beside the graphs."""
     rehearse: Callable[[Batch], None]
     """Raises if there is no room for what comes after the steps."""
+    has_previews: bool
     announce: Callable[[str], None]
     """It is called before each piece of work with what that is for, and raises to stop the tuning."""
     note: Callable[[str], None]
@@ -81,10 +83,16 @@ class Autotuner:
         self._uncompiled_plan = self._plan
         if batches:  # a rank's share of every batch can be empty
             self._stopwatch = Stopwatch(eager.device)
-            reserved = options.reserved if options.has_budget else 0
-            ballast = torch.empty(reserved, dtype=torch.uint8, device=eager.device)
+            self._hold(options.reserved)
             self._choose()
-            del ballast
+            self._hold(0)
+
+    def _hold(self, size: int) -> None:
+        """Take the place of what will be needed beside the passes."""
+        vars(self).pop("_ballast", None)
+        self._ballast = torch.empty(
+            size * self._options.has_budget, dtype=torch.uint8, device=self._eager.device
+        )
 
     @property
     def forward_graphs(self) -> ForwardGraphs | None:
@@ -163,7 +171,9 @@ class Autotuner:
             self._check_integer_products(options.widened)
         if options.has_budget:
             options.announce("memory for samples")
+            self._hold(options.reserved * options.has_previews)  # evaluation comes once the optimizer is gone
             options.rehearse(self._largest)
+            self._hold(options.reserved)
         if options.compiler and options.always_compile:
             self._compile(options.has_resnets)
         graphs = options.capturer and GraphExecutor(
@@ -282,10 +292,12 @@ class Autotuner:
         return _TUNING_SHARE * self._passes > 2 * _PASSES_FOR_A_GRAPH  # a trial, and one graph to keep
 
     def _spare_seconds(self, pass_seconds: float) -> float:
-        """How much longer tuning may take, in a run with such passes. None, if they were not timed."""
+        """How much longer tuning may take, given the largest batch's time. None, if that is unknown."""
         if math.isinf(pass_seconds):
             return 0
-        return _TUNING_SHARE * pass_seconds * self._passes - self._stopwatch.seconds()
+        sizes = [batch["latents"].numel() for batch in self._batches]
+        usual = min(1, statistics.fmean(sizes) / self._hungriest[0]["latents"].numel()) * pass_seconds
+        return _TUNING_SHARE * usual * self._passes - self._stopwatch.seconds()
 
     def _timed(self, work: Callable[[], object]) -> float:
         """The seconds of a whole batch, if `work` is one of its parts."""
@@ -295,6 +307,9 @@ class Autotuner:
         return stopwatch.seconds() * len(self._parts(self._hungriest[0]))
 
     def _eager_seconds(self) -> float:
+        """Of a second pass, since the first may have to allocate its memory, or to compile."""
+        self._options.announce("timing")
+        self._eager.backward(weighted(self._largest))
         return self._timed(functools.partial(self._eager.backward, weighted(self._largest)))
 
     def _replay_seconds(self, graphs: GraphExecutor, to_beat: float) -> float:
@@ -326,7 +341,6 @@ class Autotuner:
             if graphs:
                 with contextlib.closing(graphs):
                     return _gains(self._timed(graphs.trial(self._largest)), seconds)
-            self._eager.backward(weighted(self._largest))
             return _gains(self._eager_seconds(), seconds)
 
         if spare > compile_seconds(shapes):

@@ -267,7 +267,8 @@ class GraphExecutor:
         every = [*self._examples.values(), batch]
         has_graphs = bool(self._graphs)
         failure = attempt(lambda: self.capture([batch] if has_graphs else every))
-        if failure and failure.lacks_memory and has_graphs:  # there is no room for a warm-up beside the pool
+        has_pool = has_graphs or self.forward_graphs.by_shape
+        if failure and failure.lacks_memory and has_pool:  # there is no room for a warm-up beside it
             self.release()
             failure = attempt(lambda: self.capture(every))
         if failure:

@@ -46,14 +46,15 @@ def slack(device: torch.device) -> Tensor:
     return torch.empty(int(size), dtype=torch.uint8, device=device)
 
 
-def _extent(batch: Batch) -> tuple[int, int, int]:
-    """The number of rows, and the size of each row's latents and of its text."""
+def _extent(batch: Batch) -> tuple[int, ...]:
+    """The number of rows, and the size of each row's latents and of its text; then what else takes memory."""
     text = next((batch[name][0].numel() for name in ("prompt_embeds", "ids") if name in batch), 0)
-    return len(batch["latents"]), batch["latents"][0].numel(), text
+    is_masked = "prompt_mask" in batch and "all_attended" not in batch
+    return len(batch["latents"]), batch["latents"][0].numel(), text, is_masked, "target" in batch
 
 
 def hungriest(batches: Sequence[Batch]) -> list[Batch]:
-    """The batches that no other exceeds in rows, latents and text at once, the one with most values first.
+    """The batches that no other exceeds in every respect, the one with most values first.
 
     Text shares a transformer's sequence, so a smaller image with a longer caption can need more memory.
     """

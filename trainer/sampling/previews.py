@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.torch import save
 from torch import Tensor
 
+from ...configs.errors import Stopped
 from ...data.grids import image_grid
 from ...store.keys import digest
 from ...store.packs import ItemCache
@@ -42,12 +43,15 @@ class Previews:
         sampler = Sampler(context, model, self._prompts)
         sampler.graphs = lambda: train_step.executor.forward_graphs
         sampler.make_room = train_step.executor.release_graphs
+        sampler.before_pass = context.end_if_stopped
         trained = on_host(model.method.weights)
         weights = on_host(train_step.weights) if context.recipe.method.ema else trained
         identity = [digest(save(weights)), *plan.tuned]
         try:
             self._fill(sampler, plan.base, None)
             images = self._fill(sampler, identity, weights)
+        except Stopped:
+            return None
         finally:
             model.load(trained)
             context.loaded.offload_vae()

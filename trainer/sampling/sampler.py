@@ -84,6 +84,8 @@ class Sampler:
         self._batcher = AdaptiveBatcher()
         self.forward: Callable[[Batch], Tensor] = self._fast_forward
         self.graphs: Callable[[], ForwardGraphs | None] = lambda: model.sampling_graphs
+        self.before_pass: Callable[[], None] = lambda: None
+        """Raises to give up."""
         self.make_room: Callable[[], None] = model.release_sampling_graphs
         """Called when memory runs out with one sample at a time, before one more try."""
 
@@ -102,6 +104,7 @@ class Sampler:
         return self._model.sampling_executor.run(inputs, self.graphs(), self._context.send)
 
     def _predict(self, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
+        self.before_pass()
         return self.forward({**conditions, "latents": noisy, "timesteps": timesteps.contiguous()})
 
     def _encoded(self, requests: Iterable[SampleRequest]) -> dict[str, Batch]:

@@ -62,7 +62,6 @@ class QuantizedLinear(nn.Linear):
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
         self.weight, self.scale = map(_frozen, self.quantized(layer.weight.detach()))
         self.bias = layer.bias
-        self.arithmetic: type[QuantizedLinear] = type(self)
 
     @property
     def codes(self) -> Tensor:
@@ -86,7 +85,7 @@ class QuantizedLinear(nn.Linear):
         return gradient @ cls.dequantized(codes.T, scale.T).T
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _Product.apply(inputs.to(self.scale.dtype), self.codes, self.scale, self.bias, self.arithmetic)
+        return _Product.apply(inputs.to(self.scale.dtype), self.codes, self.scale, self.bias, type(self))
 
 
 class Float8Linear(QuantizedLinear):
@@ -149,6 +148,36 @@ def _suits_integers(inputs: Tensor, codes: Tensor) -> bool:
     return has_rows and codes.shape[0] % _SIDE_MULTIPLE == 0 and codes.shape[1] % _SIDE_MULTIPLE == 0
 
 
+class _Int8Product(torch.autograd.Function):
+    """The columns' scales are applied in float32 or to the weights: scaled inputs can overflow float16."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        columns: Tensor,
+        bias: Tensor | None,
+        wide: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scale, columns)
+        ctx.wide = wide = wide or not _suits_integers(inputs, codes)
+        if wide:
+            return nn.functional.linear(inputs, Int8Linear.dequantized(codes, scale) * columns, bias)
+        outputs = _mixed_product(inputs.float() * columns, codes).mul_(scale[:, 0])
+        return (outputs if bias is None else outputs.add_(bias)).to(inputs.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None, None]:
+        codes, scale, columns = ctx.saved_tensors
+        if ctx.wide:
+            found = Int8Linear.input_gradient(gradient, codes, scale)
+        else:
+            found = _mixed_product(gradient * scale[:, 0].float(), codes.T)
+        return (found * columns).to(gradient.dtype), None, None, None, None, None
+
+
 class Int8Linear(Int8WeightLinear):
     """Integer products forward and backward: activations and gradients get a scale for each token."""
 
@@ -157,23 +186,11 @@ class Int8Linear(Int8WeightLinear):
         columns, evened = _column_scale(layer.weight.detach()), copy.copy(layer)
         evened._parameters = {"weight": _frozen(layer.weight.detach() / columns), "bias": layer.bias}
         super().__init__(evened)
-        self.column_scale = nn.Buffer(columns, persistent=False)
+        self.column_scale, self.is_widened = nn.Buffer(columns, persistent=False), False
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return super().forward(inputs * self.column_scale)
-
-    @classmethod
-    def output(cls, inputs: Tensor, codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-        if not _suits_integers(inputs, codes):
-            return Int8WeightLinear.output(inputs, codes, scale, bias)
-        outputs = _mixed_product(inputs, codes).mul_(scale[:, 0])
-        return (outputs if bias is None else outputs.add_(bias)).to(inputs.dtype, copy=True)
-
-    @classmethod
-    def input_gradient(cls, gradient: Tensor, codes: Tensor, scale: Tensor) -> Tensor:
-        if not _suits_integers(gradient, codes):
-            return Int8WeightLinear.input_gradient(gradient, codes, scale)
-        return _mixed_product(gradient * scale[:, 0].float(), codes.T).to(gradient.dtype)
+        tensors = inputs.to(self.scale.dtype), self.codes, self.scale, self.column_scale, self.bias
+        return _Int8Product.apply(*tensors, self.is_widened)
 
 
 @contextlib.contextmanager
@@ -183,11 +200,11 @@ def widened(network: nn.Module) -> Iterator[None]:
     layers = [layer for layer in (*network.modules(), *fused) if isinstance(layer, Int8Linear)]
     try:
         for layer in layers:
-            layer.arithmetic = Int8WeightLinear
+            layer.is_widened = True
         yield
     finally:
         for layer in layers:
-            layer.arithmetic = Int8Linear
+            layer.is_widened = False
 
 
 class Nf4Linear(QuantizedLinear):

@@ -34,6 +34,8 @@ class WorkerContext:
         self.store = Store(job.recipe.store)
         self.send = send
         self.stop = stop or threading.Event()
+        self.saves_on_stop = False
+        """Whether the request looks at `stop` by itself from now on. Until then a stop interrupts it."""
         self.loaded = loaded or LoadedModels()
         self._readers: dict[str, ItemReader] = {}
         self._kept: dict[object, Any] = {}

@@ -65,7 +65,7 @@ def _wait_for_gpu(context: WorkerContext) -> None:
         context.note("Another run has a model on the GPU; waiting for it.")
         context.end_if_stopped("Stopped.")
 
-    context.loaded.gpu.take(gpu_names(device_of(context.recipe)), waiting)
+    context.loaded.gpu.take(gpu_names(context.recipe.train.device), waiting)
 
 
 def _attention_kernels(context: WorkerContext, request: object) -> contextlib.AbstractContextManager[None]:

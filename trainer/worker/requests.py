@@ -121,10 +121,16 @@ class CacheLatents(Request[None]):
     entries: dict[str, LatentEntry]
 
 
+class TextEntry(NamedTuple):
+    text: str
+    source: str
+    """As `PackWriter.add` takes it."""
+
+
 @dataclass
 class CacheText(Request[None]):
     namespace: str
-    entries: dict[str, str]
+    entries: dict[str, TextEntry]
 
 
 @dataclass

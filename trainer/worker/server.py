@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import faulthandler
 import functools
 import gc
@@ -16,7 +17,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ...configs.errors import SafelightError
+from ...configs.errors import SafelightError, Stopped
 from ...configs.installing import reinstall_torch
 from ...store.disk import full_disk_message
 from ..imports import hidden
@@ -65,11 +66,23 @@ def _failure(error: Exception) -> Event:
     )
 
 
+class _Interrupted(BaseException):
+    """No `Exception`, which a fallback for a failed optimization would take for its own."""
+
+
 class _Server:
     def __init__(self, send: Listener, stop: threading.Event) -> None:
         self._send, self._stop = send, stop
         self._last: tuple[type, WorkerContext] | None = None
         self._loaded = LoadedModels()
+        self._serving: WorkerContext | None = None
+
+    def interrupt(self, *_: object) -> None:
+        """A signal's handler. Caches commit what is finished as they unwind; only training has to save."""
+        self._stop.set()
+        context, self._serving = self._serving, None
+        if context and not context.saves_on_stop:
+            raise _Interrupted
 
     def _context(self, request: Request[Any], job: Job) -> WorkerContext:
         """Shards follow one another with one job, and share its open datasets."""
@@ -94,10 +107,16 @@ class _Server:
 
             request = Request.from_json(message["request"])
             context = self._context(request, Job.model_validate(message["job"])) if message["job"] else None
-            reply = handle(context, request)
+            try:
+                self._serving = context
+                reply = handle(context, request)
+            finally:
+                self._serving = None
             if context:
                 context.store.digests.save()
             self._send(requests.Done(request.reply_adapter.dump_python(reply, mode="json")))
+        except _Interrupted:
+            self._send(requests.Refusal(Stopped.__name__, ["Stopped. The same command resumes from here."]))
         except SafelightError as error:
             self._send(requests.Refusal(type(error).__name__, list(error.args)))
         except Exception as error:
@@ -112,7 +131,7 @@ def main() -> None:
 
     def send(event: Event) -> None:
         with sending:
-            print(json.dumps(event.to_json()), file=messages, flush=True)
+            print(f"{json.dumps(event.to_json())}\n", end="", file=messages, flush=True)  # one write, uncut
 
     def forward(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         if category is UserWarning and Path(filename).as_posix().endswith(_TORCH_START_UP):
@@ -126,16 +145,17 @@ def main() -> None:
                 break
             if (request := json.loads(line)) == "stop":
                 stop.set()
+                _thread.interrupt_main()
             else:
                 queued.put(request)
         os._exit(0)  # every write to the store is intact or absent, so there is nothing to tidy
 
     warnings.showwarning = forward  # type: ignore[assignment]
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata, with no file name to go by
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    threading.Thread(target=listen, daemon=True).start()
     server = _Server(send, stop)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.interrupt)
+    threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
             server.serve(queued.get(timeout=_IDLE_SECONDS))
