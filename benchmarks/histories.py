@@ -12,6 +12,7 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -504,6 +505,7 @@ def try_histories(count: int, seed: int, fault: str | None = None, *, real: bool
     """Raises at the first broken promise, and prints the history that led to it."""
     patches = {
         "os.fsync": lambda _: None,
+        "os.path.realpath": lambda path, **_: os.path.abspath(path),  # there are no links here
         "safelight.tasks.engine.session.find_model": functools.cache(find_model),
         "safelight.tasks.engine.context.component_digest": lambda component, _: key_of(component.files),
         "safelight.flows.execution.write_report": short_report,

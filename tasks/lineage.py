@@ -86,10 +86,10 @@ def used_items(items: pa.Table, views: pa.Table, share: float) -> pa.Table:
 
 def recorded_items(store: Store, stages: Mapping[str, Any]) -> pa.Table | None:
     """`used_items` of a run's record, if the store still has its tables."""
-    kind = next((kind for kind in ("select", "caption", "scan") if kind in stages), None)
-    if not (kind and stages.keys() >= {"bucket", "train"}):
+    kinds = ["select"] if "select" in stages else [kind for kind in ("caption", "scan") if kind in stages]
+    if not stages.keys() >= {"bucket", "train"}:
         return None
-    items = stored_table(store, kind, stages[kind]["key"])
+    items = next(filter(None, (stored_table(store, kind, stages[kind]["key"]) for kind in kinds)), None)
     views = stored_table(store, "bucket", stages["bucket"]["key"], "views.arrow")
     return (
         used_items(items, views, stages["train"]["inputs"]["validation share"]) if items and views else None
@@ -129,7 +129,7 @@ class Lineages:
         """Its exported files in every writing of them, and its checkpoint's."""
         export = None if "files" in version else self._store.latest("export", version["export"])
         files = export.files if export else version.get("files", {})
-        return {version["weights"], *files.values(), *version.get("earlier files", ())}
+        return {version["weights"], *files.values(), *version.get("other files", ())}
 
     def has_whole_models(self) -> bool:
         """Whether a version's files could be another recipe's base model."""

@@ -169,6 +169,14 @@ class Publisher:
                     with contextlib.suppress(OSError):  # not empty
                         os.rmdir(out.location("/".join(name.split("/")[:depth])))
 
+    def _note_files(self, version: Version, files: dict[str, str]) -> None:
+        """Each writing of an export differs in its bytes, and a user may start from any of them."""
+        known = {*version.get("files", {}).values(), *version.get("other files", ()), *files.values()}
+        if not (self.is_side_copy and version["version"]):
+            version["files"] = files
+        if others := known - set(version.get("files", {}).values()):
+            version["other files"] = sorted(others)
+
     def _commit(self, export: Result | None) -> None:
         history = self.history
         history.written[self._place] = {
@@ -176,13 +184,8 @@ class Publisher:
         }
         history.unfinished.remove(self._place)
         for version in history.published:
-            if not export or version["export"] != export.key:
-                continue
-            # A user may have kept a file of an earlier writing, whose bytes differ, and start from it.
-            known = {*version.get("files", {}).values(), *version.get("earlier files", ())}
-            version["files"] = export.files
-            if earlier := known - set(export.files.values()):
-                version["earlier files"] = sorted(earlier)
+            if export and version["export"] == export.key:
+                self._note_files(version, export.files)
         if export and history.current and not self.is_side_copy:
             history.current.update(place=self._place, folder=export.folder)
         history.save()

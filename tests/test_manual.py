@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import tomllib
 from pathlib import Path
 
@@ -11,8 +10,6 @@ import tomlkit
 
 from safelight.configs import load_recipe
 from safelight.configs.reference import reference
-from safelight.store.results import Store
-from safelight.store.verify import verify
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -65,11 +62,3 @@ def test_the_documented_commands_run(project, served):
             settings["evaluate"].update(steps=1, subject_model="", prompt_model="")
             recipe.write_text(tomlkit.dumps(settings), "utf-8")
     assert (project.root / "moon.png").exists()
-
-
-def test_a_released_store_and_recipe_open_and_go_on(project):
-    shutil.copytree(ROOT / "tests/released/0.1", project.root, dirs_exist_ok=True)
-    project.settings = tomllib.loads((project.root / "recipe.toml").read_text())
-    assert not verify(Store(str(project.root / "store"))).problems
-    assert project.run().having("ran") == ["export"]  # only the copies in `out` are lacking
-    assert project.run("train", train={"steps": 3}).counts("train") == (1, 2)

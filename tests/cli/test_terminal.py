@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from servers import wait_for
 
 from safelight.cli.output.answers import answering
 from safelight.cli.output.terminal import Display, size_text
@@ -24,3 +25,10 @@ def test_the_time_left_leaves_out_the_set_up_before_the_first_step(monkeypatch, 
         monkeypatch.setattr(time, "monotonic", lambda now=now: now)
         display.progress("train", step, 41)
     assert "11/41  2.0 s each  1 min 00 s left" in capsys.readouterr().err
+
+
+def test_off_a_terminal_a_silent_stage_says_that_it_is_at_work(monkeypatch, capsys):
+    monkeypatch.setattr("safelight.cli.output.terminal._SILENT_SECONDS", 0)
+    with Display() as display:
+        display.working("caption")
+        assert wait_for(lambda: "caption: at work for" in capsys.readouterr().err, 60)

@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import sys
+import time
 import unicodedata
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from project import picture
 
 from safelight.configs import UserError
 from safelight.data import images
+from safelight.data.budget import Budget
 
 
 @pytest.fixture(autouse=True)
@@ -286,3 +288,20 @@ def test_the_recipes_limit_replaces_pillows_only_for_our_own_decoding(form, monk
         assert isinstance(users_thread.submit(Image.open, buffer).exception(), Image.DecompressionBombError)
     with pytest.raises(Image.DecompressionBombError):
         Image.open(buffer)
+
+
+def test_a_scan_decodes_only_so_many_bytes_at_once(project, monkeypatch):
+    project.add_images(12)
+    inside, most, load = [], [0], images._load
+
+    def counting(image):
+        inside.append(image)
+        most.append(len(inside))
+        time.sleep(0.02)
+        load(image)
+        inside.pop()
+
+    monkeypatch.setattr(images, "_load", counting)
+    monkeypatch.setattr(images, "_PROBING", Budget(2 * 4 * 64**2))
+    assert len(project.scanned().items()) == 12
+    assert max(most) <= 2

@@ -62,7 +62,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def test_items_are_checked_on_read_and_never_stored_non_finite(tmp_path):
-    cache = ItemCache(Store(str(tmp_path)), "kind", "space")
+    cache = ItemCache(Store(str(tmp_path)), "latents", "space")
     with cache.writer() as writer:
         writer.add("a" * 32, {"x": np.arange(3, dtype=np.uint8)})
         writer.add("b" * 32, {"y": np.ones((2, 2), np.float32), "x": np.zeros(1, np.float32)})

@@ -5,15 +5,16 @@ import shutil
 import numpy as np
 import pytest
 from fake_worker import FakeWorker
-from project import Project, flip_byte
+from PIL import Image
+from project import Project, daily, flip_byte
 from safetensors.numpy import save_file
 
 from safelight.configs import Recipe
 from safelight.configs.errors import Stopped
 from safelight.configs.loading import sections_in
 from safelight.models.sources import MINIATURES
-from safelight.tasks.stages.bucket import bucket_inputs
-from safelight.tasks.stages.train import TrainStage
+from safelight.store.compaction import caches
+from safelight.store.results import Store
 
 TOKEN = {"token": "<a>", "init": "star"}
 PIVOTAL = {"method": {"kind": "pivotal", "tokens": [TOKEN]}, "captions": {"trigger": "<a>"}}
@@ -39,6 +40,7 @@ KEYED = {
     **each("datasets", {"dataset": {"path": "bare"}, "captions": {"trigger": "x"}}, caption="y"),
     **each("datasets", {"dataset": {"path": "kohya"}}, format="folder"),
     **each("datasets", {"dataset": {"control": "others"}, "method": {"kind": "lllite"}}, control="controls"),
+    **each("datasets", {"dataset": {"path": "chosen"}}, caption_extension=".caption"),
     **each("datasets", crops={"00.png": [0, 0, 40, 40]}),
     **each("datasets", {"dataset": {"path": "used", "caption": "x"}}, split="all", include_all=True),
     **each("datasets", {"dataset": {"path": "used"}}, lists="alternatives", encoding="cp1251", unescape=True),
@@ -117,6 +119,7 @@ NO_EFFECT = {
 # Where and whether a result is published, which is decided anew on every run.
 PUBLISHING = """store history cluster.node export.to export.side_copy_of
 check.gate gates.score gates.min gates.max gates.against""".split()
+PIXELS = ("buckets.interpolation", "buckets.background", "cache.precision", "model.vae", "captions.clip_skip")
 
 
 def settings(section=Recipe, prefix=""):
@@ -156,6 +159,9 @@ def varied(tmp_path_factory):
     for path in project.data.glob("*.png"):
         project.add_image(f"../controls/{path.name}", 20, None, (110, 40) if path.stem == "03" else (64, 64))
     project.add_image("../bare/a.png", 0)
+    glass = project.add_image("../glass/a.png", 0, "red, star", (110, 70))
+    Image.merge("RGBA", [*Image.open(glass).split(), Image.open(glass).convert("L")]).save(glass)
+    project.add_image("../chosen/a.png", 0, "x").with_suffix(".caption").write_text("y")
     project.add_image("../kohya/2_star/a.png", 0, "x")
     project.add_image("../used/train/a.png", 0).with_suffix(".json").write_text(
         '{"text": ["é ||| a", "\\\\(b"]}', "utf-8"
@@ -207,20 +213,26 @@ def test_a_setting_that_touches_no_item_encodes_and_trains_nothing(fake, change)
     assert not stages.outcome.published
 
 
-def test_results_under_release_0_1s_spelling_stay_cached(fake, monkeypatch):
-    fake.set(buckets={"background": "#FFFFFF", "max_aspect": 5}, captions={"variants": 4, "max_tokens": 300})
-    new = fake.plan()
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            TrainStage, "_keyed", lambda self, *_, keyed=TrainStage._keyed: keyed(self, True, False)
-        )
-        patch.setattr(
-            "safelight.tasks.stages.text.caption_inputs", lambda c, *out: c.recipe.captions.keyed(*out)
-        )
-        patch.setattr("safelight.tasks.stages.latents.geometry_inputs", bucket_inputs)
-        old = fake.run()
-    assert all(old[name].key != new[name].key for name in ("latents", "text", "train"))
-    assert not fake.run().having("ran")
+def entries(project, **changes):
+    """Each cache's entries by their keys, as the real encoders make them in an empty store."""
+    shutil.rmtree(project.root / "empty", ignore_errors=True)
+    project.run("text", store="empty", **changes)
+    tables = (cache.index().table.to_pydict() for cache in caches(Store(str(project.root / "empty"))))
+    return {key: checksum for t in tables for key, checksum in zip(t["key"], t["checksum"], strict=True)}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    daily([name for name in KEYED if name.startswith(("buckets", "cache", "captions", "model"))], *PIXELS),
+)
+def test_an_entry_that_a_setting_changes_has_another_key(varied, setting, monkeypatch):
+    """The key of `train` changes with each of these, and so says nothing of the caches' keys."""
+    base, value = KEYED[setting]
+    monkeypatch.setattr(varied, "worker", None)
+    monkeypatch.setattr(varied, "settings", varied._with({**base, "dataset": {"path": "glass"}}))
+    before, after = entries(varied), entries(varied, **changed(setting, value))
+    assert [key for key in before.keys() & after.keys() if before[key] != after[key]] == []
+    assert setting not in PIXELS or before != after
 
 
 @pytest.mark.slow

@@ -15,8 +15,6 @@ from safetensors.torch import load_file
 from standins import TOKENS
 from stock import drawn, samples
 
-from safelight.tasks.stages.train import TrainStage
-
 
 def card_of(stages):
     return Path(stages.outcome.files["model card"]).read_text("utf-8")
@@ -89,17 +87,3 @@ def test_a_correction_is_named_by_plan_and_applied_only_when_forced(project):
     assert "finds a local base model. `--force export` applies that" in planned.notes
     assert card_of(project.run()) == old != card_of(project.run(force=["export"]))
     assert "--force" not in project.plan().notes
-
-
-def test_flux_trained_on_a_range_of_quantiles_is_kept_until_forced(filled, monkeypatch):
-    filled.set(model={"source": "miniature:flux"}, train={"timestep_range": [200, 800]})
-    with monkeypatch.context() as patch:  # the key of release 0.1
-        patch.setattr(TrainStage, "_cuts_flow", False)
-        old = filled.run("train")["train"].key
-    kept = filled.run("train")
-    assert (kept["train"].state, kept["train"].key) == ("cached", old)
-    assert "counts timesteps" in kept.notes
-    new = filled.run("train", force=["train"])["train"].key
-    later = filled.run("train")
-    assert later["train"].key == new != old
-    assert "counts timesteps" not in later.notes

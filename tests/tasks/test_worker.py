@@ -21,6 +21,7 @@ from safelight.cli.output.answers import message_of
 from safelight.configs import SafelightError, load_recipe
 from safelight.models.sources import MINIATURES, find_model
 from safelight.tasks.engine.context import StageContext
+from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.engine.retries import is_transient
 from safelight.tasks.workers import process, ranks
 from safelight.tasks.workers.process import WorkerFailed, WorkerProcess
@@ -278,3 +279,30 @@ def test_the_demo_runs_on_the_cpu_of_a_machine_with_a_gpu(monkeypatch):
     runtime = Runtime.of(recipe, find_model(recipe.model))
     assert runtime.device.type == "cpu"
     assert runtime.peak_memory["host"] > 2**20
+
+
+@pytest.mark.slow
+def test_a_stop_cuts_into_a_long_piece_of_work_and_keeps_what_is_finished(filled, monkeypatch):
+    (site := filled.root / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "import itertools, time\n"
+        "from safelight.store.packs import PackWriter\n"
+        "add, count = PackWriter.add, itertools.count()\n"
+        "def slow(*arguments):\n"
+        "    while next(count) >= 2:\n"
+        "        open('stuck', 'w').close()\n"
+        "        time.sleep(0.05)\n"
+        "    add(*arguments)\n"
+        "PackWriter.add = slow\n"
+    )
+    monkeypatch.chdir(filled.root)
+
+    class Interrupting(Observer):
+        def progress(self, stage, done, total, detail=""):
+            if (stage, done) == ("latents", 2) and wait_for((filled.root / "stuck").exists):
+                raise KeyboardInterrupt
+
+    filled.worker = lambda: WorkerProcess({"PYTHONPATH": os.pathsep.join([str(site), *sys.path])})
+    with pytest.raises(KeyboardInterrupt):
+        filled.run("latents", observer=Interrupting())
+    assert filled.plan().counts("latents") == (2, 2)

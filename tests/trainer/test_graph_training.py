@@ -57,7 +57,7 @@ def test_the_most_frequent_shapes_get_the_graphs(filled, monkeypatch):
     record_with(monkeypatch, counting(events := []))
     monkeypatch.setattr(step, "max_graphs", lambda vram: 1)
     stages = filled.run("train", force=["train"], train={"steps": 6})
-    assert events == ["capture", *["replay"] * 3, "capture", *["replay"] * (2 + 4)]
+    assert events == ["capture", *["replay"] * (2 + 4)]  # two to check it, and four of the six steps
     assert stages.notes.count("The rarer shapes run without") == 1
     assert same(expected, filled.weights())
 

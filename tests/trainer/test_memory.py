@@ -122,7 +122,8 @@ def test_the_memory_plan_is_that_of_the_fused_pass(filled, plain_pass_needs_more
 def test_a_fusion_that_fails_leaves_the_plan_to_the_plain_pass(filled, plain_pass_needs_more, monkeypatch):
     plain_pass_needs_more(0, 4)
     monkeypatch.setattr(ShadowWeights, "_scaled", lambda self, tensor: 1.1 * tensor)
-    assert filled.run("train", train={"batch_size": 4})["train"].details["ways"] == ["gradient checkpointing"]
+    ways = filled.run("train", train={"batch_size": 4})["train"].details["ways"]
+    assert ways == ["gradient checkpointing", "micro-batches of 1"]
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ def assert_close(found, expected, tolerance):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", FROZEN)
 def test_fused_gradients_are_the_plain_ones(filled, recipe, monkeypatch):
-    # A fused layer rounds its activations to int8 with other scales, which would hide a small fault.
+    # A fused layer rounds its columns and activations to int8 with other scales, which would hide a fault.
+    monkeypatch.setattr("safelight.trainer.weights.quantized._column_scale", lambda w: w.new_ones(w.shape[1]))
     monkeypatch.setattr("safelight.trainer.weights.quantized._suits_integers", lambda *_: False)
     optimizations, expected = gradients(vary(filled, recipe), executor="eager")
     assert not optimizations

@@ -76,6 +76,19 @@ def test_int8_bears_outliers_about_as_float8_does(size, place):
     assert all(own <= 2 * theirs < 0.06 for own, theirs in zip(found, float8, strict=True))
 
 
+@pytest.mark.parametrize("rows", [4, 64])
+def test_int8_does_not_overflow_float16_where_outliers_meet(rows):
+    generator, layer = torch.Generator().manual_seed(0), torch.nn.Linear(512, 256, bias=False)
+    weight, inputs = (
+        0.02 * torch.randn(256, 512, generator=generator),
+        torch.randn(rows, 512, generator=generator),
+    )
+    weight[:, :4] *= 300
+    inputs[:, :4] *= 300
+    layer.weight.data, wanted = weight.half(), inputs @ weight.T
+    assert (quantized.Int8Linear(layer)(inputs.half()) - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_int8_that_rounds_its_outliers_is_refused_by_the_kernel_check(monkeypatch):
     monkeypatch.setattr(quantized, "_OUTLIER_CHANNELS", 0)
     assert quantized.kernel_fault("int8", torch.device("cpu"), torch.float32) == "its products come out wrong"
@@ -96,7 +109,7 @@ def test_a_run_compares_its_integer_products_with_widened_ones(filled, monkeypat
 def test_int8_of_an_earlier_release_is_kept_until_forced(fake, monkeypatch):
     fake.set(train={"quantize": "int8"})
     with monkeypatch.context() as earlier:
-        earlier.setattr("safelight.tasks.stages.train.INT8_MARK", "no such mark then")
+        earlier.setattr("safelight.trainer.checkpoint_manager.INT8_MARK", "no such mark then")
         fake.run()
     stages = fake.run()
     assert not stages.having("ran")
@@ -178,3 +191,11 @@ def test_a_quantized_text_encoder_has_a_cache_of_its_own(filled, model):
     assert filled.run("text", train={"quantize": "nf4"}).having("ran") == ["text"]
     assert 0 < error(filled.batches(1)[0]["prompt_embeds"], plain["prompt_embeds"]) < 0.05
     assert not filled.run("text", cache={"quantize_text": True}).having("ran")
+
+
+def test_int8_that_goes_on_from_an_earlier_releases_checkpoint_still_names_the_correction(fake, monkeypatch):
+    fake.set(train={"quantize": "int8"})
+    with monkeypatch.context() as earlier:
+        earlier.setattr("safelight.trainer.checkpoint_manager.INT8_MARK", "no such mark then")
+        fake.run("train")
+    assert "--force train" in fake.run("train", train={"steps": 4}).notes
