@@ -66,7 +66,7 @@ class Display(Observer):
         self._bar: TaskID | None = None
         self._start: tuple[float, int, str] | None = None
         self._has_risen = False
-        self._logged = self._began = time.monotonic()
+        self._logged = self._began = 0.0
         self._stage, self._status = "", ""
         self._running = contextlib.ExitStack()
 

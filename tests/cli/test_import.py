@@ -54,7 +54,7 @@ def test_a_pasted_command_is_accounted_for_option_by_option(imported):
         "name": "depth",
         "seed": 1,
         "model": {"source": "base.safetensors"},
-        "datasets": [{"path": "img", "control": "depth", "lines": "first"}],
+        "datasets": [{"path": "img", "control": "depth", "lines": "first", "caption_extension": ".txt"}],
         "buckets": {"resolution": [896, 1152], "single": True},
         "method": {"kind": "lllite", "rank": 64, "control_dim": 64},
         "train": {"steps": 1600, "learning_rate": 2e-4, "precision": "bfloat16", "save_every_epochs": 1},
@@ -145,8 +145,9 @@ def test_a_training_file_with_its_dataset_and_prompts(project, imported):
             "repeats": 5,
             "caption": "sks dog",
             "template": "art, {caption}",
+            "caption_extension": ".txt",
         },
-        {"path": "../img/b", "lines": "first"},
+        {"path": "../img/b", "lines": "first", "caption_extension": ".txt"},
     ]
     assert settings["model"] == {"source": "owner/model-xl"}
     assert settings["prior"] == {"prompt": "dog", "path": "../reg"}
@@ -363,7 +364,7 @@ def test_a_onetrainer_config_with_its_concepts(project, imported):
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
             "20,000",
         ),
-        ("a.yaml", "config: {process: 3}", "not settings that their trainer would take"),
+        ("a.yaml", "config: {process: 3}", "config.process has a value"),
         ("a.json", '{"training_method": "LORA", "model_type": "SANA"}', "train SANA"),
         ("a.json", '{"training_method": "lora"}', "training_method is 'lora'. Safelight imports LORA,"),
         ("a.json", '{"training_method": "LORA", "lora_alpha": "n/a"}', "lora_alpha is 'n/a'.* a number"),

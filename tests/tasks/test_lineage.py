@@ -11,8 +11,10 @@ from safetensors.numpy import load_file
 from safelight.cli.commands.lineage import forget_images, show_lineage
 from safelight.cli.commands.store import collect
 from safelight.configs import SafelightError, UserError, load_recipe
+from safelight.store.compaction import caches
 from safelight.store.keys import digest
 from safelight.store.local_cache import LocalCache, cache_home
+from safelight.store.packs import ItemReader
 from safelight.store.results import Store
 from safelight.store.verify import verify
 
@@ -116,10 +118,23 @@ def test_no_pack_report_or_local_cache_holds_a_forgotten_image(filled, scorers):
     filled.run(buckets={"resolution": 96})
     filled.run()
     held, reports = entries(filled.store), list(filled.store.glob("runs/*/*.html"))
+    readers = [
+        (ItemReader(c.store, i.select(i.keys())), i.table)
+        for c in caches(filled.last.store)
+        for i in [c.index()]
+    ]
+    own = {
+        array.tobytes()
+        for reader, table in readers
+        for row in table.to_pylist()
+        if row["source"] and "/text/" not in row["pack"] and "/samples/" not in row["pack"]
+        for array in reader.read(row["key"]).values()
+    }
     LocalCache(cache_home(), 10**6).put("entry", b"latents")
     assert forget(filled, "00.png") == [1, 2]
     # Two sizes, each with two flips of the posterior's two arrays and of the control, and its features.
-    assert len(held - entries(filled.store)) == 2 * (2 * 3 + 1)
+    assert len(own - entries(filled.store)) == 2 * (2 * 3 + 1)
+    assert not filled.packs("samples") + filled.packs("losses") + filled.packs("prompts")
     for size in (64, 96):
         control = filled.previews("control_preview", store="other", buckets={"resolution": size})["00.png"]
         assert control.astype(np.uint8).tobytes() in held - entries(filled.store)
@@ -151,8 +166,9 @@ def test_a_released_store_has_its_lineage_and_forgets(project):
     first, *others = paths(version["images"])
     held = entries(store)
     assert forget(project, first) == [1]
-    # Its posterior's two arrays, and both samples: that release's packs do not name their sources.
-    assert len(held - entries(store)) == 2 + 2
+    # Its posterior's two arrays. The samples, losses and prompts' embeddings of its run go too.
+    assert len(held - entries(store)) == 2 + 6
+    assert {path.parts[-3] for path in store.glob("packs/*/*/*.safetensors")} == {"latents", "text"}
     assert project.plan().counts("latents") == (0, len(others))
     collect(Store(str(store)), 0, 0, False, {})
     next(image for image in version["images"] if image["path"] == "00.png")["caption"] = ""

@@ -172,7 +172,7 @@ def test_tuning_shows_progress_and_a_stop_in_it_loses_nothing(filled, monkeypatc
     def stopping(self, *arguments):
         tunings.append(self)
         if len(set(tunings)) == 1 + bool(last_phase):
-            self._options.announce.__self__._context.stop.set()
+            self._options.note.__self__.stop.set()
         return tune(self, *arguments)
 
     with (
