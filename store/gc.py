@@ -53,9 +53,11 @@ def _turn(name: str) -> int:
     """An interruption must leave nothing that points at a deleted file, nor a variant without its sweep."""
     if name.startswith("promoted/"):
         return 0
-    if is_manifest(name) or name.endswith(".arrow"):
+    if is_manifest(name):
         return 1
-    return 3 if name.startswith("sweeps/") else 2
+    if name.endswith(".arrow"):
+        return 2
+    return 4 if name.startswith("sweeps/") else 3
 
 
 def delete(store: Store, names: Iterable[str]) -> None:
