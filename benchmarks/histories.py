@@ -186,9 +186,10 @@ def failing_disk(after: int | None) -> Iterator[list[bool]]:
 
 
 class Histories(stateful.RuleBasedStateMachine):
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path) -> None:
         super().__init__()
-        self.root = Path(tempfile.mkdtemp())
+        (root := scratch / "now").mkdir()
+        self.root, self._start = root, scratch / "start"
         self.settings = {"dog": dict(BASE), "cat": {**BASE, "seed": 1}}
         self.foreign: dict[str, list[str]] = {"dog": [], "cat": []}
         self.own_weights: dict[str, set[str]] = {"dog": set(), "cat": set()}
@@ -268,7 +269,12 @@ class Histories(stateful.RuleBasedStateMachine):
 
     @stateful.initialize()
     def publish_once(self) -> None:
-        self.run("dog", None, None, None, False, None)
+        """Every history begins alike, so only the first has to run this."""
+        if not self._start.exists():
+            self.run("dog", None, None, None, False, None)
+            shutil.copytree(self.root, self._start)
+        shutil.copytree(self._start, self.root, dirs_exist_ok=True)
+        self.own_weights["dog"].add(self.publisher("dog").history.versions[0]["weights"])
 
     @stateful.rule(folder=FOLDERS, image=IMAGES, variant=st.integers(0, 3) | st.none())
     def edit_dataset(self, folder: str, image: int, variant: int | None) -> None:
@@ -504,6 +510,7 @@ class Histories(stateful.RuleBasedStateMachine):
 def try_histories(count: int, seed: int, fault: str | None = None, *, real: bool = False) -> None:
     """Raises at the first broken promise, and prints the history that led to it."""
     patches = {
+        "safelight.data.scan_cache._THREADS": 1,
         "os.fsync": lambda _: None,
         "os.path.realpath": lambda path, **_: os.path.abspath(path),  # there are no links here
         "safelight.tasks.engine.session.find_model": functools.cache(find_model),
@@ -528,10 +535,10 @@ def try_histories(count: int, seed: int, fault: str | None = None, *, real: bool
         for target, value in patches.items():
             stack.enter_context(mock.patch(target, value))
         stack.enter_context(mock.patch.object(terminal.out, "quiet", True))
-        stack.enter_context(
-            mock.patch.dict("os.environ", XDG_CACHE_HOME=stack.enter_context(tempfile.TemporaryDirectory()))
-        )
-        stateful.run_state_machine_as_test(hypothesis.seed(seed)(lambda: Histories()), settings=settings)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(mock.patch.dict("os.environ", XDG_CACHE_HOME=str(scratch / "cache")))
+        machine = hypothesis.seed(seed)(lambda: Histories(scratch))
+        stateful.run_state_machine_as_test(machine, settings=settings)
 
 
 def main() -> None:

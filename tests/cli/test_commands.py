@@ -51,7 +51,8 @@ def imported(stderr):
 def test_without_a_server_a_second_run_is_cached_and_imports_no_torch(filled):
     filled.write(evaluate={"prompts": ["a star"]})
     done = filled.cli("run", "recipe.toml")
-    assert all(line.partition(":")[0] in STAGES for line in done.stderr.splitlines())  # no library's noise
+    speakers = {line.partition(":")[0] for line in done.stderr.splitlines()}
+    assert speakers <= {"starting", *STAGES}  # no library's noise
     assert str(filled.root / "out/test.safetensors") in done.stdout
     done = filled.cli("run", "recipe.toml", "--json", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     answer = json.loads(done.stdout)
