@@ -34,6 +34,7 @@ from safelight.trainer.validation.statistics import measured_examples
 from safelight.trainer.worker import requests
 from safelight.trainer.worker.context import WorkerContext
 from safelight.trainer.worker.loaded import LoadedModels
+from safelight.trainer.worker.server import import_libraries
 
 seen_by: dict[str, set[str]] = {}
 """By the digest of some weights, the digests of all the images that they have learnt from."""
@@ -173,6 +174,7 @@ class RealWorker(FakeWorker):
     """The real handlers, in this process, which spares each run the import of torch."""
 
     def __init__(self) -> None:
+        import_libraries()
         self._loaded = LoadedModels()
 
     def call(self, request: Any, job: requests.Job, listener: requests.Listener) -> Any:

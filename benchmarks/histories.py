@@ -57,6 +57,7 @@ BASE = {
     "store": "../store",
     "model.source": "miniature:sd15",
     "buckets.resolution": 32,
+    "method.targets": ["attn1.to_q"],
     "train.steps": 4,
     "train.save_every": 1,
     "validation.repeats": 1,
@@ -310,7 +311,7 @@ class Histories(stateful.RuleBasedStateMachine):
         """As recipes of their own. Those of the embedding have one token, and publish to one folder."""
         self.count("other method")
         own = {"name": f"{project}-lllite", "export.to": "lllite", **LLLITE} if is_lllite else EMBEDDING
-        also = {"name": f"{project}-{name}", "train.start_from": None, **own}
+        also = {"name": f"{project}-{name}", "method.targets": None, "train.start_from": None, **own}
         with contextlib.suppress(UserError):
             (path,) = map(Path, execute(self.recipe(project, also=also)).exports.values())
             assert [weights_of(path)] == list(self.expected(project, also).values()), "stale"

@@ -42,7 +42,7 @@ def _import_torch() -> None:
 
 
 @functools.cache
-def _import_libraries() -> None:
+def import_libraries() -> None:
     """diffusers and PEFT would spend a second on importing bitsandbytes, for layers that are not used."""
     gc.disable()  # imports leave no garbage
     try:
@@ -102,7 +102,7 @@ class _Server:
 
     def serve(self, message: dict[str, Any]) -> None:
         try:
-            _import_libraries()
+            import_libraries()
             from .handlers import handle
 
             request = Request.from_json(message["request"])
