@@ -438,7 +438,7 @@ class Histories(stateful.RuleBasedStateMachine):
     def put_a_foreign_file(self, project: str, name: str) -> None:
         self.count("foreign file")
         path = self.root / project / "out" / name
-        if not (path.exists() and path.read_text() in self.foreign[project]):
+        if not (path.exists() and path.read_bytes().startswith(b"the user")):
             path.parent.mkdir(exist_ok=True)
             self.foreign[project].append(text := f"the user's own, number {len(self.foreign[project])}")
             path.write_text(text)
