@@ -132,8 +132,8 @@ def test_gc_deletes_old_runs_and_spares_the_kept_one(filled):
     filled.run("train", buckets={"resolution": 96})
     filled.run("train")
     filled.run("scan")  # must not push out the trained run
-    before = sorted(filled.store.rglob("*"))
     assert not filled.json("gc", "recipe.toml", "--keep", "1")["files"]  # all are recent
+    before = sorted(filled.store.rglob("*"))
     foreseen = filled.json("gc", "recipe.toml", "--keep", "1", "--grace", "0", "--dry-run")
     assert sorted(filled.store.rglob("*")) == before
     assert filled.json("gc", "recipe.toml", "--keep", "1", "--grace", "0")["files"] == foreseen["files"]

@@ -60,14 +60,14 @@ def endpoint():
 
 
 def save_captioner(folder):
-    """SmolVLM's architecture."""
+    """SmolVLM's architecture. Each word is a sentence, so that an answer is whole wherever it is cut."""
     import tokenizers
     import torch
     import transformers
 
     special = ["<pad>", "<end>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-    words = {word: index for index, word in enumerate([*special, *(f"w{n}" for n in range(200))])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    words = {word: index for index, word in enumerate([*special, *(f"w{n}." for n in range(200))])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0."))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="<end>", extra_special_tokens=special[2:]
