@@ -16,7 +16,6 @@ from .images import decode_image, room_to_decode
 from .readers.source import Source
 
 VERSION = 1
-COMMIT_SECONDS = 10
 _SIDE = 1024
 _MAX_CHARACTERS = 10_000
 _LEAST_TAGS = 4

@@ -60,12 +60,11 @@ def in_threads(
     would hold up Ctrl-C. So the work must write nothing.
     """
     waiting, over = iter(tasks), threading.Event()
+    turns = threading.Semaphore(threads)  # so that they do not run on ahead of what is done with the answers
     finished: queue.SimpleQueue[tuple[Task, Any, BaseException | None]] = queue.SimpleQueue()
 
     def serve() -> None:
-        for task in waiting:
-            if over.is_set():
-                return
+        while turns.acquire() and not over.is_set() and (task := next(waiting, None)) is not None:
             try:
                 finished.put((task, work(task), None))
             except BaseException as error:
@@ -82,6 +81,7 @@ def in_threads(
                 raise error
             left -= 1
             yield task, answer
+            turns.release()
 
     for _ in range(min(threads, len(tasks))):
         threading.Thread(target=serve, daemon=True).start()
@@ -89,3 +89,4 @@ def in_threads(
         yield answers()
     finally:
         over.set()
+        turns.release(threads)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,9 +138,9 @@ class ItemCache:
                     writer.add(row["key"], arrays, row["source"])
 
     @contextlib.contextmanager
-    def writer(self, commit_seconds: float = math.inf) -> Iterator[PackWriter]:
+    def writer(self, most_items: int | None = None) -> Iterator[PackWriter]:
         """Commits what was added even when the work fails or is stopped: each item is intact by itself."""
-        writer = PackWriter(self, commit_seconds)
+        writer = PackWriter(self, most_items or PACK_ITEMS)
         try:
             yield writer
         finally:
@@ -149,9 +148,8 @@ class ItemCache:
 
 
 class PackWriter:
-    def __init__(self, cache: ItemCache, commit_seconds: float) -> None:
-        """`commit_seconds` bounds what a kill loses, where items are small and slow to make."""
-        self._cache, self._commit_seconds, self._committed = cache, commit_seconds, time.monotonic()
+    def __init__(self, cache: ItemCache, most_items: int) -> None:
+        self._cache, self._most_items = cache, most_items
         self._items: dict[str, Arrays] = {}
         self._sources: dict[str, str | None] = {}
         self._bytes = 0
@@ -167,8 +165,7 @@ class PackWriter:
         self._items[key] = {name: np.ascontiguousarray(arrays[name]) for name in sorted(arrays)}
         self._sources[key] = source
         self._bytes += sum(array.nbytes for array in arrays.values())
-        is_due = time.monotonic() - self._committed > self._commit_seconds
-        if is_due or self._bytes >= PACK_BYTES or len(self._items) >= PACK_ITEMS:
+        if self._bytes >= PACK_BYTES or len(self._items) >= self._most_items:
             self._commit()
 
     def close(self) -> None:
@@ -177,7 +174,6 @@ class PackWriter:
 
     def _commit(self) -> None:
         items, sources, self._items, self._sources, self._bytes = self._items, self._sources, {}, {}, 0
-        self._committed = time.monotonic()
         if items:
             self._writer.start(lambda: self._write(items, sources))
 

@@ -13,7 +13,7 @@ from ...configs.errors import SafelightError, UserError, some
 from ...configs.locations import is_hub_id
 from ...configs.recipe import Recipe
 from ...data import autocaption
-from ...data.autocaption import COMMIT_SECONDS, NoCaption, Uncaptioned
+from ...data.autocaption import NoCaption, Uncaptioned
 from ...data.item_captions import TO_GENERATE
 from ...data.scan import table_digests
 from ...models.scorers import find_scorer
@@ -124,7 +124,7 @@ class CaptionStage(Stage):
 
         settings = self.recipe.autocaption
         assert settings
-        sources, patience = self.context.sources(), max(settings.batch_size, settings.concurrency, 2)
+        sources, batch = self.context.sources(), max(settings.batch_size, settings.concurrency)
         failures, in_a_row = list[str](), 0
 
         def ask(entry: Uncaptioned) -> str | NoCaption:
@@ -133,7 +133,7 @@ class CaptionStage(Stage):
             except NoCaption as why:
                 return why
 
-        with contextlib.closing(Endpoint(settings)) as endpoint, self._cache.writer(COMMIT_SECONDS) as writer:
+        with contextlib.closing(Endpoint(settings)) as endpoint, self._cache.writer(batch) as writer:
             endpoint.choose_model()
             with in_threads(ask, entries, settings.concurrency) as answers:
                 for done, (entry, answer) in enumerate(answers, 1):
@@ -143,7 +143,7 @@ class CaptionStage(Stage):
                         failures.append(f"{entry.path}: the endpoint {answer}")
                     self.context.progress(done, len(entries))
                     in_a_row = 0 if isinstance(answer, str) else in_a_row + 1
-                    if in_a_row >= patience:  # so the fault is not with these images
+                    if in_a_row >= batch > 1:  # so the fault is not with these images
                         break
         return sorted(failures)
 

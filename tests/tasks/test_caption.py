@@ -93,7 +93,7 @@ def test_a_fault_of_the_endpoint_itself_ends_the_stage_early(fake, api):
     api.faults.update({width: [500] * 9 for width in WIDTHS})
     with pytest.raises(SafelightError, match="answered 500"):
         fake.run("caption")
-    assert set(api.asked) == {65, 66}
+    assert {65, 66} <= set(api.asked) <= {65, 66, 67}
     api.models.append("second")
     with pytest.raises(UserError, match=r"autocaption\.model: the endpoint has only, second"):
         fake.run("caption")
@@ -113,7 +113,7 @@ def test_a_key_in_the_recipe_is_refused_and_not_repeated(fake):
 def test_a_kill_loses_at_most_one_batch(fake, api, served):
     api.faults[70] = ["silence"]
     with subprocess.Popen(fake.command("run", fake.write(), "--until", "caption")) as process:
-        while process.poll() is None and len(api.asked) < 6:
+        while process.poll() is None and len(list(fake.store.glob("packs/captions/*/*.arrow"))) < 2:
             time.sleep(0.05)
         process.kill()
     assert fake.run("caption").counts("caption") == (2, 4)

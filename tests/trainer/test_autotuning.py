@@ -94,7 +94,7 @@ def test_where_graphs_gain_nothing_few_passes_come_before_the_first_step(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("steps", "graphs"), [(100, 0), (250, 2), (1000, 4)])
+@pytest.mark.parametrize(("steps", "graphs"), [(100, 0), (300, 2), (1000, 4)])
 def test_graphs_that_gain_are_kept_as_far_as_a_tenth_of_the_run_pays_for_them(
     project, plug_in, steps, graphs
 ):

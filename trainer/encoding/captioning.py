@@ -10,7 +10,7 @@ import transformers
 from PIL import Image, ImageOps
 
 from ...configs.errors import UserError
-from ...data.autocaption import COMMIT_SECONDS, NoCaption, as_entry, caption_in
+from ...data.autocaption import NoCaption, as_entry, caption_in
 from ...data.scan import sources_of
 from ...store.packs import ItemCache
 from ..device import Runtime, free_memory, is_out_of_memory
@@ -116,7 +116,7 @@ def caption_images(context: WorkerContext, request: CaptionImages) -> list[str]:
     cache, keys = ItemCache(context.store, "captions", request.namespace), list(request.entries)
     size, failures = context.recipe.autocaption.batch_size, []
     context.progress(0, len(keys))
-    with cache.writer(COMMIT_SECONDS) as writer:
+    with cache.writer(size) as writer:
         for start in range(0, len(keys), size):
             batch = {key: request.entries[key] for key in keys[start : start + size]}
             answers = captioner.answers([entry.picture(sources) for entry in batch.values()])
