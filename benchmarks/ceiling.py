@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import _support  # noqa: F401
 import torch
 from architectures import build
 from baselines import DEVICE, TARGETS

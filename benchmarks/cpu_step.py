@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import _support  # noqa: F401
 import baselines
 import speed
 from architectures import write_random_model
@@ -27,12 +28,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
-from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.engine.session import Session
 from safelight.tasks.workers.process import WorkerProcess
-from safelight.trainer.worker.context import WorkerContext
+from safelight.trainer.context import WorkerContext
+from safelight.trainer.loaded import LoadedModels
 from safelight.trainer.worker.handlers import handle
-from safelight.trainer.worker.loaded import LoadedModels
 
 _SIDE, _ENDLESS, _WARM_UP = 256, 1000, 2
 
@@ -57,7 +57,7 @@ def ours(model: Path, folder: Path) -> None:
         "evaluate": {"subject_model": "", "prompt_model": "", "prompts": []},
         "export": {"to": folder / "out"},
     }
-    session = Session(load_recipe(recipe), Observer())
+    session = Session(load_recipe(recipe))
     session.worker = _InProcess()
     Execution(session, "train").run()
 

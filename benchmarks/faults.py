@@ -20,14 +20,15 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import _support  # noqa: F401
 import psutil
 import servers
 from safetensors.numpy import load_file
 
 from safelight.demo import subject
 from safelight.store import gc
-from safelight.store.journal import records
 from safelight.store.results import Store
+from safelight.store.run_records import records
 from safelight.store.verify import verify
 
 RECIPE = """
@@ -72,8 +73,8 @@ class Trial:
         reached = [
             name
             for _, record in records(Store(self.store))
-            if record["heartbeat"] > min_generation
-            for name in record["stages"]
+            if record.heartbeat > min_generation
+            for name in record.stages
         ]
         return max(reached, key=list(STAGES).index, default=None)
 

@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import _support  # noqa: F401
 import torch
 from architectures import write_random_model
 from speed import write_photos
@@ -19,12 +20,12 @@ from speed import write_photos
 from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
 from safelight.tasks.engine.session import Session
+from safelight.trainer.context import WorkerContext
 from safelight.trainer.device import Runtime
 from safelight.trainer.families import family_of
 from safelight.trainer.loading.collator import Collator
 from safelight.trainer.loading.step_loader import StepLoader
 from safelight.trainer.schedule import phases
-from safelight.trainer.worker.context import WorkerContext
 
 IMAGES, STEPS = 8, 300
 

@@ -22,9 +22,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import _support  # noqa: F401
 import torch
 from architectures import ARCHITECTURES, build
-from operators import TEXT, Tally, batch_of, converted, full_size_family
+from full_size import TEXT, Tally, batch_of, converted, full_size_family
 from speed import apart
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint

@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import _support  # noqa: F401
 import s3fs
 import servers
 from scale import write_dataset
@@ -20,7 +21,7 @@ from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
 from safelight.store.folder import Folder
 from safelight.tasks.engine.session import Session
-from safelight.trainer.worker.context import WorkerContext
+from safelight.trainer.context import WorkerContext
 from safelight.trainer.worker.handlers import HANDLERS
 
 

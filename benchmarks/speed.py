@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import _support  # noqa: F401
 import baselines
 import numpy as np
 import torch
@@ -39,7 +40,8 @@ from PIL import Image
 from safelight.configs import SafelightError, load_recipe
 from safelight.flows.execution import Execution
 from safelight.models.sources import MINIATURES
-from safelight.tasks.engine.outcomes import Observer, StageReport
+from safelight.store.events import Event, Note, Progress
+from safelight.tasks.engine.outcomes import StageReport
 from safelight.tasks.engine.session import Session
 from safelight.tasks.workers.process import WorkerFailed
 
@@ -62,15 +64,15 @@ class Row:
     """The least gain that a GPU should show, and the aim."""
 
 
-class Times(Observer):
+class Times:
     def __init__(self) -> None:
         self.ends: dict[str, list[float]] = defaultdict(list)
 
-    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-        self.ends[stage] += [time.perf_counter()] * (done - len(self.ends[stage]))
-
-    def note(self, stage: str, message: str) -> None:
-        print(f"    {stage}: {message}", flush=True)
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.ends[event.stage] += [time.perf_counter()] * (event.done - len(self.ends[event.stage]))
+        elif isinstance(event, Note):
+            print(f"    {event.stage}: {event.message}", flush=True)
 
 
 @dataclasses.dataclass

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-import time
 from collections import Counter
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
+
+if TYPE_CHECKING:
+    from .output.answers import Answer
 
 
 class _Command(TyperCommand):
@@ -41,10 +43,16 @@ Overrides = Annotated[
     typer.Option("--set", metavar="SETTING=VALUE", help="Override a setting, as in train.steps=500."),
 ]
 NewRecipe = Annotated[Path, typer.Option("--out", metavar="FILE", help="The recipe to write.")]
+RunId = Annotated[
+    str | None, typer.Option("--run", metavar="ID", help="As `runs` shows it. Default: the newest that fits.")
+]
+Checkpoints = Annotated[
+    str | None, typer.Option("--checkpoint", metavar="STEPS", help="As in 200,400, or all.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 
-def _answering(as_json: bool) -> AbstractContextManager[dict[str, Any]]:
+def _answering(as_json: bool) -> AbstractContextManager[Answer]:
     from .output.answers import answering
 
     return answering(as_json)
@@ -82,14 +90,41 @@ def init(
     vae: Annotated[str | None, typer.Option(metavar="SOURCE", help="Default: as for --text-encoder.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
     autocaption: Annotated[bool, typer.Option("--autocaption", help="Have a model write those.")] = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Of the LoRA's file. Default: the recipe's.")
+    ] = None,
+    trigger: Annotated[
+        str | None, typer.Option(metavar="WORD", help="Put in every caption, to prompt with.")
+    ] = None,
+    export_to: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Where the files go. Default: out.")
+    ] = None,
     out: NewRecipe = Path("recipe.toml"),
+    overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a first recipe for some photos."""
-    from .commands import init
+    from ..api.recipes.init import init
+    from .commands.init import show_new_recipe
+    from .output.display import Display
 
     with _answering(as_json) as answer:
-        init.init(photos, model, out, caption, answer, text_encoder or (), vae, autocaption)
+        with Display("looking") as display:
+            new = init(
+                photos,
+                model,
+                out,
+                caption=caption,
+                autocaption=autocaption,
+                text_encoders=text_encoder or (),
+                vae=vae,
+                name=name,
+                trigger=trigger,
+                export_to=export_to,
+                overrides=overrides or (),
+                listener=display,
+            )
+        show_new_recipe(new, out, answer)
 
 
 @command("import", context_settings={"ignore_unknown_options": True})
@@ -105,15 +140,18 @@ def import_settings(
     as_json: AsJson = False,
 ) -> None:
     """Turn the settings of sd-scripts, the kohya_ss GUI, ai-toolkit or OneTrainer into a recipe."""
-    from .commands import import_settings
+    from ..api.recipes.importing import import_settings
+    from .commands.init import show_imported
 
     with _answering(as_json) as answer:
-        import_settings.import_settings(source, out, answer)
+        show_imported(import_settings(source, out), out, answer)
 
 
 @command()
 def run(
-    recipe: RecipeArgument,
+    recipes: Annotated[
+        list[str], typer.Argument(metavar="RECIPE...", help="Several run one after the other.")
+    ],
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
     only: Annotated[str | None, typer.Option(metavar="STAGE", help="Run this stage alone.")] = None,
     force: Annotated[
@@ -130,16 +168,50 @@ def run(
 
     They are priors, scan, caption, bucket, latents, text, train, evaluate and export.
     """
-    started = time.perf_counter()
-    from ..configs import load_recipe
-    from .commands.run import run_recipe
+    from ..api.running import Selection
+    from .commands import run
+
+    settings = list(overrides or ())
+    if anyway:
+        settings.append("export.despite_gates=true")
+    if resume_from:
+        settings.append(f"train.resume_from={resume_from}")
+    with _answering(as_json) as answer:
+        run.run(recipes, settings, Selection(until, only, force or ()), answer)
+
+
+@command()
+def runs(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """List the recipe's runs, with their status and checkpoints."""
+    from .commands import run
 
     with _answering(as_json) as answer:
-        flags = ["export.despite_gates=true"] * anyway + [f"train.resume_from={resume_from}"] * bool(
-            resume_from
-        )
-        loaded = load_recipe(recipe, [*(overrides or ()), *flags])
-        run_recipe(loaded, answer, quiet=as_json, until=until, only=only, force=force or (), started=started)
+        run.runs(recipe, overrides or (), answer)
+
+
+@command()
+def stop(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Have the recipe's run save and end, wherever it was started."""
+    from .commands import run
+
+    with _answering(as_json) as answer:
+        run.stop(recipe, overrides or (), answer)
+
+
+@command()
+def export(
+    recipe: RecipeArgument,
+    out: Annotated[str, typer.Option(metavar="FILE", help="The .safetensors file to write.")],
+    checkpoint: Annotated[int | None, typer.Option(metavar="STEP", help="Default: the newest.")] = None,
+    run_id: RunId = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint to a file, also of a running or stopped run. It publishes no version."""
+    from .commands import checkpoints
+
+    with _answering(as_json) as answer:
+        checkpoints.export(recipe, overrides or (), checkpoint, run_id, out, answer)
 
 
 @command()
@@ -154,21 +226,24 @@ def doctor(
     from .commands import doctor
 
     with _answering(as_json) as answer:
-        doctor.doctor(recipe, overrides, answer, quiet=as_json)
+        doctor.doctor(recipe, overrides or (), answer)
 
 
 @command()
 def plan(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what would run, and why."""
-    from .commands.run import opened_recipe, plan_recipe
+    from .commands import run
 
     with _answering(as_json) as answer:
-        plan_recipe(opened_recipe(recipe, overrides), answer, quiet=as_json)
+        run.plan(recipe, overrides or (), answer)
 
 
 @command()
 def inspect(
-    recipe: RecipeArgument,
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe, or a folder of images.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="For a folder. Default: SDXL's buckets.")
+    ] = None,
     previews: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each crop and a contact sheet here.")
     ] = None,
@@ -182,42 +257,53 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what the model will be shown."""
-    from .commands.inspect import inspect_recipe
-    from .commands.run import opened_recipe
+    from .commands import inspect
 
     with _answering(as_json) as answer:
-        inspect_recipe(
-            opened_recipe(recipe, overrides), previews, answer, quiet=as_json, page=out, captions=captions
-        )
+        inspect.inspect(recipe, overrides or (), model, previews, out, captions, answer)
 
 
 @command()
 def sample(
     recipe: RecipeArgument,
-    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="What to generate. Several give a grid.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The image to write.")],
+    prompt: Annotated[list[str], typer.Option(metavar="TEXT", help="What to generate. Once for each.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The picture, or the grid of several.")],
+    negative: Annotated[str | None, typer.Option(metavar="TEXT", help="Default: evaluate.negative.")] = None,
+    seed: Annotated[
+        list[str] | None, typer.Option(metavar="NUMBERS", help="As in 1,2,3. Default: 0.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="WxH", help="Default: buckets.resolution.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Default: evaluate.steps.")] = None,
+    guidance: Annotated[float | None, typer.Option(metavar="CFG", help="Default: evaluate.guidance.")] = None,
     control: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="The conditioning image, for LLLite.")
     ] = None,
-    negative: Annotated[str | None, typer.Option(metavar="TEXT", help="Default: evaluate.negative.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**62)] = 0,
-    checkpoint: Annotated[str | None, typer.Option(metavar="STEPS", help="As in 200,400, or all.")] = None,
+    checkpoint: Checkpoints = None,
     strength: Annotated[str | None, typer.Option(metavar="NUMBERS", help="As in 0.6,1.")] = None,
+    run_id: RunId = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Generate one image with the recipe's exported files, or a grid of checkpoints and strengths."""
-    from ..tasks.tools.inference import Wish, generate_image
-    from .commands.run import opened_recipe
-    from .output.terminal import Display, say
+    """Generate pictures with the published files, or with any run's checkpoints."""
+    from .commands import checkpoints
 
     with _answering(as_json) as answer:
-        with Display() as display:
-            display.working("sample")
-            wish = Wish(prompt, negative, control, seed, checkpoint, strength)
-            generate_image(opened_recipe(recipe, overrides), display, wish, out)
-        answer.update(status="done", picture=str(out.absolute()))
-        say(f"Wrote {out}")
+        checkpoints.sample(
+            recipe,
+            overrides or (),
+            answer,
+            prompts=prompt,
+            out=out,
+            seeds=seed or (),
+            negative=negative,
+            size=size,
+            steps=steps,
+            guidance=guidance,
+            control=control,
+            checkpoints=checkpoint,
+            strengths=strength,
+            run_id=run_id,
+        )
 
 
 @command()
@@ -226,16 +312,16 @@ def report(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Copy it here instead of opening it.")
     ] = None,
+    run_id: RunId = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Open the report of the recipe's last run."""
-    from .commands.run import opened_recipe
-    from .commands.versions import show_report
+    """Open the report of the recipe's last run, finished or not."""
+    from .commands import checkpoints
 
     with _answering(as_json) as answer:
         browse = sys.stdout.isatty() and not (out or as_json)
-        show_report(opened_recipe(recipe, overrides), out, browse, answer)
+        checkpoints.report(recipe, overrides or (), out, run_id, browse, answer)
 
 
 @command()
@@ -244,14 +330,15 @@ def compare(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
     versions: Annotated[str | None, typer.Option(metavar="NUMBERS", help="These, as in 1,3.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="The runs of the recipe's last sweep.")] = False,
+    checkpoint: Checkpoints = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Put runs on one page: the settings that differ, curves, scores and samples."""
-    from .commands import compare
+    """Put runs or checkpoints on one page: the settings that differ, curves, scores and samples."""
+    from .commands import checkpoints
 
     with _answering(as_json) as answer:
-        compare.compare(recipes, overrides, versions, sweep, out, answer)
+        checkpoints.compare(recipes, overrides or (), versions, sweep, checkpoint, out, answer)
 
 
 @command()
@@ -264,10 +351,9 @@ def promote(
 ) -> None:
     """List the published versions, or go back to one."""
     from .commands import versions
-    from .commands.run import opened_recipe
 
     with _answering(as_json) as answer:
-        versions.promote(opened_recipe(recipe, overrides), to, back, answer)
+        versions.promote(recipe, overrides or (), to, back, answer)
 
 
 @command()
@@ -279,11 +365,10 @@ def lineage(
     as_json: AsJson = False,
 ) -> None:
     """Say which images, settings and parent made each published version."""
-    from .commands.lineage import show_lineage
-    from .commands.run import opened_recipe
+    from .commands import lineage
 
     with _answering(as_json) as answer:
-        show_lineage(opened_recipe(recipe, overrides), version, image, answer)
+        lineage.lineage(recipe, overrides or (), version, image, answer)
 
 
 @command()
@@ -294,11 +379,10 @@ def forget(
     as_json: AsJson = False,
 ) -> None:
     """Remove images' cached data from the store, and keep them out of later runs."""
-    from .commands.lineage import forget_images
-    from .commands.run import opened_recipe
+    from .commands import lineage
 
     with _answering(as_json) as answer:
-        forget_images(opened_recipe(recipe, overrides), files, answer)
+        lineage.forget(recipe, overrides or (), files, answer)
 
 
 @command()
@@ -344,7 +428,7 @@ def demo(
     from .commands.demo import run_demo
 
     with _answering(as_json) as answer:
-        run_demo(folder, overrides or (), answer, quiet=as_json)
+        run_demo(folder, overrides or (), answer)
 
 
 @command()
@@ -357,10 +441,10 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every byte of the store."""
-    from .commands.store import open_store, verify_store
+    from .commands import store
 
     with _answering(as_json) as answer:
-        verify_store(open_store(recipe, overrides or (), settle=repair), repair, answer)
+        store.verify(recipe, overrides or (), repair, answer)
 
 
 @command()
@@ -375,10 +459,10 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Delete what no recent or live run needs from the store, and merge small packs."""
-    from .commands.store import collect, open_store
+    from .commands import store
 
     with _answering(as_json) as answer:
-        collect(open_store(recipe, overrides or (), settle=not dry_run), keep, grace, dry_run, answer)
+        store.gc(recipe, overrides or (), keep, grace, dry_run, answer)
 
 
 @command()

@@ -8,8 +8,8 @@ import signal
 import sys
 import warnings
 
+from ..api.proxy import bypass_proxy_for_loopback
 from .main import app
-from .proxy import bypass_proxy_for_loopback
 
 
 def run_command() -> None:

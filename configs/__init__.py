@@ -1,7 +1,7 @@
 """The recipe: its schema, and how one is read."""
 
-from .errors import GateFailed, SafelightError, Stale, UserError
+from .errors import GateFailed, SafelightError, Stale, Stopped, UserError
 from .loading import load_recipe
 from .recipe import Recipe
 
-__all__ = ["GateFailed", "Recipe", "SafelightError", "Stale", "UserError", "load_recipe"]
+__all__ = ["GateFailed", "Recipe", "SafelightError", "Stale", "Stopped", "UserError", "load_recipe"]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+RESUMES = "Stopped. The same command resumes from here."
+
 
 class SafelightError(Exception):
     """A failure that trying again would not fix."""
@@ -36,6 +38,11 @@ class Stale(SafelightError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def is_stop(error: BaseException) -> bool:
+    """Whether the work was asked to stop, by a request or by a signal, and did not fail."""
+    return isinstance(error, Stopped) or not isinstance(error, Exception)
 
 
 def some(names: Sequence[str], limit: int = 5, separator: str = ", ") -> str:

@@ -20,7 +20,17 @@ from .locations import absolute, anchored, is_url, parent
 from .recipe import Export, Recipe
 from .text import decode_text
 
+RecipeSource = Recipe | Mapping[str, Any] | str | PathLike[str]
+Overrides = Sequence[str] | Mapping[str, object]
+
 _MAX_BYTES = 2**20
+# An override of one of these takes the other's place.
+_ALTERNATIVES = {
+    "steps": "epochs",
+    "epochs": "steps",
+    "save_every": "save_every_epochs",
+    "save_every_epochs": "save_every",
+}
 # What other trainers call a setting, where no spelling is close.
 _USUAL_NAMES = {
     "lr": "learning_rate",
@@ -41,11 +51,11 @@ _USUAL_NAMES = {
 }
 
 
-def load_recipe(source: Recipe | Mapping[str, Any] | str | PathLike[str], set: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: RecipeSource, set: Overrides = ()) -> Recipe:
     """A checked recipe whose locations are absolute.
 
     `source` is a TOML file's path or URL, or the recipe itself, whose relative paths then start from the
-    working folder. `set` holds overrides such as `"train.steps=500"`.
+    working folder. `set` holds overrides such as `["train.steps=500"]` or `{"train.steps": 500}`.
     """
     try:
         return _load(source, set)
@@ -53,7 +63,7 @@ def load_recipe(source: Recipe | Mapping[str, Any] | str | PathLike[str], set: S
         raise UserError("recipe: its lists or tables are nested far too deep. Remove that setting.") from None
 
 
-def _load(source: Recipe | Mapping[str, Any] | str | PathLike[str], overrides: Sequence[str]) -> Recipe:
+def _load(source: RecipeSource, overrides: Overrides) -> Recipe:
     label, base, stem = "recipe", absolute("."), ""
     if isinstance(source, Recipe):
         settings = source.model_dump(mode="json", exclude_unset=True)
@@ -65,13 +75,9 @@ def _load(source: Recipe | Mapping[str, Any] | str | PathLike[str], overrides: S
         settings, stem = _read(location, label), PurePosixPath(location.replace("\\", "/")).stem
     export = settings.get("export")
     own = export.get("to") if isinstance(export, dict) else None
-    for assignment in overrides:
-        _assign(settings, assignment)
+    apply_overrides(settings, overrides)
     is_unnamed = bool(stem) and "name" not in settings
-    try:
-        recipe = anchored(Recipe.model_validate({"name": stem, **settings} if stem else settings), base)
-    except ValidationError as error:
-        raise UserError(f"{label}: {_explained(error)}") from None
+    recipe = checked_recipe({"name": stem, **settings} if stem else settings, label, base)
     home = recipe.export.side_copy_of or absolute(str(own or Export().to), base, "export.to")
     if home != recipe.export.to:
         recipe = recipe.model_copy(update={"export": recipe.export.model_copy(update={"side_copy_of": home})})
@@ -82,6 +88,14 @@ def _load(source: Recipe | Mapping[str, Any] | str | PathLike[str], overrides: S
                 home = Path(os.path.relpath(home, recipe.store)).as_posix()
         recipe = recipe.model_copy(update={"history": f"{stem} in {home}"})
     return recipe
+
+
+def checked_recipe(settings: Mapping[str, Any], label: str, base: str) -> Recipe:
+    """`label` begins its messages, and relative paths start from `base`."""
+    try:
+        return anchored(Recipe.model_validate(settings), base)
+    except ValidationError as error:
+        raise UserError(f"{label}: {_explained(error)}") from None
 
 
 def _copied(value: Any) -> Any:
@@ -132,7 +146,13 @@ def _syntax_hint(text: str, message: str) -> str:
     return " Text needs quotes, and numbers a decimal point." if "Invalid value" in message else ""
 
 
-def _assign(settings: dict[str, Any], assignment: str) -> None:
+def apply_overrides(settings: dict[str, Any], overrides: Overrides) -> None:
+    pairs = _copied(overrides).items() if isinstance(overrides, Mapping) else map(_parsed, overrides)
+    for name, value in pairs:
+        _assign(settings, name, value)
+
+
+def _parsed(assignment: str) -> tuple[str, Any]:
     name, equals, text = assignment.partition("=")
     if not equals or not name.strip():
         raise UserError(
@@ -146,6 +166,10 @@ def _assign(settings: dict[str, Any], assignment: str) -> None:
         ("+", "-", "*")
     ):
         raise UserError(f"--set {name.strip(' +-*')}: a value cannot be added to. Give the whole new value.")
+    return name, value
+
+
+def _assign(settings: dict[str, Any], name: str, value: Any) -> None:
     *tables, last = re.sub(r"\[(\d+)\]", r".\1", name.strip()).split(".")
     table: Any = settings
     try:
@@ -156,8 +180,8 @@ def _assign(settings: dict[str, Any], assignment: str) -> None:
         raise UserError(
             f"--set {name}: the recipe has no such place. Lists count from 0, as in datasets.0.repeats=2."
         ) from None
-    if tables == ["train"] and last in ("steps", "epochs"):
-        table.pop("epochs" if last == "steps" else "steps", None)
+    if tables == ["train"] and last in _ALTERNATIVES:
+        table.pop(_ALTERNATIVES[last], None)
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -14,7 +14,7 @@ Rank = Annotated[int, Field(ge=1, le=1024)]
 
 
 @dataclass(frozen=True)
-class Kind:
+class MethodKind:
     """What is known of a method without torch."""
 
     parts: tuple[str, ...]
@@ -28,11 +28,11 @@ class Kind:
 
 
 KINDS = {
-    "lora": Kind(("lora",), ("kohya", "diffusers"), 1e-4, ("sd-scripts",)),
-    "textual_inversion": Kind(("embeddings",), ("embedding",), 5e-3),
-    "pivotal": Kind(("embeddings", "lora"), ("kohya", "diffusers", "embedding"), 1e-4),
-    "full": Kind(("full",), ("pipeline", "checkpoint"), 5e-6),
-    "lllite": Kind(("lllite",), ("lllite",), 2e-4),
+    "lora": MethodKind(("lora",), ("kohya", "diffusers"), 1e-4, ("sd-scripts",)),
+    "textual_inversion": MethodKind(("embeddings",), ("embedding",), 5e-3),
+    "pivotal": MethodKind(("embeddings", "lora"), ("kohya", "diffusers", "embedding"), 1e-4),
+    "full": MethodKind(("full",), ("pipeline", "checkpoint"), 5e-6),
+    "lllite": MethodKind(("lllite",), ("lllite",), 2e-4),
 }
 
 # The parts that each setting needs. Settings that are not listed suit every method.
@@ -147,6 +147,12 @@ class Method(Section):
         return self
 
 
+def formats_for_uis(formats: tuple[str, ...]) -> tuple[str, ...]:
+    """Without those that only hold the same weights for another program."""
+    usual = {"diffusers": "kohya", "sd-scripts": "kohya", "pipeline": "checkpoint"}
+    return tuple(name for name in formats if usual.get(name) not in formats)
+
+
 def numbered_path(path: str, name: str, step: int) -> str:
     """A path within the export's folder, as `export.also` has it for the checkpoint of that step."""
     if path.startswith((f"{name}-diffusers", f"{name}-pipeline")):
@@ -154,7 +160,7 @@ def numbered_path(path: str, name: str, step: int) -> str:
     return re.sub(r"(?=\.safetensors$)", f"-{step:06d}", path)
 
 
-EMBEDDINGS = "embeddings"
+EMBEDDINGS, SNAPSHOTS, EARLIER_SNAPSHOTS = "embeddings", "snapshots", "snapshots/earlier"
 
 
 def export_path(format_name: str, name: str, method: Method, embeddings: str = EMBEDDINGS) -> str:

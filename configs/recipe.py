@@ -188,6 +188,8 @@ class Export(Section):
     """Which checkpoint is exported: by its samples, by the held-out loss, the last, or a step."""
     also: Literal["all"] | tuple[Count, ...] = ()
     """`all`, or a list of steps. Those checkpoints are written too, as `NAME-000200.safetensors`."""
+    snapshots: bool = False
+    """At each save, write `snapshots/NAME-000200.safetensors` in `to`. It is no published version."""
     despite_gates: bool = False
     """Publish even if a gate fails."""
     bundle_embeddings: bool = False

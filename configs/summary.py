@@ -11,11 +11,12 @@ def main_settings(recipe: Recipe, steps: int) -> dict[str, str]:
     shown = {
         "Rank": method.rank,
         "Alpha": method.alpha and f"{method.alpha:g}",
-        "Learning rate": f"{train.learning_rate:g}",
-        "Schedule": train.schedule + f", {train.warmup:,} steps of warm-up" * bool(train.warmup),
+        "Learning rate": train.learning_rate and f"{train.learning_rate:g}",
+        "Schedule": train.schedule + (f", {train.warmup:,} steps of warm-up" if train.warmup else ""),
         "Optimizer": train.optimizer,
         "Steps": f"{steps:,}" + (f", resumed from {train.resume_from:,}" if train.resume_from else ""),
-        "Batch size": f"{recipe.global_batch_size}" + f" × {train.accumulation}" * (train.accumulation > 1),
+        "Batch size": f"{recipe.global_batch_size}"
+        + (f" × {train.accumulation}" if train.accumulation > 1 else ""),
         "Resolution": "{}×{}".format(*recipe.buckets.size),
         "Text encoders": method.text_encoders and "trained",
         "Frozen weights": train.quantization,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
@@ -18,7 +18,7 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled
 
 from .. import tasks
-from ..configs import Recipe, load_recipe
+from ..configs import Recipe, Stopped, load_recipe
 from ..configs.locations import has_credentials
 from ..tasks.engine.outcomes import Outcome
 from ..tasks.engine.references import Reference
@@ -34,7 +34,7 @@ temporary_servers: set[str | None] = {None}
 """The API URLs of servers that end with this process. Without any, Prefect starts such a one."""
 
 
-class _Interrupted(KeyboardInterrupt, Abort):
+class _CtrlC(KeyboardInterrupt, Abort):
     """Ctrl-C, once the run is Cancelled. Prefect leaves an aborted run alone, and crashes any other."""
 
 
@@ -87,10 +87,12 @@ def _run(
     try:
         with session_for(recipe, overrides) as session:
             return join(session) if session.recipe.cluster.node else _execute(session, until, only, force)
+    except Stopped as stop:  # Prefect ends the run in this state, and raises its data to the caller
+        return cast(Outcome, Cancelled(message=str(stop), data=stop))
     except KeyboardInterrupt:
         with contextlib.suppress(Exception), get_client(sync_client=True) as client:
             client.set_flow_run_state(flow_run.id, Cancelled(message="Stopped by Ctrl-C."), force=True)
-        raise _Interrupted from None
+        raise _CtrlC from None
 
 
 @flow(name="finetune", flow_run_name=_run_name, validate_parameters=False, persist_result=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from prefect.artifacts import create_markdown_artifact
 from ..data.images import decode_image, thumbnail_url
 from ..tasks.engine.context import StageContext
 from ..tasks.engine.outcomes import Outcome
+from ..tasks.engine.ui import artifact_key
 from ..tasks.evaluation.samples import grid_name
 from ..tasks.reporting import charts
 from ..tasks.reporting.model_card import code
@@ -74,13 +74,17 @@ def _result(context: StageContext, outcome: Outcome) -> str:
 def create_artifacts(context: StageContext, outcome: Outcome) -> None:
     """Create those that are new. A run that found everything cached adds nothing to the database."""
     ran = {report.name for report in outcome.stages if report.state == "ran"}
-    name = re.sub(r"[^a-z0-9]+", "-", context.recipe.name.lower()).strip("-") or "safelight"
+    name = context.recipe.name
     try:
         if ran & {"scan", "bucket"}:
-            create_markdown_artifact(_dataset(context), key=f"{name}-dataset", description="The dataset")
+            create_markdown_artifact(
+                _dataset(context), key=artifact_key(name, "dataset"), description="The dataset"
+            )
         if ran & {"evaluate", "export"} and outcome.evaluation:
             create_markdown_artifact(
-                _result(context, outcome), key=f"{name}-result", description="Scores, samples and files"
+                _result(context, outcome),
+                key=artifact_key(name, "result"),
+                description="Scores, samples and files",
             )
     except Exception as error:
         get_run_logger().warning("The run's artifacts could not be created: %s", type(error).__name__)

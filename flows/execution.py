@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import json
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ..configs.errors import GateFailed, SafelightError, Stale, Stopped, UserError
+from ..configs.errors import GateFailed, SafelightError, Stale, UserError, is_stop
 from ..configs.recipe import Recipe
+from ..store.journal import OUTCOME
 from ..store.keys import key_of
 from ..tasks.engine.context import StageContext
 from ..tasks.engine.outcomes import STOPPED, Outcome, StageReport
@@ -49,20 +52,19 @@ class Execution:
             StageReport(name, "skipped", reason="not reached" if name in self._chosen else "not asked for")
             for name in listed_stages(session.recipe)
         ]
-        self.outcome = Outcome(stages=stages, notes=session.notes)
+        self.outcome = session.outcome = Outcome(stages=stages, notes=session.notes)
         self.references: dict[str, Reference] = {}
         """The references of the stages that have ended."""
         self._stage = ""
-        self._started = session.observer.started or time.perf_counter()
+        self._started = session.started
         self._seconds = Counter({timeline.START_UP: time.perf_counter() - self._started})
 
     def run(self) -> Outcome:
         """A file that changes on the way restarts the graph, which redoes only what depends on that file."""
         session = self._session
-        session.observer.began(self.outcome)
         if self._force:
             session.generation = session.journal.force(self._force, session.generation)
-        session.journal.name_job(job_key(session.recipe, self._chosen))
+        session.journal.record.job = job_key(session.recipe, self._chosen)
         with session.running(will_train="train" in self._chosen and self._only in (None, "train")):
             Publisher(session.recipe, session.store, functools.partial(session.note, "export")).settle()
             for remaining in reversed(range(_RESTARTS + 1)):
@@ -75,7 +77,8 @@ class Execution:
                         message = f"{error}, again and again. Is something else writing there?"
                         raise SafelightError(message) from None
                     session.note(self._stage, f"{error}, so the run looks at everything again.")
-        self.outcome.status = "done"
+            self.outcome.status = "done"
+            session.journal.attach(OUTCOME, json.dumps(dataclasses.asdict(self.outcome)).encode())
         return self.outcome
 
     def context(self) -> StageContext:
@@ -114,11 +117,8 @@ class Execution:
         except Stale:
             raise
         except BaseException as error:
-            is_stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
-            reason, seconds = (
-                STOPPED if is_stopped else str(error).partition("\n")[0],
-                time.perf_counter() - began,
-            )
+            reason = STOPPED if is_stop(error) else str(error).partition("\n")[0]
+            seconds = time.perf_counter() - began
             self._record(StageReport(stage, "failed", reason=reason, seconds=seconds))
             self._add_time({STAGES[stage].activity: seconds})
             raise

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from ..configs.errors import some
 from ..tasks.engine.outcomes import Outcome
 from ..tasks.engine.planner import plan_stage
 from ..tasks.engine.references import Reference
 from ..tasks.engine.session import Session
+from ..tasks.publish import Publisher
 from .selection import chosen_stages, listed_stages, walk
 
 
@@ -17,8 +19,28 @@ def plan_stages(session: Session, chosen: Collection[str]) -> dict[str, Referenc
     return {name: planned[name] for name in listed_stages(session.recipe) if name in chosen}
 
 
+def replacement_note(session: Session, export: Reference) -> str | None:
+    """Before a run replaces the published files: which they are, and how to get them back."""
+    publisher = Publisher(session.recipe, session.store, print)
+    current = publisher.history.current
+    fails_gate = (
+        export.evaluation and export.evaluation.failed_gates and not session.recipe.export.despite_gates
+    )
+    if export.state != "pending" or not current or current["export"] == export.key or fails_gate:
+        return None
+    if publisher.is_side_copy or not (files := publisher.weight_files()):
+        return None
+    number = current["version"]
+    return (
+        f"A run that changes the result replaces {some(files, 2)}, which is version {number}. "
+        f"`safelight promote RECIPE --to {number}` brings that back. To keep both, set another name."
+    )
+
+
 def plan(session: Session) -> Outcome:
     references = plan_stages(session, chosen_stages(session.recipe))
+    if replacement := replacement_note(session, references["export"]):
+        session.note("export", replacement)
     if session.store.exists:
         session.store.digests.save()
     outcome = Outcome(

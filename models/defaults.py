@@ -17,6 +17,10 @@ def default_step(size: tuple[int, int]) -> int:
     return 64 if math.prod(size) >= 512**2 else 32
 
 
+def size_multiple(recipe: Recipe, model: BaseModelInfo) -> int:
+    return 32 if recipe.method.needs_control else model.vae_scale_factor * model.family.patch
+
+
 def sampler_defaults(model: BaseModelInfo) -> dict[str, float]:
     return {"steps": 12, "guidance": 2.0} if model.is_toy else model.family.sampler_settings(model)
 
@@ -110,7 +114,7 @@ def _check_sizes(recipe: Recipe, model: BaseModelInfo) -> None:
     if any(side**2 >= math.prod(buckets.size) for side in buckets.progressive):
         raise UserError("buckets.progressive: each size must be below buckets.resolution. Remove the others.")
     sizes = [side for prompt in recipe.evaluate.prompts or () for side in prompt.size or ()]
-    unit = 32 if recipe.method.needs_control else model.vae_scale_factor * model.family.patch
+    unit = size_multiple(recipe, model)
     if any(side % unit for side in (step, *sizes)):
         raise UserError(f"buckets.step and the prompts' sizes must be multiples of {unit} here. Change them.")
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..configs.errors import SafelightError, UserError
+from ..configs.errors import SafelightError, Stopped, UserError
 from ..configs.locations import is_hub_id
 from ..store.digests import Digests
 from ..store.folder import Folder
@@ -76,6 +76,8 @@ def find_scorer(location: str, setting: str, digests: Digests, listener: Downloa
             return Scorer(setting, missing=f"{setting}: {location} lacks {lack}.")
         for name in one_variant((file.name for file in path.iterdir()), [None]):
             read_header(path / name, setting)
+    except Stopped:
+        raise
     except SafelightError as error:
         return Scorer(setting, missing=str(error))
     except OSError as error:

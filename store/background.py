@@ -52,9 +52,12 @@ def heartbeat(write: Callable[[], None], seconds: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_threads(
-    work: Callable[[Task], Answer], tasks: Sequence[Task], threads: int
+    work: Callable[[Task], Answer],
+    tasks: Sequence[Task],
+    threads: int,
+    idle: Callable[[], None] = lambda: None,
 ) -> Iterator[Iterator[tuple[Task, Answer]]]:
-    """Yields each task with its answer, as they finish.
+    """Yields each task with its answer, as they finish. `idle` is called while none does, and may raise.
 
     Leaving does not wait for those under way, which Python's executors do, even at exit: a server that hangs
     would hold up Ctrl-C. So the work must write nothing.
@@ -76,6 +79,7 @@ def in_threads(
             try:
                 task, answer, error = finished.get(timeout=0.5)  # Windows cannot interrupt an endless wait
             except queue.Empty:
+                idle()
                 continue
             if error:
                 raise error

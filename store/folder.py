@@ -288,6 +288,7 @@ class Folder:
 
     def rename(self, name: str, new_name: str) -> None:
         if self.is_local:
+            os.makedirs(os.path.dirname(self._path(new_name)), exist_ok=True)
             _replace(self._path(name), self._path(new_name))
         else:
             with self._accessing(new_name):

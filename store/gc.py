@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterable
 
 from .compaction import Compactor, caches
-from .journal import is_live, records
 from .kinds import Kept, top_folders
 from .liveness import alive
 from .promotions import pointer_file
 from .results import Store, is_manifest
+from .run_records import records
 from .sweeps import old_sweeps
 from .upkeep import without_runs
 
@@ -23,7 +23,7 @@ def garbage(store: Store, *, keep: int, grace_seconds: float) -> dict[str, int]:
     for under in top_folders(Kept.WHILE_NEEDED, Kept.WHILE_LIVE):
         listing.update(store.folder.walk(under))
     recent = time.time() - grace_seconds
-    live = {record["name"] for _, record in records(store) if is_live(record)}
+    live = {record.name for _, record in records(store) if record.is_live}
     sweeps, variants = old_sweeps(store, keep, recent)
     variants -= live
     for name in (*sweeps, *map(pointer_file, variants)):

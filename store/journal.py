@@ -1,131 +1,189 @@
-"""A record of each run: it explains the next run's changes, and tells `gc` what is still wanted."""
+"""A run's hand on its own record and event log, and its view of the recipe's earlier runs."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..configs.errors import SafelightError, is_stop
+from ..configs.recipe import Recipe
 from .background import heartbeat
-from .keys import checksummed, key_of, verified_json
+from .event_log import EventWriter
+from .events import Checkpoint, Event, Note, Progress, Step
+from .failures import message_of
+from .keys import checksummed
+from .leases import this_host
 from .results import Result, Store, new_generation
+from .run_records import (
+    HEARTBEAT_SECONDS,
+    Forced,
+    RunError,
+    RunRecord,
+    StageEntry,
+    Stages,
+    attachment,
+    log_of,
+    records,
+    runs_folder,
+)
 
-_HEARTBEAT_SECONDS = 60
-_LIVE_SECONDS = 10 * _HEARTBEAT_SECONDS
-
-
-def records(store: Store, under: str = "runs") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each readable record with its file's name, the newest of each recipe first."""
-    for name in sorted((name for name in store.folder.walk(under) if name.endswith(".json")), reverse=True):
-        try:
-            record = verified_json(store.folder.read(name))
-        except FileNotFoundError:  # collected since the listing
-            continue
-        if record:
-            yield name, record
-
-
-def is_live(record: Mapping[str, Any]) -> bool:
-    return not record["ended"] and time.time() - record["heartbeat"] < _LIVE_SECONDS
+STOP_REQUEST, OUTCOME, REPORT = ".stop", ".outcome", ".html"
+"""The suffixes of a record's attachments."""
+_LOCAL_FLUSH_SECONDS, _REMOTE_FLUSH_SECONDS = 0.3, 1.0
+_PROGRESS_SECONDS = 1.0
 
 
 class Journal:
-    """The runs of one recipe's history. It writes only inside `recording`."""
+    """It writes only inside `recording`, or to `enqueue` a run for another process."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self._store = store
-        self._folder = f"runs/{key_of(name)}"
-        self._file: str | None = None
-        self._record: dict[str, Any] = {"name": name, "ended": False, "stages": {}, "memos": [], "read": []}
+    def __init__(self, store: Store, history: str, recipe: Recipe | None = None, file: str = "") -> None:
+        """`file` is that of a run which another process has enqueued."""
+        self._store, self._folder = store, runs_folder(history)
+        self.file = file or f"{self._folder}/{new_generation()}.json"
+        frozen = recipe.model_dump(mode="json", exclude_unset=True) if recipe else None
+        self.record = RunRecord(
+            name=history, memos=[], read=[], recipe=frozen, host=this_host(), pid=os.getpid()
+        )
+        self.stop = threading.Event()
+        """Set once the run has been asked to stop."""
+        self._log = EventWriter(store.folder, log_of(self.file))
+        self._last_progress = Progress(0, 0)
+        self._is_recording = self._has_news = False
         self._lock = threading.Lock()
 
-    def previous(self, stage: str) -> dict[str, Any] | None:
+    # Earlier runs.
+
+    def _begun(self) -> Iterator[RunRecord]:
+        found = records(self._store, self._folder)
+        return (record for file, record in found if record.stages and file != self.file)
+
+    def earlier(self) -> Iterator[Stages]:
+        """The stages' entries of each earlier run, the newest first."""
+        return (record.stages for record in self._begun())
+
+    def previous(self, stage: str) -> StageEntry | None:
         """The stage's entry in the last earlier run that reached it."""
         return next((stages[stage] for stages in self.earlier() if stage in stages), None)
 
-    def earlier(self) -> Iterator[dict[str, Any]]:
-        """The stages' entries of each earlier run, the newest first."""
-        return (record["stages"] for name, record in self._begun() if name != self._file)
+    def has_just_finished(self, job: str) -> bool:
+        """Whether the last run did that job to its end. Release 0.1 named none, so any counts."""
+        last = next(self._begun(), None)
+        return bool(last and last.job in (None, job) and all(entry.done for entry in last.stages.values()))
 
-    def _begun(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        return (found for found in records(self._store, self._folder) if found[1]["stages"])
+    # This run.
 
     def begin(self, stage: str, key: str, inputs: Mapping[str, Any], gc_roots: Sequence[str]) -> None:
         """`gc_roots` are the folders where the stage keeps unfinished work."""
         with self._lock:
-            self._record["stages"][stage] = {"key": key, "inputs": inputs, "claims": gc_roots, "done": False}
-        self._write()
+            self.record.stages[stage] = StageEntry(
+                key=key, inputs=dict(inputs), claims=list(gc_roots), done=False
+            )
+        self.write()
 
-    def name_job(self, key: str) -> None:
-        self._record["job"] = key
+    def finish(self, stage: str) -> None:
+        self.record.stages[stage].done = True
+        self.write()
 
-    def has_just_finished(self, job: str) -> bool:
-        """Whether the last run did that job to its end. Release 0.1 named none, so any counts."""
-        last = next((record for _, record in self._begun()), None)
-        return bool(last and last.get("job", job) == job and all(s["done"] for s in last["stages"].values()))
-
-    def keep_memos(self, names: Sequence[str]) -> None:
-        self._record["memos"] = list(names)
+    def keep(self, result: Result) -> None:
+        """Record that this run reads a result which another one made."""
+        with self._lock:
+            self.record.stages[result.kind] = StageEntry(
+                key=result.key, inputs=result.inputs, claims=[], done=True
+            )
 
     def note_read(self, digests: Iterable[str]) -> None:
-        """Files from outside its datasets, by which `forget` knows what the run may show."""
-        with self._lock:
-            self._record["read"] = sorted({*self._record["read"], *digests})
+        self.record.read = sorted({*(self.record.read or ()), *digests})
 
     def force(self, stages: Collection[str], generation: str) -> str:
         """Record that the stages are forced, and return the oldest generation that counts for them.
 
         If the last run forced the same ones and was cut short, that is its generation, so that this resumes.
         """
-        last: dict[str, Any] = next((record for _, record in self._begun()), {"stages": {}})
-        done = {stage: entry["done"] for stage, entry in last["stages"].items()}
-        is_same = last.get("forced", {}).get("stages") == sorted(stages)
-        if is_same and not all(done.values()) and not all(map(done.get, stages)):
-            generation = last["forced"]["generation"]
-        self._record["forced"] = {"stages": sorted(stages), "generation": generation}
+        last = next(self._begun(), None)
+        if last and last.forced and last.forced.stages == sorted(stages):
+            done = {stage: entry.done for stage, entry in last.stages.items()}
+            if not all(done.values()) and not all(map(done.get, stages)):
+                generation = last.forced.generation
+        self.record.forced = Forced(stages=sorted(stages), generation=generation)
         return generation
-
-    def keep(self, result: Result) -> None:
-        """Record that this run reads a result which another one made."""
-        with self._lock:
-            entry = {"key": result.key, "inputs": result.inputs, "claims": [], "done": True}
-            self._record["stages"][result.kind] = entry
-
-    def finish(self, stage: str) -> None:
-        self._record["stages"][stage]["done"] = True
-        self._write()
 
     def attach(self, suffix: str, data: bytes) -> str:
         """Write a file that stays for as long as this run's record. Returns its location."""
-        name = str(self._file).removesuffix(".json") + suffix
-        self._store.folder.write(name, data)
+        self._store.folder.write(name := attachment(self.file, suffix), data)
         return self._store.folder.location(name)
 
-    def last_attachment(self, suffix: str) -> tuple[str, bool] | None:
-        """Its name, and whether it is of the last run."""
-        names = self._store.folder.walk(self._folder)
-        name = max((name for name in names if name.endswith(suffix)), default=None)
-        last = next((file for file, _ in self._begun()), "")
-        return (name, name.removesuffix(suffix) >= last.removesuffix(".json")) if name else None
+    def log(self, event: Event) -> None:
+        if not self._is_recording:
+            return
+        self.wait_for(event.message if isinstance(event, Note) and event.level == "waiting" else None)
+        if isinstance(event, Step | Checkpoint):
+            self.record.step = max(self.record.step, event.step)
+        elif isinstance(event, Progress):
+            last = self._last_progress
+            is_like_last = (last.stage, last.total, last.detail) == (event.stage, event.total, event.detail)
+            if is_like_last and event.done < event.total and event.time - last.time < _PROGRESS_SECONDS:
+                return
+            self._last_progress = event
+        self._log.append(event)
 
-    def _write(self) -> None:
+    def wait_for(self, what: str | None) -> None:
+        """The run counts as queued while it waits."""
+        self._has_news |= what != self.record.waiting_for
+        self.record.waiting_for = what
+
+    def write(self) -> None:
+        if self._is_recording:
+            self._save()
+
+    def _save(self) -> None:
         with self._lock:
-            if self._file:
-                self._store.folder.write(self._file, checksummed({**self._record, "heartbeat": time.time()}))
+            self.record.heartbeat, self.record.events = time.time(), self._log.written
+            self._store.folder.write(self.file, checksummed(self.record.model_dump(mode="json")))
+
+    def enqueue(self, pid: int) -> None:
+        """Write the record of a run that another process is about to take up."""
+        self.record.pid, self.record.waiting_for = pid, "Its process is starting."
+        self._save()
+
+    def _keep_up(self) -> None:
+        """Flush the log, look for a request to stop, and show that the run is alive."""
+        self._log.flush()
+        record = self.record
+        if not self.stop.is_set() and self._store.folder.stat(attachment(self.file, STOP_REQUEST)):
+            self.stop.set()
+            if record.waiting_for and not self._log.written:  # its turn may be hours away
+                record.ending, record.ended, self._has_news = "stopped", True, True
+        if self._has_news or time.time() - record.heartbeat > HEARTBEAT_SECONDS:
+            self._has_news = False
+            self._save()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        self._file = f"{self._folder}/{new_generation()}.json"
-        self._write()
+        """The run lasts as long as the outermost of these, and ends as that does."""
+        if self._is_recording:
+            yield
+            return
+        self._save()
+        self._is_recording, record = True, self.record
+        seconds = _LOCAL_FLUSH_SECONDS if self._store.folder.is_local else _REMOTE_FLUSH_SECONDS
         try:
-            with heartbeat(self._write, _HEARTBEAT_SECONDS):
+            with heartbeat(self._keep_up, seconds):
                 yield
+            record.ending = "done"
+        except BaseException as error:
+            record.ending = "stopped" if is_stop(error) else "failed"
+            kind = type(error) if isinstance(error, SafelightError) else SafelightError
+            record.error = RunError(kind=kind.__name__, message=message_of(error))
+            raise
         finally:
-            self._record["ended"] = True
-            with contextlib.suppress(Exception):  # must not hide the error that ended the run
-                if self._record["stages"]:
-                    self._write()
-                else:
-                    self._store.remove(self._file)
+            self._is_recording, record.waiting_for = False, None
+            # The log first, as its readers end with the record. Neither may hide the run's own error.
+            with contextlib.suppress(Exception):
+                self._log.flush()
+            record.ended = True
+            with contextlib.suppress(Exception):
+                self._save()

@@ -78,7 +78,8 @@ KINDS = {
     "packs/samples": Kind(Holds.SOURCES_OR_RUN, used_by=("evaluate",)),
     "packs/losses": Kind(Holds.SOURCES_OR_RUN, used_by=("evaluate",)),
     "packs/features": Kind(Holds.SOURCES_OR_RUN, used_by=("evaluate",)),
-    "runs": Kind(Holds.RUN),  # the report and the previews; the record itself stays
+    "runs": Kind(Holds.RUN),  # the report, the outcome and the previews; the record itself stays
+    "events": Kind(Holds.RUN),
     "samples": Kind(Holds.RUN),
     "memo": Kind(Holds.SIGNATURES),
     "lineage": Kind(Holds.CAPTIONS, Kept.WHILE_LIVE),

@@ -7,6 +7,7 @@ Results are keyed by content, so a lease that fails costs repeated work and neve
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -27,16 +28,20 @@ class LeaseLost(RuntimeError):
     """Another run took this one for dead. A retry waits for it, and then finds its result."""
 
 
-def _host() -> str:
+@functools.cache
+def this_host() -> str:
     """Containers can share a host name and still number their processes apart."""
     with contextlib.suppress(OSError):
         return key_of([socket.gethostname(), os.readlink("/proc/self/ns/pid")])
     return key_of(socket.gethostname())
 
 
-def _has_died(holder: dict) -> bool:
+def has_died(host: str, pid: int) -> bool:
     """Known only for a process on this machine; the others have to expire."""
-    return holder["host"] == _host() and not psutil.pid_exists(holder["pid"])
+    try:
+        return host == this_host() and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
 
 
 class Lease:
@@ -55,13 +60,15 @@ class Lease:
             return True
         try:
             holder = json.loads(self._home.read(f"{self._folder}/{number}"))
-            return holder["expires"] < time.time() or _has_died(holder)
+            return holder["expires"] < time.time() or has_died(holder["host"], holder["pid"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             # Perhaps it is being written this instant.
             return written + min(SECONDS, 5) < time.time()
 
     def _content(self, seconds: float) -> bytes:
-        return json.dumps({"expires": time.time() + seconds, "host": _host(), "pid": os.getpid()}).encode()
+        return json.dumps(
+            {"expires": time.time() + seconds, "host": this_host(), "pid": os.getpid()}
+        ).encode()
 
     def _take(self) -> bool:
         number, written = self._newest()

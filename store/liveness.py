@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from .journal import is_live, records
 from .promotions import Promotions, pointer_file, pointer_files
 from .results import Store, is_manifest
+from .run_records import log_of, records
 from .sample_files import samples_folder
 
 KEEP = 3
@@ -21,7 +21,7 @@ class Alive:
     files: set[str] = field(default_factory=set)
     """Records, memos, lineage tables, and the manifests of particular generations."""
     folders: set[str] = field(default_factory=set)
-    """Folders that hold the unfinished work of a run, or copies of its samples."""
+    """Folders that hold the unfinished work of a run, its events, or copies of its samples."""
 
     def needs(self, store: Store) -> set[str]:
         """Every file that is alive, but for those in `folders`."""
@@ -36,24 +36,30 @@ def alive(store: Store, keep: float = KEEP, dropped: Collection[str] = ()) -> Al
     """
     found = Alive()
     seen: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
+    histories: set[str] = set()
     for name, record in records(store):
-        if record["name"] in dropped:
+        if record.name in dropped:
             continue
-        live = kept = is_live(record)
+        live = kept = record.is_live
+        if keep and not record.stages and record.name not in histories:  # it says why the last run failed
+            kept = True
+        histories.add(record.name)
         # Runs that found everything cached, ended early or failed do not push out a finished one.
-        for stage, entry in record["stages"].items():
-            keys = seen[record["name"], stage, entry["done"]]
-            finished_since = not entry["done"] and entry["key"] in seen[record["name"], stage, True]
-            if entry["key"] not in keys and len(keys) < keep and not finished_since:
-                keys.append(entry["key"])
+        for stage, entry in record.stages.items():
+            keys = seen[record.name, stage, entry.done]
+            finished_since = not entry.done and entry.key in seen[record.name, stage, True]
+            if entry.key not in keys and len(keys) < keep and not finished_since:
+                keys.append(entry.key)
                 kept = True
         if kept:
-            found.files.update([name, *record.get("memos", ())])
-            found.folders.add(samples_folder(record["name"]))
-            found.folders.update([] if "memos" in record else ["memo"])  # release 0.1 did not name them
-            for stage, entry in record["stages"].items():
-                found.folders.update(entry["claims"] if live or not entry["done"] else ())
-                found.results.add((stage, entry["key"]))
+            found.files.update([name, *(record.memos or ())])
+            found.folders.update([samples_folder(record.name), log_of(name)])
+            if record.memos is None:  # release 0.1 did not name them
+                found.folders.add("memo")
+            for stage, entry in record.stages.items():
+                if live or not entry.done:
+                    found.folders.update(entry.claims)
+                found.results.add((stage, entry.key))
     for file in set(pointer_files(store)) - set(map(pointer_file, dropped)):
         history = Promotions(store, "", file)
         found.files.update(version["lineage"] for version in history.published if version.get("lineage"))

@@ -64,7 +64,7 @@ class Promotions:
 
     @property
     def published(self) -> list[Version]:
-        """The versions, then the side copies of exports that were none. Those have no number."""
+        """The versions, then the side copies: exports, snapshots and checkpoints' files without a number."""
         return [*self.versions, *self._pointer.get("side copies", ())]
 
     @property
@@ -75,6 +75,10 @@ class Promotions:
     def written(self) -> dict[str, dict[str, list[str]]]:
         """For each place that was published to, the digests that each of our files there may have."""
         return self._pointer.setdefault("written", {})
+
+    def snapshots(self, place: str) -> dict[str, list[str]]:
+        """For each of our snapshots there: its digest, and its checkpoint's kind and key."""
+        return self._pointer.setdefault("snapshots", {}).setdefault(place, {})
 
     @property
     def unfinished(self) -> list[str]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from .journal import is_live, records
 from .leases import Lease
 from .results import Store
+from .run_records import records
 
 
 def _lease(store: Store) -> Lease:
@@ -21,7 +21,7 @@ def _lease(store: Store) -> Lease:
 def without_runs(store: Store) -> Iterator[bool]:
     """Yields whether no run is live. If so, none begins before this ends."""
     with (lease := _lease(store)).held(lambda: None):
-        yield not any(is_live(record) for _, record in records(store))
+        yield not any(record.is_live for _, record in records(store))
     lease.remove()
 
 

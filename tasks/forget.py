@@ -13,12 +13,12 @@ from ..data.scan_cache import forget_signatures
 from ..store import gc
 from ..store.compaction import Compactor, caches
 from ..store.forgotten import add_forgotten, forgotten_images
-from ..store.journal import records
 from ..store.kinds import KINDS, Holds
 from ..store.local_cache import cache_home, keep_only
 from ..store.packs import ItemCache
 from ..store.promotions import histories
 from ..store.results import Store
+from ..store.run_records import RunRecord, log_of, records
 from ..store.sample_files import evaluation_shown
 from ..store.upkeep import without_runs
 from .lineage import Lineages, save_lineages
@@ -42,15 +42,15 @@ class _Traces:
         items = stored_table(self._store, kind, key)
         return items is not None and not has_any(items, self._images)
 
-    def _is_clean(self, record: dict[str, Any]) -> bool:
-        stages = record["stages"]
+    def _is_clean(self, record: RunRecord) -> bool:
+        stages = record.stages
         items = next((kind for kind in ("select", "scan") if kind in stages), None)
-        if not (items and self._lacks_them(items, stages[items]["key"])):
+        if not (items and self._lacks_them(items, stages[items].key)):
             return False
-        inputs = stages["train"]["inputs"] if "train" in stages else None
-        if "read" not in record and inputs and inputs["method"].get("kind") == "lllite":
+        inputs = stages["train"].inputs if "train" in stages else None
+        if record.read is None and inputs and inputs["method"].get("kind") == "lllite":
             return False  # release 0.2 did not record the controls of its samples
-        read = record.get("read", [])
+        read = record.read or []
         parents = self._lineages.parents(inputs, read) if inputs else []
         return self._images.isdisjoint(read) and not any(p.version.get("saw_forgotten") for p in parents)
 
@@ -58,15 +58,15 @@ class _Traces:
         """The results that only runs without the images have had."""
         keys: dict[bool, set[str]] = {False: set(), True: set()}
         for name, record in self._records.items():
-            if entry := record["stages"].get(stage):
-                keys[name in self._clean].add(entry["key"])
+            if entry := record.stages.get(stage):
+                keys[name in self._clean].add(entry.key)
         return keys[True] - keys[False]
 
     def _keys_of_other_views(self, namespace: str) -> set[str]:
         """An entry of a control or mask names only the image beside it, and release 0.1's name nothing."""
-        runs = (record["stages"] for record in self._records.values())
+        runs = (record.stages for record in self._records.values())
         keys: set[str] = set()
-        for scan, bucket in {(s["scan"]["key"], s["bucket"]["key"]) for s in runs if s.keys() >= _VIEWED}:
+        for scan, bucket in {(s["scan"].key, s["bucket"].key) for s in runs if s.keys() >= _VIEWED}:
             items = stored_table(self._store, "scan", scan)
             views = stored_table(self._store, "bucket", bucket, "views.arrow")
             for example in examples_of(items, views) if items and views else ():
@@ -96,6 +96,9 @@ class _Traces:
 
     def _copies(self, folder: str) -> Iterator[str]:
         names = self._store.folder.walk(folder)
+        if folder == "events":
+            logs = set(map(log_of, self._clean))
+            return (name for name in names if name.rpartition("/")[0] not in logs)
         if folder == "runs":
             clean = tuple(name.removesuffix("json") for name in self._clean)
             return (name for name in names if not (name.endswith(".json") or name.startswith(clean)))
@@ -153,6 +156,6 @@ def forget(store: Store, digests: Collection[str]) -> int:
         if is_alone:
             return _forget(store, digests)
     raise SafelightError(
-        "A run is using this store, and could write the image's data again. Wait for it to end; "
-        "one that was killed counts as ended after ten minutes."
+        "A run is using this store, and could write the image's data again. Stop it, or wait for its end. "
+        "One that was killed on another machine counts as ended after ten minutes."
     )

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from ..configs.data import ALPHA
 from ..data.dataset import is_held_out
 from ..store.forgotten import forgotten_images
-from ..store.journal import records
 from ..store.keys import digest
 from ..store.promotions import Promotions, Version, histories
 from ..store.results import Result, Store
+from ..store.run_records import Stages, records
 from ..store.tables import table_bytes, table_from
 from .run_images import is_among, stored_table
 
@@ -84,16 +84,14 @@ def used_items(items: pa.Table, views: pa.Table, share: float) -> pa.Table:
     return table.filter(pc.is_in(items["image"], views["image"].combine_chunks()))
 
 
-def recorded_items(store: Store, stages: Mapping[str, Any]) -> pa.Table | None:
+def recorded_items(store: Store, stages: Stages) -> pa.Table | None:
     """`used_items` of a run's record, if the store still has its tables."""
     kinds = ["select"] if "select" in stages else [kind for kind in ("caption", "scan") if kind in stages]
     if not stages.keys() >= {"bucket", "train"}:
         return None
-    items = next(filter(None, (stored_table(store, kind, stages[kind]["key"]) for kind in kinds)), None)
-    views = stored_table(store, "bucket", stages["bucket"]["key"], "views.arrow")
-    return (
-        used_items(items, views, stages["train"]["inputs"]["validation share"]) if items and views else None
-    )
+    items = next(filter(None, (stored_table(store, kind, stages[kind].key) for kind in kinds)), None)
+    views = stored_table(store, "bucket", stages["bucket"].key, "views.arrow")
+    return used_items(items, views, stages["train"].inputs["validation share"]) if items and views else None
 
 
 def only_in(earlier: pa.Table, own: pa.Table) -> pa.Table:
@@ -145,11 +143,23 @@ class Lineages:
             found += [parent] if parent and parent not in found else []
         return found
 
-    def new(self, items: pa.Table | None, train: Result | None, step: int, start: Mapping | None) -> Lineage:
-        """The lineage of a checkpoint of that training. None stands for what is no longer known."""
+    def new(
+        self,
+        items: pa.Table | None,
+        train: Result | None,
+        step: int,
+        start: Mapping | None,
+        inherited: pa.Table | None = None,
+    ) -> Lineage:
+        """The lineage of a checkpoint of that training. None stands for what is no longer known.
+
+        `inherited` is for a training that has yet to finish, and so to store that table.
+        """
         own, settings = _IMAGES.empty_table() if items is None else items, train.inputs if train else None
         if train and INHERITED in train.files:
-            own = pa.concat_tables([own, self._store.table(train, INHERITED)])
+            inherited = self._store.table(train, INHERITED)
+        if inherited:
+            own = pa.concat_tables([own, inherited])
         starts = {"starting weights": start and start["weights"], **(settings or {})}
         parents = self.parents(starts, train.info.get("starting files", ()) if train else ())
         if not parents:
@@ -164,7 +174,7 @@ class Lineages:
     def of(self, version: Version) -> Lineage:
         if "lineage" not in version:
             stages = self._runs.get(version["export"], {})
-            train = self._store.latest("train", stages["train"]["key"]) if "train" in stages else None
+            train = self._store.latest("train", stages["train"].key) if "train" in stages else None
             items = recorded_items(self._store, stages) if train else None
             return self.new(items, train, version["step"], version["start"])
         try:
@@ -195,9 +205,9 @@ class Lineages:
         return pa.concat_tables([own, only_in(earlier, own)]), not ancestor or ancestor.complete
 
     @functools.cached_property
-    def _runs(self) -> dict[str, dict[str, Any]]:
-        stages = (record["stages"] for _, record in records(self._store))
-        return {found["export"]["key"]: found for found in stages if "export" in found}
+    def _runs(self) -> dict[str, Stages]:
+        stages = (record.stages for _, record in records(self._store))
+        return {found["export"].key: found for found in stages if "export" in found}
 
     def known_files(self, history: str) -> Iterator[tuple[str, str, str]]:
         """As `scanned_files` gives them."""

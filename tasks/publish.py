@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 from ..configs.errors import UserError
@@ -39,14 +40,21 @@ class Publisher:
             if found[name] != export.files[name]
         }
 
+    def weight_files(self) -> list[str]:
+        """The locations of the published version's weights."""
+        names = sorted(self._our_files(), key=len)
+        return [self._out.location(name) for name in names if name.endswith(".safetensors")]
+
     def embeddings_folder(self) -> str:
         """A file is named after its token. If another recipe has that name there, ours get a subfolder."""
         names = [f"{EMBEDDINGS}/{token.stem}.safetensors" for token in self._recipe.method.tokens]
-        own, ours = f"{EMBEDDINGS}/{self._recipe.name}", self._our_files() if names else {}
+        if not names:
+            return EMBEDDINGS
+        own, ours = f"{EMBEDDINGS}/{self._recipe.name}", self._our_files()
         if any(name.startswith(f"{own}/") for name in ours):
             return own
         others = (history for history in histories(self._store) if history.name != self.history.name)
-        for theirs in (history.written.get(self._place, {}) for history in others) if names else ():
+        for theirs in (history.written.get(self._place, {}) for history in others):
             for name in theirs.keys() & names:
                 if name not in ours or self._store.digests.of_file(self._out, name) in theirs[name]:
                     return own
@@ -77,6 +85,11 @@ class Publisher:
                     f'starts its own. If it has only moved, set history = "{self._recipe.name}".'
                 )
             self.history.add(export.key, place=self._place, **facts)
+            if current:
+                number = current["version"]
+                self._note(
+                    f"It replaces version {number}. `safelight promote RECIPE --to {number}` brings it back."
+                )
         elif current and not self.is_side_copy:
             current["checkpoint"] = checkpoint  # the same weights, perhaps trained again
         self._commit(export)
@@ -165,9 +178,10 @@ class Publisher:
                 digests.note_written(out, name, wanted[name])
             elif name not in wanted and is_ours:
                 out.remove(name)
-                for depth in reversed(range(1, name.count("/") + 1)) if out.is_local else ():
-                    with contextlib.suppress(OSError):  # not empty
-                        os.rmdir(out.location("/".join(name.split("/")[:depth])))
+                if out.is_local:
+                    for folder in PurePosixPath(name).parents[:-1]:
+                        with contextlib.suppress(OSError):  # not empty
+                            os.rmdir(out.location(str(folder)))
 
     def _note_files(self, version: Version, files: dict[str, str]) -> None:
         """Each writing of an export differs in its bytes, and a user may start from any of them."""

@@ -11,6 +11,7 @@ from ..configs.errors import UserError, some
 from ..store.forgotten import forgotten_images
 from ..store.keys import changes
 from ..store.results import Result
+from ..store.run_records import Stages
 from ..trainer.checkpoint_manager import WEIGHTS
 from .engine.context import StageContext
 from .lineage import INHERITED, having, only_in, recorded_items, used_items
@@ -34,21 +35,21 @@ class _Run(NamedTuple):
     images: str | None
     own: list[Result]
     parents: list[Result]
-    stages: Mapping[str, Any]
+    stages: Stages
 
 
 def _runs(context: StageContext) -> Iterator[_Run]:
     """The recipe's earlier trainings, finished or not, the newest first."""
     store, seen = context.store, set()
     for stages in context.session.journal.earlier():
-        if not (entry := stages.get("train")) or not entry["claims"] or entry["key"] in seen:
+        if not (entry := stages.get("train")) or not entry.claims or entry.key in seen:
             continue
-        seen.add(entry["key"])
-        own, *parents = (store.results(claim.removeprefix("results/")) for claim in entry["claims"])
-        if result := store.latest("train", entry["key"]):  # runs of other lengths share the folder
+        seen.add(entry.key)
+        own, *parents = (store.results(claim.removeprefix("results/")) for claim in entry.claims)
+        if result := store.latest("train", entry.key):  # runs of other lengths share the folder
             own = [checkpoint for checkpoint in own if checkpoint.manifest in result.uses]
-        images = stages.get("bucket", {}).get("inputs", {}).get("images")
-        yield _Run(entry["inputs"], images, own, parents[0] if parents else [], stages)
+        images = stages["bucket"].inputs.get("images") if "bucket" in stages else None
+        yield _Run(entry.inputs, images, own, parents[0] if parents else [], stages)
 
 
 def _obstacle(context: StageContext, run: _Run, inputs: Mapping[str, Any]) -> str | None:
@@ -75,7 +76,7 @@ def _obstacle(context: StageContext, run: _Run, inputs: Mapping[str, Any]) -> st
 def _seen_by(context: StageContext, weights: str) -> Iterator[pa.Table]:
     """The items behind a checkpoint's weights, back through each run that went on from another."""
     for run in _runs(context):
-        train = context.store.latest("train", run.stages["train"]["key"])
+        train = context.store.latest("train", run.stages["train"].key)
         is_own = any(checkpoint.files[WEIGHTS] == weights for checkpoint in run.own)
         if train and INHERITED in train.files and (is_own or run.inputs.get(START) == weights):
             yield context.store.table(train, INHERITED)
@@ -86,7 +87,7 @@ def _seen_by(context: StageContext, weights: str) -> Iterator[pa.Table]:
             return
 
 
-def _inherited(context: StageContext, weights: str) -> pa.Table:
+def inherited_items(context: StageContext, weights: str) -> pa.Table:
     own = known = used_items(
         context.items(), context.table("bucket", "views"), context.recipe.validation.share
     )
@@ -109,7 +110,7 @@ def find_resumed(context: StageContext, step: int, inputs: Mapping[str, Any]) ->
         else:
             known.update(checkpoint.info["step"] for checkpoint in run.own)
             continue
-        obstacle, inherited = _obstacle(context, run, inputs), _inherited(context, weights)
+        obstacle, inherited = _obstacle(context, run, inputs), inherited_items(context, weights)
         if not obstacle and having(inherited, forgotten_images(context.store)):
             obstacle = "that run has seen a forgotten image. Train from the start"
         if obstacle:

@@ -16,8 +16,8 @@ from ..configs.recipe import Recipe
 from ..configs.text import composed
 from ..data.readers.source import Blob, is_image
 from ..store.folder import Folder
-from ..store.journal import records
 from ..store.results import Store
+from ..store.run_records import records
 
 ROLES = ("image", "control", "mask")
 """The columns of a scan that hold images' digests."""
@@ -40,8 +40,8 @@ def has_any(items: pa.Table, digests: Collection[str]) -> bool:
 
 def scanned_files(store: Store, history: str) -> Iterator[tuple[str, str, str]]:
     """The root, path and digest of each image in the history's recorded scans."""
-    runs = (record["stages"] for _, record in records(store) if record["name"] == history)
-    for key in {stages["scan"]["key"] for stages in runs if "scan" in stages}:
+    runs = (record.stages for _, record in records(store) if record.name == history)
+    for key in {stages["scan"].key for stages in runs if "scan" in stages}:
         if items := stored_table(store, "scan", key):
             for path, digest in zip(items["path"].to_pylist(), items["image"].to_pylist(), strict=True):
                 yield "data", path, digest

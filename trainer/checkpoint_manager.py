@@ -10,12 +10,17 @@ from ..configs.recipe import Recipe
 from ..data.dataset import BucketedDataset
 from ..store.keys import key_of
 from ..store.results import Result, Store
+from ..store.run_records import Course
 from .schedule import phases
 
 WEIGHTS = "weights.safetensors"
 FINAL, PERIODIC, BEST, STOP = "final", "periodic", "best", "stop"
 INT8_MARK = "int8 outliers"
 """On what was trained with today's int8 from its first step on."""
+
+
+def usual_save_every(steps: int) -> int:
+    return min(1000, max(20, -(-steps // 5)))
 
 
 class CheckpointManager:
@@ -33,10 +38,11 @@ class CheckpointManager:
         self.total = self.phases[-1].end
         self.first = recipe.train.resume_from or 0
         epochs = recipe.train.save_every_epochs
-        usual = min(1000, max(20, -(-self.total // 5)))
+        usual = usual_save_every(self.total)
         self.save_every = dataset.steps_in(epochs) if epochs else recipe.train.save_every or usual
         self._has_own_schedule = bool(epochs or recipe.train.save_every)
         self._holds_out = bool(dataset.held_out.any())
+        self.after_save: Callable[[Result], None] = lambda _: None
 
     def key(self, step: int) -> str:
         falls = self._recipe.train.schedule != "constant"
@@ -46,6 +52,11 @@ class CheckpointManager:
             if phase.start < step
         ]
         return f"{step:010d}-{key_of(history)[:16]}"
+
+    @property
+    def course(self) -> Course:
+        endings = {self.key(phase.start + 1).partition("-")[2] for phase in self.phases}
+        return Course(endings=sorted(endings), oldest=self._min_generation)
 
     def is_scheduled(self, step: int) -> bool:
         """Whether every run checks the loss at this step, and not only one that ends or pauses there."""
@@ -68,7 +79,8 @@ class CheckpointManager:
         with self.store.draft() as draft:
             fill(draft.folder)
             draft.info = self._info(step, reason, is_best)
-            self.store.publish(self.kind, self.key(step), {}, draft)
+            checkpoint = self.store.publish(self.kind, self.key(step), {}, draft)
+        self.after_save(checkpoint)
         self._prune(pinned)
 
     def mark_final(self, fill: Callable[[], Callable[[Path], None]], pinned: Collection[str]) -> None:

@@ -16,8 +16,8 @@ from ..store.results import Result, Store
 from ..store.tables import table_bytes
 from .checkpoint_manager import WEIGHTS, CheckpointManager
 from .model import on_host
+from .protocol.requests import TrainRequest
 from .step import TrainStep, diverged
-from .worker.requests import Train
 
 Metrics = list[dict[str, Any]]
 
@@ -64,7 +64,7 @@ def _read(store: Store, checkpoint: Result) -> tuple[dict[str, Tensor], dict[str
 
 
 def resume(
-    manager: CheckpointManager, train_step: TrainStep, request: Train, note: Callable[[str], None]
+    manager: CheckpointManager, train_step: TrainStep, request: TrainRequest, note: Callable[[str], None]
 ) -> tuple[int, Metrics]:
     """Restore the last intact checkpoint, or else the request's start. Returns the step and its metrics."""
     store, start = manager.store, request.start
@@ -96,7 +96,7 @@ def resume(
     return manager.first, [row | {"probe": None} for row in metrics]  # its checks were of other settings
 
 
-def snapshot(train_step: TrainStep, step: int, metrics: Metrics) -> Callable[[Path], None]:
+def copy_state(train_step: TrainStep, step: int, metrics: Metrics) -> Callable[[Path], None]:
     """Copy the state, and return what writes it to a folder, on any thread."""
     weights = on_host(train_step.weights)
     tensors: dict[str, Tensor] = {}

@@ -13,6 +13,7 @@ import torch
 from pydantic import ValidationError
 
 from ..configs.recipe import Recipe
+from .context import WorkerContext
 from .device import Runtime, fits_in_memory, free_memory
 from .encoding.text import PromptEncoder, padded, tensors_of
 from .encoding.vae import Vae
@@ -23,9 +24,8 @@ from .families import family_of
 from .families.base import Batch, split
 from .model import TunedModel
 from .optimizers import STATE_BYTES
+from .protocol.requests import CheckDevice, FindFit
 from .weights.quantized import BYTES, kernel_fault
-from .worker.context import WorkerContext
-from .worker.requests import CheckDevice, FindFit
 
 _LOW_RANK = 4
 

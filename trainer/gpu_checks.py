@@ -29,7 +29,7 @@ class NvidiaGpu(NamedTuple):
     """None from a driver too old to say."""
 
 
-class Problem(NamedTuple):
+class GpuProblem(NamedTuple):
     part: str
     """What is at fault: `torch`, `driver` or `gpu`."""
     cause: str
@@ -120,38 +120,40 @@ def cuda_works() -> bool:
     return torch.cuda.is_available() and _has_kernels()
 
 
-def diagnose(gpus: Sequence[NvidiaGpu], cuda: str | None, is_seen: bool) -> Problem:
+def diagnose(gpus: Sequence[NvidiaGpu], cuda: str | None, is_seen: bool) -> GpuProblem:
     """Why a torch built for that `cuda` cannot use these GPUs. `is_seen` is `torch.cuda.is_available()`."""
     if not gpus:
         cause = "NVIDIA's driver is installed, but nvidia-smi finds no GPU."
-        return Problem("driver", cause, "Restart the machine, or install the driver again.")
+        return GpuProblem("driver", cause, "Restart the machine, or install the driver again.")
     name, driver, capability = gpus[0]
     version, is_old = int(driver.partition(".")[0]), capability is not None and capability < _TURING
     command = reinstall_torch("cu126" if is_old else "auto")
     if capability is not None and capability < _MAXWELL:
-        return Problem("gpu", f"The {name} is too old for torch.", "Use another GPU.")
+        return GpuProblem("gpu", f"The {name} is too old for torch.", "Use another GPU.")
     if version < min(_LEAST_DRIVER.values()):
         cause = f"NVIDIA's driver {driver} is too old for torch to use the {name}."
-        return Problem("driver", cause, f"Update the driver, then run: {command}")
+        return GpuProblem("driver", cause, f"Update the driver, then run: {command}")
     if cuda is None:
-        return Problem(
+        return GpuProblem(
             "torch", f"This torch was built without CUDA, so it cannot use the {name}.", f"Run: {command}"
         )
     major = int(cuda.partition(".")[0])
     if is_seen or (is_old and major >= 13):
-        return Problem("torch", f"This torch (CUDA {cuda}) has no kernels for the {name}.", f"Run: {command}")
+        return GpuProblem(
+            "torch", f"This torch (CUDA {cuda}) has no kernels for the {name}.", f"Run: {command}"
+        )
     if version < (least := _LEAST_DRIVER.get(major, max(_LEAST_DRIVER.values()))):
         cause = (
             f"This torch (CUDA {cuda}) needs NVIDIA's driver {least} or later, and the {name} has {driver}."
         )
-        return Problem("driver", cause, f"Update the driver, or run: {command}")
+        return GpuProblem("driver", cause, f"Update the driver, or run: {command}")
     if _HIDING in os.environ:
-        return Problem("gpu", f"{_HIDING} hides the {name} from torch.", "Unset it.")
+        return GpuProblem("gpu", f"{_HIDING} hides the {name} from torch.", "Unset it.")
     cause = f"The driver sees the {name}, but torch cannot start CUDA."
-    return Problem("gpu", cause, "Restart the machine. In a container, give it the GPU with --gpus all.")
+    return GpuProblem("gpu", cause, "Restart the machine. In a container, give it the GPU with --gpus all.")
 
 
-def gpu_problem() -> Problem | None:
+def gpu_problem() -> GpuProblem | None:
     """Why torch cannot use this machine's GPU. None if it can, or if the machine has none."""
     if cuda_works() or torch.backends.mps.is_available():
         return None
@@ -159,5 +161,5 @@ def gpu_problem() -> Problem | None:
         return diagnose(gpus, torch.version.cuda, torch.cuda.is_available())
     if os.path.exists("/dev/kfd") and not torch.version.hip:
         cause = "This torch was built without ROCm, so it cannot use the AMD GPU."
-        return Problem("torch", cause, f"Run: {reinstall_torch('auto')}")
+        return GpuProblem("torch", cause, f"Run: {reinstall_torch('auto')}")
     return None

@@ -8,21 +8,27 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..configs.errors import SafelightError, Stopped
 from ..store.background import AsyncWriter
+from ..store.events import Step
+from ..store.failures import message_of
+from ..store.results import Result
 from . import checkpoints
 from .checkpoint_manager import STOP, CheckpointManager
+from .context import WorkerContext
 from .device import Runtime, device_of
 from .distributed import ProcessGroup
+from .export.exporter import write_snapshot
 from .families import family_of
 from .loading.cache_check import check_caches
 from .loading.collator import Collator
 from .loading.prefetch import prefetch
 from .loading.step_loader import StepLoader
+from .protocol.messages import Saved
+from .protocol.requests import TrainRequest, TrainResult
 from .sampling.previews import Previews
 from .schedule import Phase, rate_factor
 from .slowdown import SlowdownWatch
@@ -31,8 +37,7 @@ from .timeline import timed
 from .trackers import MetricsLog, metrics_log
 from .validation.early_stopping import EarlyStopping
 from .validation.loss import ValidationLoss
-from .worker.context import WorkerContext
-from .worker.requests import Train, TrainResult
+from .validation.statistics import score_name
 
 _REMOTE_READERS = 8
 
@@ -40,7 +45,7 @@ _REMOTE_READERS = 8
 class Trainer:
     """Trains from the latest usable checkpoint onward."""
 
-    def __init__(self, context: WorkerContext, request: Train) -> None:
+    def __init__(self, context: WorkerContext, request: TrainRequest) -> None:
         self._trajectory, self._pinned = request.checkpoints, request.pinned
         self._context, self._recipe = context, context.recipe
         # First, as the other ranks wait here until the first has their GPUs, and only then see what is free.
@@ -60,6 +65,7 @@ class Trainer:
         self.manager = CheckpointManager(
             context.store, self._trajectory, self._recipe, context.dataset, min_generation
         )
+        self._snapshots, self.manager.after_save = request.snapshots, self._announce
         validation_loss = ValidationLoss(context, Collator(context, family), self.train_step.model)
         self._early_stopping = (
             EarlyStopping(context, validation_loss, self.manager.total) if ranks.is_main else None
@@ -71,7 +77,8 @@ class Trainer:
         """Images trained on, seconds in steps, and seconds of those spent waiting for data."""
         self.collator.reads.clear()
         self._saving = AsyncWriter()
-        self._is_asked_to_stop = False
+        self._is_asked_to_stop = self.lends_gpu = False
+        self._holds_out = bool(context.dataset.held_out.any())
         self._saved_step, self._slowdown = self.step, SlowdownWatch()
 
     @timed("steps")
@@ -82,13 +89,13 @@ class Trainer:
         try:
             for phase in self.manager.phases:
                 steps = range(max(self.step, phase.start) + 1, min(phase.end, last) + 1)
-                if steps and not self.ended_because:
+                if steps and not (self.ended_because or self.lends_gpu):
                     self._run_phase(phase, steps, last, log)
         finally:
             self._saving.finish()
         is_over = self.ended_because or self.step == self.manager.total
         if is_over and self._ranks.is_main:
-            self.manager.mark_final(self._snapshot, self._pinned)
+            self.manager.mark_final(self._copy_state, self._pinned)
 
     def _try_later_phases(self) -> None:
         """One that trains more weights than the next step does must not be the first to run out of memory."""
@@ -113,12 +120,22 @@ class Trainer:
     def _save(self, reason: str, is_best: bool) -> None:
         self._saving.finish()  # first, or two copies of the state would be in memory
         self._saving.start(
-            functools.partial(self.manager.save, self.step, reason, is_best, self._snapshot(), self._pinned)
+            functools.partial(self.manager.save, self.step, reason, is_best, self._copy_state(), self._pinned)
         )
         self._saved_step = self.step
+        if self._snapshots and self._recipe.method.trains_base:
+            self._saving.finish()  # its snapshot builds a model, which patches torch for every thread
 
-    def _snapshot(self) -> Callable[[Path], None]:
-        return checkpoints.snapshot(self.train_step, self.step, self._metrics)
+    def _announce(self, checkpoint: Result) -> None:
+        folder = None
+        try:
+            folder = self._snapshots and write_snapshot(self._context, checkpoint, self._snapshots)
+        except Exception as error:  # the checkpoint is safe, and training matters more
+            self._context.note(f"Step {checkpoint.info['step']:,} gets no snapshot. {message_of(error)}")
+        self._context.send(Saved(checkpoint.info["step"], checkpoint, folder or None))
+
+    def _copy_state(self) -> Callable[[Path], None]:
+        return checkpoints.copy_state(self.train_step, self.step, self._metrics)
 
     def _check_ranks_agree(self) -> None:
         """Before a save, so that no checkpoint outlasts a failed check. Every rank raises, the first too."""
@@ -164,14 +181,17 @@ class Trainer:
                 # Each update is read once the next is queued, so the device always has work.
                 previous, running = running, self.train_step.update(step, micro_batches, factor)
                 if previous:
-                    log.add(self._record(previous))
+                    self._record(previous)
+                    self._report_step(log)
                 self.step = step
-                self._context.progress(step, total, self._recent_loss())
+                self._context.progress(step, total)
+                self.lends_gpu = self._ranks.count == 1 and self._context.loaded.gpu.is_asked_to_lend
                 pauses = (
                     step == steps[-1]
                     or self.manager.is_checked(step)
                     or self._is_previewed()
                     or self._is_stopping
+                    or self.lends_gpu
                 )
                 if pauses:
                     self._record(running)
@@ -186,13 +206,15 @@ class Trainer:
                 if self.runtime.memory and (warning := self._slowdown.warning(seconds - waited, latents)):
                     self._context.alert(warning)
                 if pauses:
-                    self._check_and_save(last, log)
+                    self._check_and_save(step if self.lends_gpu else last, log)
                 if self.ended_because:
                     return
                 if self._previews and self._is_previewed():
                     self._context.progress(step, total, "previews")
                     if (grid := self._previews.generate(step, self.train_step)) is not None:
                         log.add_image(grid, step)
+                if self.lends_gpu:
+                    return
 
     def _is_previewed(self) -> bool:
         """Every rank pauses there, so that all read their updates at the same steps."""
@@ -202,19 +224,22 @@ class Trainer:
     def keep_model(self) -> None:
         """Leave it loaded for evaluation, with the losses that are known of its checkpoints."""
         model = self.train_step.model
-        for step, losses in self._early_stopping.losses.items() if self._early_stopping else ():
+        known = self._early_stopping.losses if self._early_stopping else {}
+        for step, losses in known.items():
             if not (step and self._recipe.method.ema):  # a checkpoint has the average, and the check does not
                 model.losses[(self._trajectory, step) if step else None] = losses
         model.keep(self._context)
 
-    def _recent_loss(self) -> str:
-        losses = [row["loss"] for row in self._metrics[-20:]]
-        return f"loss {sum(losses) / len(losses):.4f}" if losses else ""
-
-    def _record(self, update: Callable[[], Update]) -> dict[str, Any]:
+    def _record(self, update: Callable[[], Update]) -> None:
         metrics, self._is_asked_to_stop = update()
         self._metrics.append(metrics)
-        return metrics
+
+    def _report_step(self, log: MetricsLog) -> None:
+        row = self._metrics[-1]
+        values = {score_name(name, self._holds_out): v for name, v in row.items() if isinstance(v, float)}
+        event = Step(row["step"], self.manager.total, values.pop("loss"), values)
+        self._context.send(event)
+        log.add(event)
 
     @property
     def _is_stopping(self) -> bool:
@@ -237,14 +262,14 @@ class Trainer:
         )
         if stopping or step == last or self.manager.is_checked(step):
             self._check_ranks_agree()
+        self._report_step(log)
         if self._ranks.is_main and reason:
             self._save(reason, is_best)
-        log.add(self._metrics[-1])
         if stopping:
             raise self._stopped()
 
 
-def train(context: WorkerContext, request: Train) -> TrainResult:
+def train(context: WorkerContext, request: TrainRequest) -> TrainResult:
     trainer = Trainer(context, request)
     first, total, runtime = trainer.step, trainer.manager.total, trainer.runtime
     with metrics_log(context, request, first, ProcessGroup(runtime.device).is_main) as log:

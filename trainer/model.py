@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .context import WorkerContext
 from .device import Runtime, free_memory
 from .executors import graph
 from .executors.compile import set_memory_format
@@ -20,12 +21,11 @@ from .executors.fusion import fusion_of
 from .executors.rounding import rounding_step
 from .families import family_of
 from .families.base import Batch, Family
+from .loaded import DENOISER, TEXT
 from .loading.batching import AdaptiveBatcher
 from .methods import Trainable
 from .timeline import timed
 from .weights.merged_lora import MergedLora
-from .worker.context import WorkerContext
-from .worker.loaded import DENOISER, TEXT
 
 
 def on_host(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..configs.errors import SafelightError, UserError
 from ..store.keys import seed_of
+from .context import WorkerContext
 from .device import Runtime, free_memory, is_out_of_memory
 from .distributed import ProcessGroup
 from .executors.autotune import Autotuner, Options
@@ -25,11 +26,10 @@ from .fitting import try_sampling, try_training
 from .loading.step_loader import MicroBatch
 from .model import TunedModel
 from .optimizers import STATE_BYTES, learning_rates, make_optimizer
+from .protocol.messages import UsingGraphs
 from .schedule import Phase
 from .timeline import timed
 from .weights.quantized import widened
-from .worker.context import WorkerContext
-from .worker.requests import UsingGraphs
 
 
 class Update(NamedTuple):

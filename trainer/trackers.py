@@ -18,11 +18,11 @@ from ..configs.errors import UserError
 from ..configs.installing import install_extra
 from ..configs.recipe import Recipe
 from ..configs.section import flattened
+from ..store.events import Step
+from .context import WorkerContext
 from .device import device_of
 from .distributed import ProcessGroup
-from .validation.statistics import score_name
-from .worker.context import WorkerContext
-from .worker.requests import TrackSamples, Train
+from .protocol.requests import TrackSamples, TrainRequest
 
 _PROJECT = "safelight"
 _MOST_DELETED_RUNS = 10
@@ -137,17 +137,16 @@ class Trackers:
 
 @dataclass
 class MetricsLog:
-    """Steps that a resumed run repeats are not shown twice."""
+    """It passes the run's step events on. Steps that a resumed run repeats are not shown twice."""
 
-    held_out: bool
     writer: Any = None
     trackers: Trackers | None = None
 
-    def add(self, row: dict[str, Any]) -> None:
-        step = row["step"]
-        values = {score_name(name, self.held_out): v for name, v in row.items() if isinstance(v, float)}
-        for name, value in values.items() if self.writer else ():
-            self.writer.add_scalar(name, value, step)
+    def add(self, event: Step) -> None:
+        step, values = event.step, {"loss": event.loss, **event.metrics}
+        if self.writer:
+            for name, value in values.items():
+                self.writer.add_scalar(name, value, step)
         if self.trackers:
             self.trackers.each(
                 lambda each: step > each.last_step and each.log({**values, "step": step}, step)
@@ -161,8 +160,10 @@ class MetricsLog:
 
 
 @contextlib.contextmanager
-def metrics_log(context: WorkerContext, request: Train, first: int, is_main: bool) -> Iterator[MetricsLog]:
-    recipe, log = context.recipe, MetricsLog(bool(context.dataset.held_out.any()))
+def metrics_log(
+    context: WorkerContext, request: TrainRequest, first: int, is_main: bool
+) -> Iterator[MetricsLog]:
+    recipe, log = context.recipe, MetricsLog()
     with contextlib.ExitStack() as stack:
         if is_main and recipe.train.tensorboard:
             from torch.utils.tensorboard import SummaryWriter

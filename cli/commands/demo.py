@@ -1,36 +1,23 @@
-"""The `demo` command: the ordinary pipeline, on a toy model and images that it generates."""
+"""The `demo` command."""
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 from rich.color import Color
 from rich.style import Style
 from rich.text import Text
 
-from ...configs import UserError, load_recipe
-from ...demo import subject
+from ...api.demo import grade_demo, prepare_demo
+from ...api.running import run_here
+from ...configs import load_recipe
+from ..output.answers import Answer
+from ..output.display import Display
 from ..output.shell import quoted
 from ..output.terminal import out, say, table
-from .run import run_recipe
-
-_RECIPE = Path(subject.__file__).with_name("recipe.toml")
-
-
-def _prepare(folder: Path) -> Path:
-    recipe = folder / "recipe.toml"
-    is_earlier_demo = recipe.is_file() and b"miniature:" in recipe.read_bytes()
-    if folder.exists() and not is_earlier_demo and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} holds other files. Name a new folder: safelight demo FOLDER")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not is_earlier_demo:
-        shutil.copyfile(_RECIPE, recipe)
-    subject.write_pictures(folder / "pictures")
-    return recipe
+from .run import conclude
 
 
 def _show_strip(label: str, images: Sequence[Image.Image]) -> None:
@@ -48,34 +35,27 @@ def _show_strip(label: str, images: Sequence[Image.Image]) -> None:
     say()
 
 
-def run_demo(folder: Path, overrides: Sequence[str], answer: dict[str, Any], *, quiet: bool) -> None:
-    path = _prepare(folder)
+def run_demo(folder: Path, overrides: Sequence[str], answer: Answer) -> None:
+    path = prepare_demo(folder)
     say(
         "This trains a LoRA on a toy model: SDXL's layout at a thousandth of its size, "
         "which generates only flat shapes.\n"
         f'It learns "sks star" from the twenty images in {folder / "pictures"}. Nothing is downloaded.\n'
     )
     recipe = load_recipe(path, overrides)
-    outcome = run_recipe(recipe, answer, quiet=quiet)
-    if not outcome.evaluation or not recipe.evaluate.prompts:
+    with Display("starting") as display:
+        attempt = run_here(recipe, listener=display)
+    if not (graded := grade_demo(folder, recipe, conclude(attempt, str(path), overrides, answer))):
         return
-    samples, seeds = Path(outcome.files["grid"]).parent, recipe.evaluate.seeds
-    answer["grid"] = str(shutil.copyfile(samples / "grid.png", folder.absolute() / "before-and-after.png"))
-    answer["scores"] = scores = {}
+    answer.give(grid=graded.grid, scores=graded.scores)
     say()
-    for label, model in (("before", "base"), ("after", f"step-{outcome.evaluation.checkpoint}")):
-        pictures = [
-            (prompt.prompt, Image.open(samples / model / f"{row}-{seed}.png").copy())
-            for row, prompt in enumerate(recipe.evaluate.prompts)
-            for seed in seeds
-        ]
-        scores[label] = subject.score(pictures)
-        if out.color_system and out.encoding.startswith("utf") and out.width >= 50 and not quiet:
-            _show_strip(label, [image for _, image in pictures[:: len(seeds) + 1]][:5])
+    if out.color_system and out.encoding.startswith("utf") and out.width >= 50 and not answer.is_json:
+        for label, images in graded.examples.items():
+            _show_strip(label, images)
     rows = [
         (label, *(f"{s[n]} of {s['pictures']}" for n in ("subject", "background")))
-        for label, s in scores.items()
+        for label, s in graded.scores.items()
     ]
     out.print(table(("", "Orange star with a blue core", "Background as asked"), rows))
-    say(f"\nAll the samples: {answer['grid']}")
+    say(f"\nAll the samples: {graded.grid}")
     say(f"Now edit the recipe or a caption, and see what would run: safelight plan {quoted(path)}")

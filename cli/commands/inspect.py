@@ -2,101 +2,98 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ...configs import Recipe, UserError
-from ...tasks.engine.session import Session
-from ...tasks.stages.scan import ScanStage, problem_line
-from ...tasks.tools.caption_files import write_captions
-from ...tasks.tools.dataset_page import write_page
-from ...tasks.tools.inspection import inspect, scanned
-from ..output.terminal import Display, out, say, table
+from ...api.datasets import inspection
+from ...api.datasets.items import Inspection, NoItems
+from ..output.answers import Answer
+from ..output.display import Display
+from ..output.terminal import out, say, table
 
 _SHOWN_ITEMS = 50
 _SHOWN_CAPTION = 160
 _BAR = 30
 
 
-def inspect_recipe(
-    recipe: Recipe,
+def inspect(
+    source: str,
+    overrides: Sequence[str],
+    model: str | None,
     previews: Path | None,
-    answer: dict[str, Any],
-    *,
-    quiet: bool,
-    page: Path | None = None,
-    captions: bool = False,
+    page: Path | None,
+    captions: bool,
+    answer: Answer,
 ) -> None:
-    with Display() as display:
-        display.working("reading")
-        stage, context = scanned(Session(recipe, display, planning=True), compare_all=bool(page))
-        answer.update(inspect(stage, context, previews), status="done")
-        if page and answer["items"]:
-            write_page(context, answer, page.absolute())
-            answer["page"] = str(page.absolute())
-        if captions:
-            answer["caption_files"], notes = write_captions(stage)
-            answer["notes"] += notes
-    if not quiet:
-        _show(answer)
-    if refusal := _refusal(stage, has_items=bool(answer["items"])):
-        answer["refusal"] = refusal
-        say(f"A run would be refused. {refusal}", "red")
+    def show(found: Inspection) -> None:
+        answer.give(found)
+        if not answer.is_json:
+            _show(found)
 
-
-def _refusal(stage: ScanStage, *, has_items: bool) -> str | None:
-    """Why a run would be refused. With no item to show, a fault in the data fails this command too."""
     try:
-        stage.check_data()
-    except UserError as error:
-        if not has_items:
-            raise
-        return str(error).partition("\n")[0]
-    return None if has_items else "No image fits a bucket."
+        with Display("reading") as display:
+            found = inspection.inspect(
+                source,
+                set=overrides,
+                model=model,
+                previews=previews,
+                page=page,
+                save_captions=captions,
+                listener=display,
+            )
+    except NoItems as error:
+        show(error.inspection)
+        raise
+    show(found)
+    if found.refusal:
+        say(f"A run would be refused. {found.refusal}", "red")
 
 
-def _size(size: list[int]) -> str:
+def _shortened(caption: str) -> str:
+    return caption if len(caption) <= _SHOWN_CAPTION else f"{caption[:_SHOWN_CAPTION]}…"
+
+
+def _size(size: tuple[int, int]) -> str:
     return "×".join(map(str, size))
 
 
-def _show(found: dict[str, Any]) -> None:
-    items = found["items"]
+def _show(found: Inspection) -> None:
+    items = found.items
     if items:
         rows = [
             (
-                item["path"] + ("" if item["split"] == "train" else f" ({item['split']})"),
-                _size(item["bucket"]),
-                f"{item['cropped']:.0%}",
-                item["tokens"],
-                item["caption"][:_SHOWN_CAPTION] + "…" * (len(item["caption"]) > _SHOWN_CAPTION),
+                item.path + ("" if item.split == "train" else f" ({item.split})"),
+                _size(item.bucket),
+                f"{item.cropped:.0%}",
+                item.tokens,
+                _shortened(item.caption),
             )
             for item in items[:_SHOWN_ITEMS]
         ]
         out.print(table(("Image", "Bucket", "Cropped", "Tokens", "Caption"), rows, ("Cropped", "Tokens")))
         if len(items) > _SHOWN_ITEMS:
             say(f"and {len(items) - _SHOWN_ITEMS:,} more; --json lists them all", "dim")
-        most = found["buckets"][0]["items"]
+        most = found.buckets[0].items
         bars = [
-            (_size(b["bucket"]), f"{b['items']:,}", "█" * max(1, _BAR * b["items"] // most))
-            for b in found["buckets"]
+            (_size(b.bucket), f"{b.items:,}", "█" * max(1, _BAR * b.items // most)) for b in found.buckets
         ]
         say()
         out.print(table(("Bucket", "Images", ""), bars, ["Images"]))
-        cropped = [item["cropped"] for item in items]
+        cropped = [item.cropped for item in items]
         say(
-            f"\n{len(items):,} examples (layout: {', '.join(found['layouts'])}). Cropping takes "
+            f"\n{len(items):,} examples (layout: {', '.join(found.layouts)}). Cropping takes "
             f"{sum(cropped) / len(items):.1%} on average and {max(cropped):.0%} at most; "
-            f"{sum(item['enlarged'] for item in items):,} are enlarged."
+            f"{sum(item.enlarged for item in items):,} are enlarged."
         )
-    for note in found["notes"]:
+    for note in found.notes:
         say(note, "yellow")
-    if items or found["problems"]:
-        say(f"\nProblems: {len(found['problems']):,}" if found["problems"] else "No problems.", "bold")
-    for problem in found["problems"]:
-        say(problem_line(problem), "yellow")
-    if found["contact_sheet"]:
-        say(f"\nContact sheet: {found['contact_sheet']}")
-    if "page" in found:
-        say(f"\nPage: {found['page']}")
-    if "caption_files" in found:
-        say(f"\nWrote {len(found['caption_files']):,} caption files beside their images.")
+    if items or found.problems:
+        say(f"\nProblems: {len(found.problems):,}" if found.problems else "No problems.", "bold")
+    for problem in found.problems:
+        say(problem, "yellow")
+    if found.contact_sheet:
+        say(f"\nContact sheet: {found.contact_sheet}")
+    if found.page:
+        say(f"\nPage: {found.page}")
+    if found.caption_files is not None:
+        say(f"\nWrote {len(found.caption_files):,} caption files beside their images.")

@@ -1,99 +1,133 @@
-"""The `run` and `plan` commands."""
+"""The `run`, `plan`, `runs` and `stop` commands."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import logging
-import os
-import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from datetime import datetime
 
-from ...configs import Recipe, load_recipe
-from ...flows.execution import job_key
-from ...flows.planning import plan
-from ...flows.selection import chosen_stages
-from ...tasks.engine.outcomes import Outcome, observer
-from ...tasks.engine.session import Session
-from ...tasks.workers.process import early_worker
+from ...api import planning
+from ...api.opening import opened
+from ...api.run import RunSummary, list_runs, stop_runs
+from ...api.running import Attempt, Selection, in_turn
+from ...api.values import Outcome
+from ...configs.errors import SafelightError, is_stop, some
+from ..output.answers import Answer
+from ..output.display import Display
+from ..output.shell import quoted
 from ..output.summary import show_outcome
-from ..output.terminal import Display
+from ..output.terminal import err, out, plain, say, table
 
-_credentials = contextlib.ExitStack()  # those of the recipe that was opened last
-
-
-@contextlib.contextmanager
-def flow_session() -> Iterator[Any]:
-    """Yields the flow, with a server to run it on and with Prefect's logs kept off the terminal."""
-    # Not by its logging level, which would empty the UI's logs too.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    logging.lastResort = logging.NullHandler()
-    from ..server import prefect_api
-
-    with prefect_api():
-        from ...flows import finetune
-
-        yield finetune
+_STYLES = {"done": "green", "running": "cyan", "queued": "cyan", "stopped": "yellow"}
+_SHOWN_RUNS = 20
 
 
-def opened_recipe(location: str, overrides: Sequence[str] | None) -> Recipe:
-    """For the commands that run no flow. Only a recipe that names a block makes them load Prefect.
-
-    The block's credentials stay in force until the next recipe is opened.
-    """
-    _credentials.close()
-    recipe = load_recipe(location, overrides or ())
-    if recipe.credentials:
-        with flow_session():
-            from ...tasks.engine.credentials import block_credentials
-
-            _credentials.enter_context(block_credentials(recipe.credentials))
-    return recipe
-
-
-def _expects_worker(session: Session, stages: Sequence[str], force: Sequence[str]) -> bool:
-    """A guess, as only a scan can tell: a repeat of the last run is mostly cached, and needs no torch."""
-    if "latents" not in stages and "text" not in stages:
-        return False
-    return bool(force) or not session.journal.has_just_finished(job_key(session.recipe, stages))
+def _ways_on(location: str, overrides: Sequence[str], run: RunSummary) -> list[str]:
+    """How to use what a stopped run has saved, and how to go on."""
+    recipe = " ".join([quoted(location), *(f"--set {quoted(override)}" for override in overrides)])
+    lines = []
+    if run.checkpoints:
+        chosen = f"{recipe} --checkpoint {(step := run.checkpoints[-1])}"
+        lines = [
+            f"It has checkpoints of step {some(list(map(str, run.checkpoints)), 12)}.",
+            f'  Try one:      safelight sample {chosen} --prompt "..." --out try.png',
+            f"  Get its file: safelight export {chosen} --out step-{step}.safetensors",
+            f"  See the run:  safelight report {recipe}",
+        ]
+    return [*lines, f"  Go on:        safelight run {recipe}"]
 
 
-def run_recipe(
-    recipe: Recipe,
-    answer: dict[str, Any],
-    *,
-    quiet: bool,
-    until: str | None = None,
-    only: str | None = None,
-    force: Sequence[str] = (),
-    started: float | None = None,
-) -> Outcome:
-    display = Display()
-    display.started = started or time.perf_counter()
-    observer.set(display)
-    try:
-        with display, contextlib.ExitStack() as cleanup:
-            display.working("starting")
-            if not recipe.credentials:
-                session = Session(recipe)  # a typo should not wait for a server to start
-                if _expects_worker(session, chosen_stages(session.recipe, until, only, force), force):
-                    cleanup.callback(session.worker.close)
-                    cleanup.callback(early_worker.reset, early_worker.set(session.worker))
-                    session.worker.start()
-            with flow_session() as finetune:
-                return finetune(recipe, until, only, list(force))
-    finally:
-        if display.outcome:
-            answer.update(dataclasses.asdict(display.outcome))
-            if not quiet:
-                show_outcome(display.outcome)
+def conclude(attempt: Attempt, location: str, overrides: Sequence[str], answer: Answer) -> Outcome:
+    """Show how far a run came, and raise its error."""
+    if attempt.outcome:
+        answer.give(attempt.outcome)
+        if not answer.is_json:
+            show_outcome(attempt.outcome)
+    if attempt.run and attempt.run.checkpoints:
+        answer.advice = _ways_on(location, overrides, attempt.run)
+    if attempt.error:
+        raise attempt.error
+    assert attempt.outcome
+    return attempt.outcome
 
 
-def plan_recipe(recipe: Recipe, answer: dict[str, Any], *, quiet: bool) -> None:
-    with Display() as display:
-        display.working("planning")
-        outcome = plan(Session(recipe, display, planning=True))
-    answer.update(dataclasses.asdict(outcome))
-    if not quiet:
+def run(locations: Sequence[str], overrides: Sequence[str], selection: Selection, answer: Answer) -> None:
+    """A recipe that fails, or gets `safelight stop`, leaves the others to run. Ctrl-C ends them all."""
+    answers, errors = [], dict[str, Exception]()
+    with contextlib.closing(in_turn(locations, overrides)) as turns:
+        for number, turn in enumerate(turns, 1):
+            if len(locations) > 1:
+                say(f"\nRun {number} of {len(locations)}: {turn.location}", "bold", err)
+            with Display("starting") as display:
+                attempt = turn.run(selection, display)
+            if len(locations) == 1:
+                conclude(attempt, turn.location, overrides, answer)
+                return
+            own = Answer(answer.is_json)
+            try:
+                conclude(attempt, turn.location, overrides, own)
+            except Exception as error:
+                own.show_error(errors.setdefault(f"{number}. {turn.location}", error))
+            finally:
+                answers.append(own.ended_by(attempt.error) if attempt.error else own.fields)
+                answer.give(runs=answers)
+                answer.advice = own.advice
+    answer.advice = []
+    if errors:
+        first = next((error for error in errors.values() if not is_stop(error)), None)
+        names = some([name.partition(" ")[2] for name in errors])
+        ending = SafelightError(f"{len(errors)} of {len(locations)} runs did not finish: {names}.")
+        ending.exit_status = getattr(first, "exit_status", 1)
+        raise ending
+
+
+def plan(location: str, overrides: Sequence[str], answer: Answer) -> None:
+    with Display("planning") as display:
+        outcome = planning.plan(location, set=overrides, listener=display)
+    answer.give(outcome)
+    if not answer.is_json:
         show_outcome(outcome)
+
+
+def _progress(run: RunSummary) -> str:
+    return f"{run.step:,} of {run.steps:,}" if run.steps else ""
+
+
+def runs(location: str, overrides: Sequence[str], answer: Answer) -> None:
+    with opened(location, overrides) as recipe:
+        found = list_runs(recipe)
+    answer.give(runs=found)
+    if answer.is_json:
+        return
+    if not found:
+        say(f"{recipe.name} has no runs yet. Start one with: safelight run {quoted(location)}")
+        return
+    rows = [
+        (
+            run.id[:10],
+            f"{datetime.fromisoformat(run.started).astimezone():%Y-%m-%d %H:%M}",
+            plain(run.status, _STYLES.get(run.status, "red")),
+            _progress(run),
+            ", ".join(map(str, run.checkpoints)),
+        )
+        for run in found[:_SHOWN_RUNS]
+    ]
+    out.print(table(("Run", "Started", "Status", "Step", "Checkpoints"), rows, ["Step"]))
+    if len(found) > _SHOWN_RUNS:
+        say(f"and {len(found) - _SHOWN_RUNS:,} more; --json lists them all", "dim")
+    for run in found[:_SHOWN_RUNS]:
+        if why := run.waiting_for or (run is found[0] and run.error):
+            say(f"{run.id[:10]}: {why}", "yellow")
+
+
+def stop(location: str, overrides: Sequence[str], answer: Answer) -> None:
+    with opened(location, overrides) as recipe, Display("stopping"):
+        ended = stop_runs(recipe)
+    answer.give(runs=ended)
+    if not ended:
+        say(f"{recipe.name} is not running, so there is nothing to stop.")
+    for run in ended:
+        where = f" at step {_progress(run)}" if run.steps else " before training"
+        say(f"Stopped{where}." if run.status == "stopped" else f"It ended by itself first: {run.status}.")
+        if run.status == "stopped":
+            say("\n".join(_ways_on(location, overrides, run)))

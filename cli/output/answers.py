@@ -8,41 +8,58 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
-from ...configs.errors import SafelightError, Stopped
-from ...store.disk import full_disk_message
-from ...tasks.workers.redaction import redacted
+from ...api.values import as_json, message_of
+from ...configs.errors import is_stop
+from ...configs.redaction import redacted
+from .terminal import err, say
 
-
-def print_json(answer: dict[str, Any]) -> None:
-    print(json.dumps(answer, indent=1))
+Fields = dict[str, object]
 
 
-def failure(message: str, status: str = "failed") -> dict[str, Any]:
-    return {"status": status, "error": message, "stages": [], "exports": {}, "items": [], "problems": []}
+def print_json(fields: object) -> None:
+    print(json.dumps(fields, indent=1))
 
 
-def message_of(error: BaseException) -> str:
-    """The one message that the user gets for an error."""
-    if isinstance(error, SafelightError):
-        return redacted(str(error))
-    if not isinstance(error, Exception):
-        return "Stopped. The same command resumes from here."
-    if message := full_disk_message(error):
-        return message
-    if isinstance(error, OSError) and error.strerror:
-        what = error.filename or "A file or connection failed"
-        return redacted(f"{what}: {error.strerror}. Fix that, and run the same command again.")
-    return f"{redacted(str(error)) or type(error).__name__}. Set SAFELIGHT_DEBUG=1 to see where it came from."
+def failure(message: str) -> Fields:
+    return {"status": "failed", "error": message, "stages": [], "exports": {}, "items": [], "problems": []}
+
+
+class Answer:
+    """What `--json` prints."""
+
+    def __init__(self, as_json: bool = False) -> None:
+        self.is_json = as_json
+        self.fields: Fields = {}
+        self.advice: list[str] = []
+        """Lines for after an error's message."""
+
+    def give(self, value: object = None, **more: object) -> None:
+        """`value` is a dataclass, whose fields become the object's."""
+        self.fields |= {"status": "done", **(as_json(value) or {}), **as_json(more)}
+
+    def ended_by(self, error: BaseException) -> Fields:
+        return {
+            **failure(message_of(error)),
+            **self.fields,
+            "status": "stopped" if is_stop(error) else "failed",
+        }
+
+    def show_error(self, error: BaseException) -> None:
+        if os.environ.get("SAFELIGHT_DEBUG"):
+            say(getattr(error, "log", "") + redacted("".join(traceback.format_exception(error))), console=err)
+        if is_stop(error):
+            say(message_of(error), "yellow", err)
+        else:
+            say(f"Error: {message_of(error)}", "red", err)
+        for line in self.advice:
+            say(line, console=err)
 
 
 @contextlib.contextmanager
-def answering(as_json: bool) -> Iterator[dict[str, Any]]:
-    """The command fills the answer. Whatever is in it is printed, on failure too."""
-    from .terminal import err, say
-
-    answer: dict[str, Any] = {}
+def answering(as_json: bool) -> Iterator[Answer]:
+    """Whatever the command has given is printed, on failure too."""
+    answer = Answer(as_json)
     try:
         with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
             yield answer
@@ -50,13 +67,9 @@ def answering(as_json: bool) -> Iterator[dict[str, Any]]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # as after `| head`: nothing more can be said
         raise SystemExit(1) from None
     except BaseException as error:
-        if os.environ.get("SAFELIGHT_DEBUG"):
-            say(getattr(error, "log", "") + redacted(traceback.format_exc()), console=err)
-        stopped = isinstance(error, Stopped) or not isinstance(error, Exception)
-        say(message_of(error) if stopped else f"Error: {message_of(error)}", "red", err)
+        answer.show_error(error)
         if as_json:
-            status = "stopped" if stopped else "failed"
-            print_json({**failure(message_of(error)), **answer, "status": status})
+            print_json(answer.ended_by(error))
         raise SystemExit(getattr(error, "exit_status", 1)) from None
     if as_json:
-        print_json(answer)
+        print_json(answer.fields)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
+from ...api.planning import score_titles, training_figures
+from ...api.values import STOPPED, Evaluation, Outcome, StageReport
 from ...configs.errors import some
-from ...tasks.engine.outcomes import STOPPED, Evaluation, Outcome, StageReport
-from ...trainer.validation.statistics import score_name
 from .terminal import out, plain, say, size_text, table, time_text
 
 _MEMORIES = {"card": "VRAM", "host": "RAM"}
@@ -21,7 +21,7 @@ def show_outcome(outcome: Outcome) -> None:
 
     def cost(stage: StageReport) -> str:
         if planned:
-            return size_text(stage.details["bytes"]) if stage.details.get("bytes") else ""
+            return size_text(stage.bytes_to_write) if stage.bytes_to_write else ""
         return "" if stage.state == "skipped" else time_text(stage.seconds)
 
     def why(stage: StageReport) -> str:
@@ -51,17 +51,15 @@ def show_outcome(outcome: Outcome) -> None:
 
 
 def _show_judgement(evaluation: Evaluation) -> None:
-    names, is_uneven = list(evaluation.scores["base"]), len(set(evaluation.samples.values())) > 1
-    rows = [
-        (
-            label.replace("-", " ") + " *" * label.endswith(f"-{evaluation.checkpoint}"),
-            *(f"{found[n]:.4g}" if n in found else "–" for n in names),
-            *([evaluation.samples[label]] if is_uneven else []),
-        )
-        for label, found in evaluation.scores.items()
-    ]
-    heads = [score_name(name, evaluation.held_out).replace("_", "\n") for name in names]
-    heads += ["samples"] * is_uneven
+    titles, is_uneven = score_titles(evaluation), len(set(evaluation.samples.values())) > 1
+    heads, rows = [title.replace("_", "\n") for title in titles.values()], []
+    for label, found in evaluation.scores.items():
+        name = label.replace("-", " ") + (" *" if label == f"step-{evaluation.checkpoint}" else "")
+        rows.append([name, *(f"{found[score]:.4g}" if score in found else "–" for score in titles)])
+        if is_uneven:
+            rows[-1].append(str(evaluation.samples[label]))
+    if is_uneven:
+        heads.append("samples")
     say()
     out.print(table(("Model", *heads), rows, right=heads))
     say(f"* is the checkpoint to keep: {evaluation.rule}.", "dim")
@@ -73,22 +71,20 @@ def _show_judgement(evaluation: Evaluation) -> None:
 
 
 def _training_lines(outcome: Outcome) -> Iterable[str]:
-    train = next((stage for stage in outcome.stages if stage.name == "train" and stage.details), None)
-    if train is None:
+    if not (found := training_figures(outcome)):
         return
-    found = train.details
-    held_out = f"; {found['held_out']:,} held out" if found["held_out"] else ""
-    epochs, views = (f"{found[name]:,f}".rstrip("0").rstrip(".") for name in ("epochs", "views_per_image"))
-    yield f"\n{found['steps']:,} steps: {epochs} epochs, each image seen {views} times{held_out}."
-    if train.state == "ran" and (pace := found["pace"]):
-        optimizations = f" with {', '.join(found['ways'])}" if found["ways"] else ""
-        yield f"{pace['images'] / pace['seconds']:.3g} images a second on {found['device']}{optimizations}."
-        peaks = (
-            f"; peak {_MEMORIES[place]} {size_text(size)}" for place, size in found["peak_memory"].items()
-        )
-        yield f"{pace.get('waiting', 0) / pace['seconds']:.1%} of the time waiting for data{''.join(peaks)}."
-        for cache, check in found["compared"].items():
+    held_out = f"; {found.held_out:,} held out" if found.held_out else ""
+    epochs, views = (
+        f"{number:,f}".rstrip("0").rstrip(".") for number in (found.epochs, found.views_per_image)
+    )
+    yield f"\n{found.steps:,} steps: {epochs} epochs, each image seen {views} times{held_out}."
+    if pace := found.pace:
+        optimizations = f" with {', '.join(pace.optimizations)}" if pace.optimizations else ""
+        yield f"{pace.images_per_second:.3g} images a second on {pace.device}{optimizations}."
+        peaks = (f"; peak {_MEMORIES[place]} {size_text(size)}" for place, size in pace.peak_memory.items())
+        yield f"{pace.waiting_share:.1%} of the time waiting for data{''.join(peaks)}."
+        for each in pace.caches:
             yield (
-                f"Read {found['reads'].get(cache, 0):,} entries from the {cache} cache; {check['items']} "
-                f"compared with a fresh encode differ by {check['difference']:.2g}."
+                f"Read {each.reads:,} entries from the {each.cache} cache; {each.compared} "
+                f"compared with a fresh encode differ by {each.difference:.2g}."
             )

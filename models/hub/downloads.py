@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception
+
+from ...configs.errors import Stopped
 
 _WAITS = (1, 2, 4, 8, 15)  # seconds between attempts
 _BUSY = (408, 429, 500, 502, 503, 504)
@@ -37,6 +40,8 @@ def is_busy(error: Exception) -> bool:
 
 def is_transient(error: Exception) -> bool:
     """Anything but the hub's refusal, or an error of the local disk, which has an errno."""
+    if isinstance(error, Stopped):
+        return False
     return is_busy(error) or not (status_of(error) or getattr(error, "errno", None))
 
 
@@ -46,17 +51,23 @@ def retried(
     progress: Callable[[], int] = lambda: 0,
 ) -> Answer:
     """Retry with backoff. The count starts over whenever `progress` reaches a new height."""
-    failures, furthest = 0, progress()
-    while True:
-        try:
-            return attempt()
-        except Exception as error:  # the hub's client raises many kinds, not all of them its own
-            if (reached := progress()) > furthest:
-                failures, furthest = 0, reached
-            if failures == len(_WAITS) or not should_retry(error):
-                raise
-        time.sleep(_WAITS[failures])
-        failures += 1
+    furthest, earlier_attempts = progress(), 0
+
+    def note_progress(state: RetryCallState) -> None:
+        nonlocal furthest, earlier_attempts
+        if (reached := progress()) > furthest:
+            furthest, earlier_attempts = reached, state.attempt_number - 1
+
+    def failures(state: RetryCallState) -> int:
+        return state.attempt_number - earlier_attempts
+
+    return Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, Exception) and should_retry(error)),
+        after=note_progress,
+        wait=lambda state: _WAITS[min(failures(state), len(_WAITS)) - 1],
+        stop=lambda state: failures(state) > len(_WAITS),
+        reraise=True,
+    )(attempt)
 
 
 def size_of(path: Path) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ...configs.errors import SafelightError, UserError
+from ...configs.errors import SafelightError, Stopped, UserError
 from ...store.disk import full_disk_message
 from ...store.folder import Folder
 from .downloads import CorruptDownload, DownloadListener, download, is_busy, retried, size_of, status_of
@@ -184,6 +184,8 @@ class Repository:
             try:
                 if not (file.endswith(".safetensors") and self._fetch_large(file, listener)):
                     retried(functools.partial(self._fetch_small, file))
+            except Stopped:
+                raise
             except Exception as error:
                 self._raise_if_forbidden(error)
                 if full_disk_message(error):

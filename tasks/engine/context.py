@@ -17,20 +17,11 @@ from ...data.scan import sources_of
 from ...models.files.weights import component_digest
 from ...models.info import BaseModelInfo
 from ...models.sources import find_model
+from ...store.events import Event, Note, Progress
 from ...store.results import Result, Store
+from ...trainer.protocol.messages import Message, Receiver, UsingGraphs
+from ...trainer.protocol.requests import CheckDevice, Job, Reply, Request, TrainRequest
 from ...trainer.timeline import timed
-from ...trainer.worker.requests import (
-    CheckDevice,
-    Event,
-    Job,
-    Listener,
-    Note,
-    Progress,
-    Reply,
-    Request,
-    Train,
-    UsingGraphs,
-)
 from ..workers.process import WorkerFailed
 from ..workers.ranks import call_on_all_ranks
 from ..workers.shards import CacheEntries, sharded
@@ -64,14 +55,20 @@ class StageContext:
         upstream, generation = merged(stage, references), session.generation if force else ""
         return cls(session, stage, upstream, session.recipe, session.store, session.model, generation)
 
-    def note(self, message: str, *, loud: bool = False) -> None:
-        self.session.note(self.stage, message, loud=loud)
+    def emit(self, event: Event) -> None:
+        self.session.emit(event, self.stage)
+
+    def note(self, message: str) -> None:
+        self.emit(Note(message))
 
     def progress(self, done: int, total: int, detail: str = "") -> None:
-        self.session.observer.progress(self.stage, done, total, detail)
+        """Work outside the worker ends here if the run is asked to stop."""
+        self.emit(Progress(done, total, detail))
+        self.session.end_if_stopped()
 
     def downloading(self, name: str, done: int, total: int) -> None:
-        self.session.observer.downloading(self.stage, name, done, total)
+        self.emit(Progress(done, total, name, is_download=True))
+        self.session.end_if_stopped()
 
     def with_weights(self) -> StageContext:
         """Download the model's weights if they are still on the hub, and hash them."""
@@ -151,11 +148,9 @@ class StageContext:
 
     # The worker.
 
-    def hear(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self.progress(event.done, event.total, event.detail)
-        elif isinstance(event, Note):
-            self.note(event.message, loud=event.loud)
+    def hear(self, message: Message) -> None:
+        if isinstance(message, Event):
+            self.emit(message)
 
     def check_device(self) -> None:
         """Once in a session, before any weights are downloaded or loaded."""
@@ -186,16 +181,16 @@ class StageContext:
         self.store.digests.save()  # or the worker would hash the same files
         self.check_device()
 
-    def call(self, request: Request[Reply], listener: Listener | None = None) -> Reply:
+    def call(self, request: Request[Reply], listener: Receiver | None = None) -> Reply:
         """A failed capture can leave CUDA unusable, so the eager executor then gets a process of its own."""
         heard, worker = set[type](), self.session.worker
 
-        def hear(event: Event) -> None:
+        def hear(event: Message) -> None:
             heard.add(type(event))
             (listener or self.hear)(event)
 
         self.prepare_worker()
-        job, trains = self.job(), isinstance(request, Train)
+        job, trains = self.job(), isinstance(request, TrainRequest)
         try:
             return (
                 call_on_all_ranks(worker, request, job, hear) if trains else worker.call(request, job, hear)

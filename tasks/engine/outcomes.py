@@ -1,8 +1,7 @@
-"""What a run tells whoever is watching it."""
+"""What a run or a plan ends with."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +21,11 @@ class StageReport:
     reused: int = 0
     seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def bytes_to_write(self) -> int:
+        """In a plan: about how much it would add to the store."""
+        return self.details.get("bytes", 0)
 
 
 @dataclass(frozen=True)
@@ -95,32 +99,3 @@ class Outcome:
     """Whether this run made that version."""
     timeline: dict[str, float] = field(default_factory=dict)
     """The run's seconds by activity, such as `start-up`, `loading` and `steps`."""
-
-
-class Observer:
-    """The sink of a run's progress and notes. This base class ignores them."""
-
-    started: float | None = None
-    """When the user began to wait, by `time.perf_counter`, if that was before the flow."""
-
-    def began(self, outcome: Outcome) -> None:
-        """`outcome` fills as the run goes on, and so tells how far one got that fails."""
-
-    def working(self, stage: str) -> None: ...
-
-    def progress(self, stage: str, done: int, total: int, detail: str = "") -> None: ...
-
-    def note(self, stage: str, message: str) -> None: ...
-
-    def alert(self, stage: str, message: str) -> None:
-        """A note that the user must not miss."""
-        self.note(stage, message)
-
-    def downloading(self, stage: str, name: str, done: int, total: int) -> None:
-        """`done` and `total` are bytes of the file `name`."""
-
-    def finished(self, report: StageReport) -> None: ...
-
-
-observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-"""A flow's parameters are stored and shown, so the terminal reaches the flow this way instead."""

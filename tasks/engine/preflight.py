@@ -9,7 +9,7 @@ from pathlib import Path
 from ...configs.data import ALPHA
 from ...configs.errors import UserError
 from ...configs.locations import contains, is_url
-from ...configs.method import KINDS, export_path, numbered_path
+from ...configs.method import EARLIER_SNAPSHOTS, KINDS, SNAPSHOTS, export_path, numbered_path
 from ...configs.recipe import Recipe
 from ...models.files.headers import read_header
 from ...models.files.lora_names import DOWN, lora_names
@@ -23,17 +23,20 @@ def check_locations(recipe: Recipe) -> None:
         _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
 
 
-def check_destinations(recipe: Recipe) -> None:
+def dataset_folders(recipe: Recipe) -> list[str]:
     folders = [dataset.path for dataset in recipe.datasets]
     folders += [url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != ALPHA]
-    folders += [recipe.prior.path] if recipe.prior and recipe.prior.path else []
+    return [*folders, recipe.prior.path] if recipe.prior and recipe.prior.path else folders
+
+
+def check_destinations(recipe: Recipe) -> None:
     written = {
         "store": recipe.store,
         "export.to": recipe.export.to,
         "train.tensorboard": recipe.train.tensorboard,
     }
     for setting, url in ((setting, url) for setting, url in written.items() if url):
-        for folder in folders:
+        for folder in dataset_folders(recipe):
             if contains(folder, url):
                 raise UserError(
                     f"{setting}: {url} lies inside the dataset {folder}, and nothing is ever written there. "
@@ -54,10 +57,9 @@ def check_destinations(recipe: Recipe) -> None:
     _check_inputs_survive(recipe)
 
 
-def _check_inputs_survive(recipe: Recipe) -> None:
-    out, formats = Folder(recipe.export.to), recipe.export.formats or KINDS[recipe.method.kind].formats
-    names = [export_path(name, recipe.name, recipe.method) for name in formats]
-    inputs = [
+def model_files(recipe: Recipe) -> list[tuple[str, str]]:
+    """Each setting that names weights to read, with its location."""
+    named = [
         ("model.source", recipe.model.source),
         ("model.vae", recipe.model.vae),
         *(("model.text_encoders", file) for file in recipe.model.text_encoders),
@@ -66,12 +68,18 @@ def _check_inputs_survive(recipe: Recipe) -> None:
         ("method.init", recipe.method.init),
         *(("method.tokens.file", token.file) for token in recipe.method.tokens),
     ]
-    for setting, location in inputs:
-        if not location:
-            continue
+    return [(setting, location) for setting, location in named if location]
+
+
+def _check_inputs_survive(recipe: Recipe) -> None:
+    out, formats = Folder(recipe.export.to), recipe.export.formats or KINDS[recipe.method.kind].formats
+    names = [export_path(name, recipe.name, recipe.method) for name in formats]
+    for setting, location in model_files(recipe):
         # A file of `export.also` is ours, and so goes when the next version is published.
         steps = map(int, re.findall(r"-(\d{6,10})\b", location))
         numbered = [numbered_path(name, recipe.name, step) for step in steps for name in names]
+        if recipe.export.snapshots:
+            numbered += [f"{folder}/{name}" for folder in (SNAPSHOTS, EARLIER_SNAPSHOTS) for name in numbered]
         if any(contains(out.location(name), location) for name in (*names, *numbered)):
             raise UserError(
                 f"export.to: the export would overwrite {location}, which is {setting}. "

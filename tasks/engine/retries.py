@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...configs.errors import SafelightError
+from ...configs.redaction import redacted
 from ...store.disk import full_disk_message
-from ..workers.redaction import redacted
 
 _DELAYS = [2.0, 8.0, 30.0]
 

@@ -7,11 +7,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ...configs.errors import SafelightError, Stale, UserError, some
+from ...configs.errors import SafelightError, Stale, UserError, is_stop, some
+from ...store.events import StageChange
+from ...store.failures import message_of
 from ...store.leases import Lease
 from ...store.results import Result
 from ...trainer import timeline
-from ...trainer.worker.requests import FindFit
+from ...trainer.protocol.requests import FindFit
 from ..stages import STAGES
 from ..workers.process import WorkerFailed
 from .context import StageContext
@@ -23,12 +25,22 @@ from .stage import Decision, Stage, Work
 def run_stage(
     session: Session, name: str, references: Sequence[ReferenceLike] = (), force: bool = False, **options: Any
 ) -> Reference:
-    with timeline.recording(STAGES[name].activity) as seconds:
-        reference = _run(STAGES[name](StageContext.of(session, name, references, force), **options))
+    session.end_if_stopped()
+    stage = STAGES[name](StageContext.of(session, name, references, force), **options)
+    try:
+        with timeline.recording(stage.activity) as seconds:
+            reference = _run(stage)
+    except BaseException as error:
+        ending = StageChange(
+            "stopped" if is_stop(error) else "failed", message_of(error), sum(seconds.values())
+        )
+        session.emit(ending, name)
+        raise
     if reference.state == "skipped":
         return reference
     reference = reference.model_copy(update={"seconds": sum(seconds.values()), "timeline": seconds})
-    session.observer.finished(reference.report())
+    ending = StageChange("ran" if reference.state == "ran" else "cached", reference.reason, reference.seconds)
+    session.emit(ending, name)
     return reference
 
 
@@ -38,14 +50,15 @@ def _run(stage: Stage) -> Reference:
     if reason := stage.skip_reason():
         stage.on_skip()
         return stage.skipped(reason)
-    session.observer.working(name)
+    context.emit(StageChange("running"))
     _check_upstream(context, unchecked)
     stage.prepare()
     decision = stage.decide()
     session.journal.begin(name, decision.key, decision.inputs, stage.gc_roots())
     if decision.reason:
         lease = stage.lease(decision.key)
-        with lease.held(lambda: context.note("Another run is working on this; waiting for it.")):
+        with lease.held(lambda: session.wait(name, "Another run is working on this; waiting for it.")):
+            session.journal.wait_for(None)
             decision = stage.decide()  # another run may just have done it
             result, work = _build(stage, decision, lease)
             stage.publish(result)

@@ -1,24 +1,28 @@
-"""The resources that stages borrow: the store, the base model's files, the worker and the progress sink."""
+"""The resources that stages borrow: the store, the base model's files, the worker and the run's record."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
+import time
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from ...configs.errors import Stale
+from ...configs.errors import RESUMES, Stale, Stopped
 from ...configs.recipe import Recipe
 from ...data.scan import distrust, sources_of
 from ...models.defaults import with_defaults
 from ...models.sources import find_model
+from ...store.events import Event, Listener, Note, ignore
 from ...store.journal import Journal
 from ...store.promotions import Promotions, Version, history_name
 from ...store.results import Store, new_generation
 from ...store.upkeep import wait_for_upkeep
 from ..workers.process import WorkerProcess
 from ..workers.shards import ShardRunner, encode_in_turn
-from .outcomes import Observer
+from .outcomes import Outcome
 from .preflight import check_locations
 
 Value = TypeVar("Value")
@@ -27,7 +31,17 @@ Value = TypeVar("Value")
 class Session:
     """It holds no stage's output: that travels in references. The constructor checks the recipe."""
 
-    def __init__(self, recipe: Recipe, observer: Observer | None = None, *, planning: bool = False) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        listener: Listener = ignore,
+        *,
+        planning: bool = False,
+        journal: Journal | None = None,
+    ) -> None:
+        """`journal` is that of a run which has been queued."""
+        self.started = time.perf_counter()
+        """When the user began to wait."""
         self.model = find_model(recipe.model)
         """The base model's description. Its weights may still be on the hub."""
         self.recipe = with_defaults(recipe, self.model)
@@ -36,10 +50,12 @@ class Session:
         self.store.check_place()
         for source in sources_of(self.recipe, recipe.prior.path if recipe.prior else None):
             source.check()
-        self.history = history_name(self.store, recipe)
+        self.history = journal.record.name if journal else history_name(self.store, recipe)
         """The name that its runs and published versions are filed under."""
-        self.journal = Journal(self.store, self.history)
-        self.observer = observer or Observer()
+        self.journal = journal or Journal(self.store, self.history, recipe)
+        self.listeners = [listener]
+        self.outcome: Outcome | None = None
+        """It fills as the run goes on, and so tells how far one got that fails."""
         self.notes: list[str] = []
         self.planning = planning
         self.worker = WorkerProcess()
@@ -62,19 +78,38 @@ class Session:
         """The version that the recipe means by `promoted`."""
         return Promotions(self.store, self.recipe.compare_with or self.history).current
 
-    def note(self, stage: str, message: str, *, loud: bool = False) -> None:
-        if (line := f"{stage}: {message}") not in self.notes:
-            self.notes.append(line)
-            (self.observer.alert if loud else self.observer.note)(stage, message)
+    def emit(self, event: Event, stage: str) -> None:
+        """Log it, and tell the listeners. A note that they have had is not repeated."""
+        if isinstance(event, Note):
+            if (line := f"{stage}: {event.message}") not in self.notes:
+                self.notes.append(line)
+            elif event.level != "waiting" or self.journal.record.waiting_for or self.planning:
+                return
+        event = dataclasses.replace(event, stage=stage, time=time.time())
+        self.journal.log(event)
+        for listener in self.listeners:
+            listener(event)
+
+    def note(self, stage: str, message: str) -> None:
+        self.emit(Note(message), stage)
+
+    def wait(self, stage: str, message: str) -> None:
+        """Called again and again while the run waits for another."""
+        self.emit(Note(message, "waiting"), stage)
+        self.end_if_stopped()
+
+    def end_if_stopped(self) -> None:
+        if self.journal.stop.is_set():
+            raise Stopped(RESUMES)
 
     @contextlib.contextmanager
     def running(self, *, will_train: bool) -> Iterator[None]:
         """Within this, stages may write to the store and use the worker."""
-        self.will_train = will_train
+        self.will_train, self.worker.stop = will_train, self.journal.stop
         self.store.create()
         with self.journal.recording(), contextlib.closing(self.worker):
             wait_for_upkeep(
-                self.store, lambda: self.note("scan", "`forget` or `gc` is at work; waiting for it.")
+                self.store, lambda: self.wait("scan", "`forget` or `gc` is at work; waiting for it.")
             )
             yield
 
@@ -91,3 +126,7 @@ class Session:
         other.recipe, other.store = recipe, Store(recipe.store)
         other.journal = Journal(other.store, recipe.name)
         return other
+
+
+prepared_session: ContextVar[Session | None] = ContextVar("prepared_session", default=None)
+"""One that was opened before the flow, for it to use. A flow's parameters are stored, so it cannot be one."""

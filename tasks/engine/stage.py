@@ -181,8 +181,8 @@ class Stage(ABC):
         previous = self.context.session.journal.previous(self.name)
         if previous is None:
             return "first run"
-        if previous["key"] == key and previous["done"]:
+        if previous.key == key and previous.done:
             return "its result is no longer in the store"
-        if previous["key"] == key:
+        if previous.key == key:
             return "the last run did not finish"
-        return some(changes(previous["inputs"], inputs), 4) or "its inputs changed"
+        return some(changes(previous.inputs, inputs), 4) or "its inputs changed"

@@ -12,28 +12,29 @@ from typing import Any, ParamSpec, cast
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext, TaskRunContext
+from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, State
 
 from ...configs import Recipe, load_recipe
-from ...configs.errors import Stale
+from ...configs.errors import Stale, Stopped
 from ...store.results import generation_at
 from ...trainer.timeline import in_order
 from ..reporting.report import write_report
 from ..workers.fan_out import encode_as_tasks
-from ..workers.process import early_worker
 from .context import StageContext
 from .credentials import block_credentials
 from .events import emit_events
-from .outcomes import Observer, Outcome, observer
+from .outcomes import Outcome
 from .references import Reference, ReferenceLike
 from .retries import noting_failure, retry_options
 from .runner import run_stage
-from .session import Session
-from .ui import UiObserver
+from .session import Session, prepared_session
+from .ui import PrefectListener
 
 RecipeLike = Recipe | str | os.PathLike[str]
 Parameters = ParamSpec("Parameters")
 
+_STOPPED = "Stopped"
 _shared: ContextVar[Session | None] = ContextVar("session", default=None)
 
 
@@ -43,7 +44,7 @@ class StageTask(Task[Parameters, Reference]):
     def __call__(self, *arguments: Any, return_state: bool = False, **options: Any) -> Any:  # type: ignore[override]
         state = super().__call__(*arguments, return_state=True, **options)
         if state.is_cancelled():
-            raise KeyboardInterrupt
+            raise Stopped(state.message) if state.name == _STOPPED else KeyboardInterrupt
         return state if return_state else state.result()
 
     def with_options(self, **options: Any) -> Any:
@@ -69,6 +70,8 @@ def stage_task(
                 reference = function(*arguments, **options)
             except KeyboardInterrupt:
                 return Cancelled(message="Stopped by Ctrl-C.")
+            except Stopped as stop:
+                return Cancelled(name=_STOPPED, message=str(stop))
             if reference.state == "ran":
                 return reference
             return Completed(name=reference.state.title(), data=reference, message=reference.reason)
@@ -89,10 +92,13 @@ def stage_task(
 @contextlib.contextmanager
 def session_for(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Iterator[Session]:
     """A session that reports to Prefect, with the recipe's credentials in force."""
-    loaded = load_recipe(recipe, overrides)
-    with block_credentials(loaded.credentials):
-        session = Session(loaded, UiObserver(observer.get() or Observer()))
-        session.encode_shards, session.worker = encode_as_tasks, early_worker.get() or session.worker
+    with contextlib.ExitStack() as stack:
+        if not (session := prepared_session.get()):
+            loaded = load_recipe(recipe, overrides)
+            stack.enter_context(block_credentials(loaded.credentials))
+            session = Session(loaded)
+        session.listeners.append(PrefectListener(session.recipe.name))
+        session.encode_shards, session.journal.record.flow_run = encode_as_tasks, flow_run.id
         yield session
 
 

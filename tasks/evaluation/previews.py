@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...data.images import png_bytes
+from ...store.events import Preview
 from ...store.keys import key_of
 from ...store.results import Result
 from ...store.sample_files import SampleFiles
+from ...trainer.protocol.requests import PreviewPlan, TrackSamples
 from ...trainer.timeline import timed
-from ...trainer.worker.requests import Event, Previewed, PreviewPlan, TrackSamples
 from ..engine.context import StageContext
 from ..engine.inputs import checkpoint_entry
 from .samples import BASE, SampleSet, label_of, step_of, tuned_identity
@@ -48,7 +49,7 @@ def track(
         context.call(TrackSamples(record_id(context, trajectory), grids, by_step))
 
 
-class Previews:
+class PreviewFiles:
     """The train stage's side of `train.sample_every`. `training` is its key."""
 
     def __init__(self, context: StageContext, training: str, trajectory: str) -> None:
@@ -67,19 +68,16 @@ class Previews:
         rows = [row.samples for row in base.rows]
         return PreviewPlan(base.namespace, rows, base.identities[BASE], tuned_identity(context))
 
-    def hear(self, event: Event) -> None:
-        if not isinstance(event, Previewed):
-            return self._context.hear(event)
-        entry = {"step": event.step, "weights": event.weights, "manifest": None}
-        try:
-            (sample_set := SampleSet(self._context, [entry])).open()
-            self._show(event.step, sample_set)
-        except Exception as error:  # training is going on meanwhile, and matters more
-            self._context.note(f"The samples of step {event.step:,} could not be shown ({error}).")
+    def show_cached(self, step: int, weights: str) -> None:
+        """The samples that the worker has made between two steps."""
+        (
+            sample_set := SampleSet(self._context, [{"step": step, "weights": weights, "manifest": None}])
+        ).open()
+        self._show(step, sample_set)
 
     @timed("previews")
     def generate(self, checkpoint: Result) -> None:
-        """While training pauses."""
+        """Make the samples of a checkpoint while training pauses."""
         if (sample_set := SampleSet(self._context, [checkpoint_entry(checkpoint)])).rows:
             with self._context.store.draft() as draft:
                 sample_set.generate(draft)
@@ -95,5 +93,4 @@ class Previews:
             for sample in row.samples
         )
         location = context.session.journal.attach(f".{label_of(step)}.png", sample_set.grid(label_of(step)))
-        context.note(f"Samples appear in {files.location}")
-        context.note(f"Samples at step {step:,}: {location}")
+        context.emit(Preview(step, location, files.location))

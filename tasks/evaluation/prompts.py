@@ -17,7 +17,7 @@ from ...store.folder import Folder
 from ...store.forgotten import forgotten_images
 from ...store.keys import digest, key_of
 from ...store.packs import ItemReader
-from ...trainer.sampling.requests import SampleRequest
+from ...trainer.protocol.samples import SampleRequest
 from ..engine.context import StageContext
 
 DEFAULT_PROMPTS = 4

@@ -13,8 +13,8 @@ from ...store.keys import key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
 from ...trainer.checkpoint_manager import INT8_MARK
-from ...trainer.sampling.requests import SampleRequest, sampling_inputs
-from ...trainer.worker.requests import EncodePrompts, GenerateSamples, SampleGroup
+from ...trainer.protocol.requests import EncodePrompts, GenerateSamples, SampleGroup
+from ...trainer.protocol.samples import SampleRequest, sampling_inputs
 from ..engine.caching import CacheRequest
 from ..engine.context import StageContext
 from ..engine.inputs import has_old_int8, method_inputs

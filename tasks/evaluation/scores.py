@@ -16,9 +16,9 @@ from ...models.scorers import Scorer
 from ...store.keys import key_of
 from ...store.packs import Arrays, ItemCache
 from ...store.results import Draft
-from ...trainer.sampling.requests import SampleRequest
+from ...trainer.protocol.requests import Embed, MeasureLosses
+from ...trainer.protocol.samples import SampleRequest
 from ...trainer.validation.statistics import measured_examples
-from ...trainer.worker.requests import Embed, MeasureLosses
 from ..engine.caching import CacheRequest, Fill
 from ..engine.context import StageContext
 from .colors import color_features

@@ -34,7 +34,7 @@ _SETTINGS = {
 
 
 @dataclass
-class Run:
+class ComparedRun:
     title: str
     step: int
     settings: dict[str, Any]
@@ -60,9 +60,9 @@ def stored_run(
     train: Result | None,
     evaluation: Result | None,
     version: Mapping[str, Any],
-) -> Run:
+) -> ComparedRun:
     """From what the store still has of it. A `version` keeps its settings and scores for good."""
-    run = Run(title, step, _settings(train.inputs if train else version.get("settings") or {}))
+    run = ComparedRun(title, step, _settings(train.inputs if train else version.get("settings") or {}))
     held_out = evaluation.info["held_out"] if evaluation else bool(run.settings.get("validation.share"))
     run.scores = {
         score_name(n, held_out): overall(n, values) for n, values in version.get("scores", {}).items()
@@ -92,6 +92,18 @@ def stored_run(
     return run
 
 
+def saved_run(
+    store: Store, title: str, inputs: Mapping[str, Any], checkpoint: Result, samples: dict[str, list[str]]
+) -> ComparedRun:
+    """A checkpoint by itself. Its only score is that of the learning check, if one fell on its step."""
+    run = ComparedRun(title, checkpoint.info["step"], _settings(inputs), samples=samples)
+    metrics, name = store.table(checkpoint, "metrics.arrow"), "validation_loss"
+    run.curves["training loss"] = charts.series(metrics, "loss")
+    if name in metrics.column_names and (loss := metrics[name][-1].as_py()) is not None:
+        run.scores[score_name(name, bool(inputs["validation share"]))] = loss
+    return run
+
+
 def _text(name: str, value: Any) -> str:
     if value is None:  # keys leave defaults out
         table, _, setting = name.partition(".")
@@ -103,7 +115,7 @@ def _text(name: str, value: Any) -> str:
     )
 
 
-def differing_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
+def differing_settings(runs: Sequence[ComparedRun]) -> dict[str, list[str]]:
     names = sorted({name for run in runs for name in run.settings})
     rows = {
         name: [_text(name, run.settings.get(name)) if run.settings else "unknown" for run in runs]
@@ -112,7 +124,7 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {name: values for name, values in rows.items() if len(set(values) - {"unknown"}) > 1}
 
 
-def comparison_page(name: str, runs: Sequence[Run]) -> str:
+def comparison_page(name: str, runs: Sequence[ComparedRun]) -> str:
     curves = dict.fromkeys(name for run in runs for name, points in run.curves.items() if points)
     return rendered(
         "comparison.html",

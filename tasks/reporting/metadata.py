@@ -13,6 +13,7 @@ from typing import Any
 from ...data.captions import triggered
 from ...models.text import placeholder_pattern
 from ...store.keys import key_of
+from ...store.results import Result
 from ..engine.context import StageContext
 
 _LIBRARIES = ("safelight", "torch", "diffusers", "transformers", "peft")
@@ -34,11 +35,11 @@ def _version(library: str) -> str:
         return "unknown"
 
 
-def lineage(context: StageContext, checkpoint: Mapping[str, Any]) -> dict[str, str]:
+def lineage(context: StageContext, train: Result, checkpoint: Mapping[str, Any]) -> dict[str, str]:
     return {
         "data": context.summary["pairs"],
         "base model": key_of(context.digests),
-        "recipe": context.result("train").key,
+        "recipe": train.key,
         "checkpoint": checkpoint["weights"],
         **{library: _version(library) for library in _LIBRARIES},
     }
@@ -53,9 +54,9 @@ def _tag_frequency(context: StageContext) -> dict[str, dict[str, int]]:
     return {name: dict(tags.most_common(_TAGS)) for name, tags in counts.items()}
 
 
-def file_metadata(context: StageContext, checkpoint: Mapping[str, Any]) -> dict[str, str]:
+def file_metadata(context: StageContext, train: Result, checkpoint: Mapping[str, Any]) -> dict[str, str]:
     """The exported files' metadata. It names no location on the user's machine."""
-    recipe, dataset, train = context.recipe, context.dataset(), context.result("train")
+    recipe, dataset = context.recipe, context.dataset()
     sizes = Counter(zip(dataset.column("width").tolist(), dataset.column("height").tolist(), strict=True))
     buckets = {
         str(n): {"resolution": size, "count": count} for n, (size, count) in enumerate(sorted(sizes.items()))
@@ -77,7 +78,7 @@ def file_metadata(context: StageContext, checkpoint: Mapping[str, Any]) -> dict[
         "modelspec.title": recipe.name,
         "modelspec.resolution": "{}x{}".format(*recipe.buckets.size),
         "modelspec.trigger_phrase": trigger_of(context) or None,
-        "safelight.lineage": json.dumps(lineage(context, checkpoint)),
+        "safelight.lineage": json.dumps(lineage(context, train, checkpoint)),
         "safelight.settings": json.dumps(train.inputs),
     }
     return {name: str(value) for name, value in entries.items() if value is not None}

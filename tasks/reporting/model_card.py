@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import json
 import re
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...configs.locations import is_hub_id
+from ...configs.summary import main_settings
 from ...configs.text import inert
 from ...data.captions import triggered
 from ...models.defaults import sampler_defaults
 from ...models.info import BaseModelInfo
+from ...trainer.protocol.samples import SampleRequest
 from ..engine.context import StageContext
+from ..evaluation.prompts import rows_of
+from ..evaluation.samples import label_of
 from ..lineage import Lineage
 from .metadata import lineage, trigger_of
 from .snippet import loading_code
@@ -39,10 +44,9 @@ def code(text: object) -> str:
 def _sampler_note(model: BaseModelInfo) -> str:
     family, settings = model.family, sampler_defaults(model)
     steps, scale = settings["steps"], settings["guidance"] - family.guidance_offset
-    shift = model.scheduler.get("shift", 1)
-    shifted = f", with ModelSamplingAuraFlow at {shift:.3g}" * (
-        not model.scheduler.get("use_dynamic_shifting")
-    )
+    shifted = ""
+    if not model.scheduler.get("use_dynamic_shifting"):
+        shifted = f", with ModelSamplingAuraFlow at {model.scheduler.get('shift', 1):.3g}"
     guidance = f"guidance_scale={scale:g}"
     if family.is_modular:
         guidance = f"pipe.update_components(guider=diffusers.ClassifierFreeGuidance({scale:g}))"
@@ -108,20 +112,62 @@ def _yaml(value: object) -> str:
     )
 
 
+class CardPicture(NamedTuple):
+    """The exported checkpoint's first sample, under the name that A1111 and Forge show beside a LoRA."""
+
+    file: str
+    png: bytes
+    sample: SampleRequest
+
+
+def card_picture(context: StageContext, step: int) -> CardPicture | None:
+    evaluation, rows = context.result("evaluate"), rows_of(context)
+    if (
+        not rows or rows[0].control is not None
+    ):  # that would be a likeness of an image, out of `forget`'s reach
+        return None
+    sample = rows[0].samples[0]
+    name = f"{label_of(step)}/0-{sample.seed}.png"
+    if name not in evaluation.files:
+        return None
+    # A flow may have evaluated with another recipe than it exports with.
+    if json.loads(context.store.read(evaluation, "gallery.json"))[0]["prompt"] != sample.prompt:
+        return None
+    return CardPicture(f"{context.recipe.name}.preview.png", context.store.read(evaluation, name), sample)
+
+
+def _prompting(context: StageContext, picture: CardPicture | None) -> list[str]:
+    (example,) = context.dataset().take(context.dataset().training_rows[:1].tolist())
+    caption = triggered(example.item.caption, context.recipe.captions, False)
+    if trigger := trigger_of(context):
+        lines = [f"Trigger: {code(trigger)}", ""]
+    else:
+        lines = [f"Prompt it as it was trained: {code(caption or '(no caption)')}", ""]
+    if picture:
+        sample = picture.sample
+        lines += [
+            f"![A sample]({urllib.parse.quote(picture.file)})",
+            "",
+            f"That is this prompt at {sample.width}×{sample.height}, with seed {sample.seed}, "
+            f"{sample.steps} steps and guidance {sample.guidance:g}:",
+            "",
+        ]
+    elif trigger:
+        lines += ["A prompt to try:", ""]
+    if picture or trigger:
+        lines += [code(picture.sample.prompt if picture else caption), ""]
+    return lines
+
+
 def model_card(
     context: StageContext,
     checkpoint: Mapping[str, Any],
     paths: Mapping[str, str],
     ancestry: Lineage,
     others: Mapping[str, str],
+    picture: CardPicture | None,
 ) -> str:
     recipe = context.recipe
-    if trigger := trigger_of(context):
-        usage = f"Trigger: {code(trigger)}"
-    else:
-        (example,) = context.dataset().take(context.dataset().training_rows[:1].tolist())
-        caption = triggered(example.item.caption, recipe.captions, False)
-        usage = f"Prompt it as it was trained: {code(caption or '(no caption)')}"
     method, training = (
         recipe.method.kind.replace("_", " "),
         f"{checkpoint['step']:,} steps on {context.summary['items']:,} images",
@@ -141,7 +187,10 @@ def model_card(
         f"{code(context.model.label)} ({context.model.family.title}), tuned with Safelight: {method}, "
         f"{training}. The base model's licence applies.",
         "",
-        usage,
+        *_prompting(context, picture),
+        "## Settings",
+        "",
+        *(f"- {name}: {code(value)}" for name, value in main_settings(recipe, checkpoint["step"]).items()),
         "",
         "## Loading",
         "",
@@ -153,5 +202,8 @@ def model_card(
         lines += ["", "With diffusers, from this folder:", ""]
         lines += [f"    {line}".rstrip() for line in loading_code(context.recipe, context.model, paths)]
     lines += ["", "## Lineage", ""]
-    lines += [f"- {name}: {code(value)}" for name, value in lineage(context, checkpoint).items()]
+    lines += [
+        f"- {name}: {code(value)}"
+        for name, value in lineage(context, context.result("train"), checkpoint).items()
+    ]
     return "\n".join(lines) + "\n"

@@ -30,14 +30,14 @@ def _cut_captions(context: StageContext) -> list[Problem]:
     return found
 
 
-def _of_the_stages(context: StageContext) -> list[Problem]:
+def problems_of_stages(context: StageContext) -> list[Problem]:
     has_unfit = not context.has("bucket") or context.result("bucket").info["problems"]
     unfit = bucket_problems(context, context.table("bucket", "problems")) if has_unfit else []
     return context.table("scan", "problems").to_pylist() + unfit
 
 
 def all_problems(context: StageContext) -> list[Problem]:
-    return _of_the_stages(context) + _cut_captions(context)
+    return problems_of_stages(context) + _cut_captions(context)
 
 
 def worst_problems(context: StageContext, most: int) -> tuple[list[Problem], int]:
@@ -50,5 +50,5 @@ def worst_problems(context: StageContext, most: int) -> tuple[list[Problem], int
     name = f"cut captions of {context.session.history}"
     count, listed = json.loads(context.store.digests.remembered(name, inputs, cut))
     context.store.digests.save()
-    others = sorted(_of_the_stages(context), key=lambda problem: not problem["skipped"])
+    others = sorted(problems_of_stages(context), key=lambda problem: not problem["skipped"])
     return (others + listed)[:most], len(others) + count

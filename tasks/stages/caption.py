@@ -22,7 +22,7 @@ from ...store.keys import changes, key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
-from ...trainer.worker.requests import CaptionImages
+from ...trainer.protocol.requests import CaptionImages
 from ..engine.caching import CacheRequest
 from ..engine.context import Pending
 from ..engine.references import Reference
@@ -135,7 +135,9 @@ class CaptionStage(Stage):
 
         with contextlib.closing(Endpoint(settings)) as endpoint, self._cache.writer(batch) as writer:
             endpoint.choose_model()
-            with in_threads(ask, entries, settings.concurrency) as answers:
+            with in_threads(
+                ask, entries, settings.concurrency, self.context.session.end_if_stopped
+            ) as answers:
                 for done, (entry, answer) in enumerate(answers, 1):
                     if isinstance(answer, str):
                         writer.add(entry.image, autocaption.as_entry(answer), entry.image)

@@ -11,12 +11,12 @@ from typing import Any
 
 from ...configs.errors import GateFailed, some
 from ...configs.locations import is_hub_id
-from ...configs.method import EMBEDDINGS, export_path, numbered_path
+from ...configs.method import EMBEDDINGS, export_path, formats_for_uis, numbered_path
 from ...store.folder import Folder
 from ...store.keys import key_of
 from ...store.leases import Lease
 from ...store.results import Draft, Result
-from ...trainer.worker.requests import Export
+from ...trainer.protocol.requests import ExportRequest
 from ..engine.context import Pending
 from ..engine.stage import Stage, Work
 from ..evaluation.gates import chosen_checkpoint, judge, kept_checkpoint, refuse_failed
@@ -24,12 +24,11 @@ from ..evaluation.samples import label_of
 from ..lineage import Lineage, Lineages, saved, used_items
 from ..publish import Publisher
 from ..reporting.metadata import file_metadata
-from ..reporting.model_card import model_card, usage_notes
+from ..reporting.model_card import card_picture, model_card, usage_notes
 from ..reporting.snippet import loading_code
 
 VERSION = 1
-_FOR_UIS = {"diffusers": "kohya", "sd-scripts": "kohya", "pipeline": "checkpoint"}
-_REVISION = 5  # of the files. It is in no key, so that a correction republishes nothing unasked
+_REVISION = 6  # of the files. It is in no key, so that a correction republishes nothing unasked
 
 
 class ExportStage(Stage):
@@ -96,7 +95,9 @@ class ExportStage(Stage):
             "name": self.recipe.name,
             "checkpoint": self._checkpoint["weights"],
             "training": self.context.result("train").key,  # the files tell how they were made
-            **self.recipe.export.keyed("to", "side_copy_of", "checkpoint", "despite_gates", "also"),
+            **self.recipe.export.keyed(
+                "to", "side_copy_of", "checkpoint", "despite_gates", "also", "snapshots"
+            ),
             **({"also": [other["step"] for other in self._others]} if self._others else {}),
             **({"embeddings": self._embeddings} if self._embeddings != EMBEDDINGS else {}),
         }
@@ -123,23 +124,30 @@ class ExportStage(Stage):
 
     def estimate(self) -> Work:
         formats, others = self.recipe.export.formats, len(self._others)
-        return Work(len(formats) + others, 0, ", ".join(formats) + f"; {others} more files" * bool(others))
+        return Work(
+            len(formats) + others, 0, ", ".join(formats) + (f"; {others} more files" if others else "")
+        )
 
     def build(self, draft: Draft) -> Work:
         checkpoint = self._checkpoint
-        request = Export(checkpoint["manifest"], str(draft.folder), file_metadata(self.context, checkpoint))
+        request = ExportRequest(checkpoint["manifest"], str(draft.folder), self._metadata(checkpoint))
         paths, differences = self.context.call(request)
         self._move_embeddings(draft.folder, paths)
         draft.info.update({"paths": paths, "revision": _REVISION, "base model": self._base_model(paths)})
         others = draft.info["also"] = {
             str(other["step"]): self._export_other(other, draft) for other in self._others
         }
+        if picture := card_picture(self.context, checkpoint["step"]):
+            (draft.folder / picture.file).write_bytes(picture.png)
         (draft.folder / f"{self.recipe.name}.md").write_text(
-            model_card(self.context, checkpoint, paths, self._lineage, others), "utf-8"
+            model_card(self.context, checkpoint, paths, self._lineage, others, picture), "utf-8"
         )
         return Work(
             len(paths) + len(others), 0, "each file reloaded and compared", {"differences": differences}
         )
+
+    def _metadata(self, checkpoint: dict[str, Any]) -> dict[str, str]:
+        return file_metadata(self.context, self.context.result("train"), checkpoint)
 
     def _move_embeddings(self, folder: Path, paths: dict[str, str]) -> None:
         if "embedding" in paths and self._embeddings != EMBEDDINGS:
@@ -153,13 +161,12 @@ class ExportStage(Stage):
 
     def _export_other(self, checkpoint: dict[str, Any], draft: Draft) -> str:
         """Write and verify it as the chosen one is, but in the UIs' format alone. Returns its main file."""
-        recipe, formats = self.recipe, self.recipe.export.formats
-        own = tuple(name for name in formats if _FOR_UIS.get(name) not in formats)
+        recipe, own = self.recipe, formats_for_uis(self.recipe.export.formats)
         export = recipe.export.model_copy(update={"formats": own})
         context = dataclasses.replace(self.context, recipe=recipe.model_copy(update={"export": export}))
         with self.store.scratch() as scratch:
             paths, _ = context.call(
-                Export(checkpoint["manifest"], str(scratch), file_metadata(context, checkpoint))
+                ExportRequest(checkpoint["manifest"], str(scratch), self._metadata(checkpoint))
             )
             self._move_embeddings(scratch, paths)
             for file in [file for file in scratch.rglob("*") if file.is_file()]:
@@ -169,14 +176,13 @@ class ExportStage(Stage):
         return numbered_path(paths[own[0]], recipe.name, checkpoint["step"])
 
     def corrections(self, result: Result) -> list[str]:
-        revision, is_continued = (
-            result.info.get("revision", 1),
-            self.context.result("train").info["origin"]["start"],
-        )
-        found = ["the model card counts the training of earlier versions"] * bool(
-            is_continued and revision < 3
-        )
-        found += ["the model card has the hub's front matter"] * (revision < 4)
+        revision, found = result.info.get("revision", 1), []
+        if revision < 3 and self.context.result("train").info["origin"]["start"]:
+            found.append("the model card counts the training of earlier versions")
+        if revision < 4:
+            found.append("the model card has the hub's front matter")
+        if revision < 6:
+            found.append("the model card has a sample and the main settings")
         if revision < 5 and self.context.model.family.lora_prefix and "kohya" in result.info["paths"]:
             found.append("the kohya file's metadata names no module of sd-scripts, which cannot read it")
         if revision >= 2:

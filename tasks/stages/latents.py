@@ -9,7 +9,7 @@ from typing import Any
 
 from ...data.cache_entries import LatentKeys
 from ...store.packs import ItemCache
-from ...trainer.worker.requests import CacheLatents, LatentEntry
+from ...trainer.protocol.requests import CacheLatents, LatentEntry
 from ..engine.caching import CacheStage
 from .bucket import bucket_inputs, geometry_inputs
 from .text import TextStage

@@ -11,8 +11,8 @@ from ...data.images import png_bytes
 from ...store.keys import changes, key_of, seed_of
 from ...store.packs import ItemCache
 from ...store.results import Draft, Result
-from ...trainer.sampling.requests import SampleRequest, sampling_inputs
-from ...trainer.worker.requests import GenerateSamples, SampleGroup
+from ...trainer.protocol.requests import GenerateSamples, SampleGroup
+from ...trainer.protocol.samples import SampleRequest, sampling_inputs
 from ..engine.caching import CacheStage
 from ..engine.stage import Work
 from .scan import ScanStage

@@ -81,7 +81,7 @@ class ScanStage(Stage):
         for note in self.findings():
             self.context.note(note)
         self.check_data()
-        self.context.session.journal.keep_memos(self._scanner.memos)
+        self.context.session.journal.record.memos = list(self._scanner.memos)
 
     def inputs(self) -> dict[str, Any]:
         return {name: self.summary[name] for name in ("rules", "files", "images", "captions")}

@@ -11,7 +11,7 @@ from ...data.dataset import images_of_texts, texts_to_cache, triggered_captions
 from ...store.keys import changes
 from ...store.packs import ItemCache
 from ...store.results import Draft, Result
-from ...trainer.worker.requests import CacheText, TextEntry
+from ...trainer.protocol.requests import CacheText, TextEntry
 from ..engine.caching import CacheStage
 from ..engine.context import StageContext
 from ..engine.inputs import caption_inputs

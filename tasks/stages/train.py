@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,10 @@ from ...store.liveness import pinned_checkpoints
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
 from ...trainer.checkpoint_manager import INT8_MARK, CheckpointManager
-from ...trainer.sampling.requests import model_inputs
-from ...trainer.worker.requests import Train, TrainResult
+from ...trainer.protocol.requests import TrainRequest
+from ...trainer.protocol.samples import model_inputs
 from .. import resuming
+from ..checkpoint_files import CheckpointFiles
 from ..engine.inputs import (
     caption_inputs,
     checkpoint_entry,
@@ -34,9 +34,10 @@ from ..engine.inputs import (
     validation_share,
 )
 from ..engine.stage import Stage, Work
-from ..evaluation.previews import Previews, record_id
+from ..evaluation.previews import record_id
 from ..evaluation.samples import samples_cache
 from ..lineage import INHERITED, PICTURES, Lineages
+from ..training import Training
 from .bucket import geometry_inputs
 from .text import notes_on_cut_captions
 
@@ -301,7 +302,9 @@ class TrainStage(Stage):
             notes.append(f"These steps show only {epochs:.0%} of the data. Raise train.steps to use it all.")
         for note in notes:
             self.context.note(note)
-        started, answer = int(time.time()), self._train_with_previews()
+        started, key = int(time.time()), key_of([self.name, self.inputs()])
+        files = CheckpointFiles(self.context, key, self.inputs(), started, self._starting_files)
+        answer = Training(self.context, self._checkpoint_manager(), key).run(self.request(), files)
         kept = [
             checkpoint
             for checkpoint in self._checkpoint_manager().kept()
@@ -325,31 +328,15 @@ class TrainStage(Stage):
         details = {**self.keyless_details(), **answer._asdict()}
         return Work(answer.steps - answer.resumed_at, answer.resumed_at, estimate.remark, details)
 
-    def _train_with_previews(self) -> TrainResult:
-        previews = Previews(self.context, key_of([self.name, self.inputs()]), self._kind)
-        previews.encode_prompts()
-        every = self.recipe.train.sample_every
-        if not (every and self.context.model.evaluate_on):
-            return self.train_to(None, previews)
-        # Two denoisers would not fit together, so training pauses for each preview. Resuming is exact.
-        manager = self._checkpoint_manager()
-        done, parts = manager.done(), []
-        for pause in (*range(done - done % every + every, manager.total, every), None):
-            parts.append(self.train_to(pause))
-            if pause is None or parts[-1].ended_because:
-                break
-            for checkpoint in (c for c in manager.checkpoints()[-1:] if c.info["step"] == pause):
-                previews.generate(checkpoint)
-        reads = dict(sum((Counter(part.reads) for part in parts), Counter[str]()))
-        pace: Any = dict(sum((Counter(part.pace) for part in parts), Counter[str]()))
-        return parts[-1]._replace(resumed_at=parts[0].resumed_at, reads=reads, pace=pace)
+    def show(self, result: Result) -> None:
+        record = self.context.session.journal.record
+        record.step = record.steps = result.info["checkpoints"][-1]["step"]
 
-    def train_to(self, pause: int | None, previews: Previews | None = None) -> TrainResult:
+    def request(self) -> TrainRequest:
         start = self._origin["start"]
-        request = Train(self._kind, pause, start and start["manifest"], pinned_checkpoints(self.store))
+        request = TrainRequest(self._kind, None, start and start["manifest"], pinned_checkpoints(self.store))
         if (resumed := self._resumed) and resumed.checkpoint:
             request.start = resumed.checkpoint.manifest
             request.keeps_optimizer = resumed.optimizer == self.recipe.train.optimizer
         request.record = record_id(self.context, self._kind)
-        request.previews = previews.plan() if previews else None
-        return self.context.call(request, previews.hear if previews else None)
+        return request

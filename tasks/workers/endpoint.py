@@ -10,16 +10,28 @@ from typing import Any
 import httpx
 import numpy as np
 from PIL import Image
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from ...configs.data import Autocaption
 from ...configs.errors import SafelightError, UserError, some
+from ...configs.redaction import redacted
 from ...data.autocaption import SPENT_ON_THOUGHTS, NoCaption, caption_in
 from ...data.images import thumbnail_url
-from .redaction import redacted
 
 FIRST_DELAY = 1.0
 _LONGEST_DELAY = 60.0
 _TRANSIENT = (408, 409, 425, 429)
+
+
+class _TryAgain(Exception):
+    def __init__(self, why: str, retry_after: str = "") -> None:
+        self.why, self.seconds = why, float(retry_after) if retry_after.isdecimal() else 0
+
+
+def _delay(state: RetryCallState) -> float:
+    failure = state.outcome.exception() if state.outcome else None
+    asked = failure.seconds if isinstance(failure, _TryAgain) else 0
+    return min(max(FIRST_DELAY * 2 ** (state.attempt_number - 1), asked), _LONGEST_DELAY)
 
 
 class Endpoint:
@@ -91,27 +103,38 @@ class Endpoint:
             **({"model": self._model} if self._model else {}),
             "messages": [{"role": "user", "content": [picture, {"type": "text", "text": settings.prompt}]}],
         }
-        for attempt in range(settings.retries + 1):
-            delay, is_last = FIRST_DELAY * 2**attempt, attempt == settings.retries
-            try:
-                response = self._post(body)
-            except httpx.RequestError as error:
-                if is_last and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-                    raise SafelightError(
-                        f"autocaption.endpoint: {settings.endpoint} cannot be reached "
-                        f"({redacted(str(error))}). Start the server, or correct the URL."
-                    ) from None
-                is_slow = isinstance(error, httpx.TimeoutException)
-                why = f"gave no answer{f' within {settings.timeout:g} s' * is_slow}"
-            else:
-                if response.is_success and (text := _caption_in(response)):
-                    return text
-                why = "gave an empty caption" if response.is_success else self._refusal(response)
-                if (asked := response.headers.get("Retry-After", "")).isdecimal():
-                    delay = max(delay, float(asked))
-            if is_last or self._closed.wait(min(delay, _LONGEST_DELAY)):
-                break
-        raise NoCaption(why)
+        retrying = Retrying(
+            retry=retry_if_exception_type(_TryAgain),
+            wait=_delay,
+            sleep=self._sleep,
+            stop=stop_after_attempt(settings.retries + 1),
+            reraise=True,
+        )
+        try:
+            return retrying(self._ask, body)
+        except _TryAgain as failure:
+            if isinstance(error := failure.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
+                raise SafelightError(
+                    f"autocaption.endpoint: {settings.endpoint} cannot be reached "
+                    f"({redacted(str(error))}). Start the server, or correct the URL."
+                ) from None
+            raise NoCaption(failure.why) from None
+
+    def _sleep(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise NoCaption("was not asked again")
+
+    def _ask(self, body: dict[str, Any]) -> str:
+        try:
+            response = self._post(body)
+        except httpx.TimeoutException as error:
+            raise _TryAgain(f"gave no answer within {self._settings.timeout:g} s") from error
+        except httpx.RequestError as error:
+            raise _TryAgain("gave no answer") from error
+        if response.is_success and (text := _caption_in(response)):
+            return text
+        why = "gave an empty caption" if response.is_success else self._refusal(response)
+        raise _TryAgain(why, response.headers.get("Retry-After", ""))
 
     def _refusal(self, response: httpx.Response) -> str:
         """Why it failed, if another try could do better."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -12,10 +13,11 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 
-from ...configs.errors import UserError
+from ...configs.errors import RESUMES, Stopped, UserError
 from ...configs.installing import install_extra
 from ...configs.recipe import Recipe
-from ...trainer.worker.requests import Listener, Note, Progress
+from ...store.events import Note, Progress
+from ...trainer.protocol.messages import Receiver
 from ..engine.retries import noting_failure, retry_options
 from .process import WorkerProcess
 from .shards import Shard, encode_in_turn
@@ -26,7 +28,7 @@ _shard_task = task(name="shard", task_run_name="shard", cache_policy=NO_CACHE, *
 
 
 @_shard_task
-def _encode_here(shard: Shard, worker: WorkerProcess, listener: Listener) -> None:
+def _encode_here(shard: Shard, worker: WorkerProcess, listener: Receiver) -> None:
     with noting_failure(lambda message: listener(Note(message))):
         shard.encode(worker, listener, is_retry=task_run.run_count > 1)
 
@@ -41,17 +43,19 @@ def _encode_on_ray(shard: Shard) -> None:
     shard.encode(_worker_of_this_process(), lambda _: None, is_retry=task_run.run_count > 1)
 
 
-def encode_as_tasks(shards: Iterable[Shard], total: int, worker: WorkerProcess, listener: Listener) -> None:
+def encode_as_tasks(shards: Iterable[Shard], total: int, worker: WorkerProcess, listener: Receiver) -> None:
     first = next(rest := iter(shards))
     shards = itertools.chain([first], rest)
     if first.job.recipe.cluster.ray:
         worker.close()
-        _submit_to_ray(first.job.recipe, shards, total, listener)
+        _submit_to_ray(first.job.recipe, shards, total, listener, worker.stop)
     else:
         encode_in_turn(shards, total, worker, listener, _encode_here)
 
 
-def _submit_to_ray(recipe: Recipe, shards: Iterable[Shard], total: int, listener: Listener) -> None:
+def _submit_to_ray(
+    recipe: Recipe, shards: Iterable[Shard], total: int, listener: Receiver, stop: threading.Event
+) -> None:
     try:
         import ray
         from prefect_ray.context import remote_options
@@ -70,6 +74,8 @@ def _submit_to_ray(recipe: Recipe, shards: Iterable[Shard], total: int, listener
                 future, size = in_flight.popleft()
                 future.result()
                 listener(Progress(done := done + size, total))
+                if stop.is_set():
+                    raise Stopped(RESUMES)
 
         # Ray gives a GPU task a new process each time unless told otherwise, and each would load the model.
         with remote_options(num_gpus=gpus, max_calls=0):

@@ -13,15 +13,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextvars import ContextVar
 from typing import IO, Any
 
 from ...configs import errors
+from ...configs.redaction import redacted
+from ...store.events import Note
 from ...store.local_cache import cache_home
+from ...trainer.protocol import messages, requests
+from ...trainer.protocol.messages import Message, Receiver
+from ...trainer.protocol.requests import Job, Reply, Request
 from ...trainer.timeline import START_UP, reassign, timed
-from ...trainer.worker import requests
-from ...trainer.worker.requests import Event, Job, Listener, Note, Reply, Request
-from .redaction import redacted
 
 _QUIET = {
     "DIFFUSERS_VERBOSITY": "error",
@@ -86,7 +87,7 @@ def _death(status: int, log: str) -> WorkerFailed:
 def start_python(
     module: str, *arguments: str, env: dict[str, str], **options: Any
 ) -> subprocess.Popen[bytes]:
-    """A process that must end when its standard input closes. Ctrl-C reaches it only by way of this one."""
+    """A process with a pipe as its standard input. Ctrl-C reaches it only by way of this one."""
     if sys.platform == "win32":
         # A hidden console of its own: Ctrl-Break reaches every process on the user's, in whatever group.
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
@@ -118,6 +119,8 @@ def tail(log: IO[bytes]) -> str:
 
 class WorkerProcess:
     def __init__(self, env: dict[str, str] | None = None) -> None:
+        self.stop = threading.Event()
+        """Once it is set, the worker is told to stop, and a call raises `Stopped`."""
         self._env = env or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_starting = False
@@ -138,19 +141,19 @@ class WorkerProcess:
         process = self._process = start_python(
             "safelight.trainer.worker.server", env=env, stdout=subprocess.PIPE, stderr=self._log
         )
-        messages: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._messages = messages
+        received: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._messages, self._was_told_to_stop = received, False
 
         def read() -> None:  # on a thread of its own, so that an interrupt cannot cut a message in two
             assert process.stdout
             with process.stdout:
                 for line in process.stdout:
                     with contextlib.suppress(ValueError):
-                        messages.put(Event.from_json(json.loads(line)))
-            messages.put(None)
+                        received.put(messages.MESSAGES.load(json.loads(line)))
+            received.put(None)
 
         threading.Thread(target=read, daemon=True).start()
-        self._send({"request": requests.Ping().to_json(), "job": None})
+        self._send({"request": requests.REQUESTS.dump(requests.Ping()), "job": None})
         self._is_starting = True
 
     def _send(self, request: object) -> None:
@@ -159,7 +162,7 @@ class WorkerProcess:
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
 
-    def call(self, request: Request[Reply], job: Job | None, listener: Listener) -> Reply:
+    def call(self, request: Request[Reply], job: Job | None, listener: Receiver) -> Reply:
         """Have the worker serve a request. If this is interrupted, the worker gets to save first."""
         try:
             return self._call(request, job, listener)
@@ -170,12 +173,12 @@ class WorkerProcess:
                 raise
         return self._call(request, job, listener)
 
-    def _call(self, request: Request[Reply], job: Job | None, listener: Listener) -> Reply:
+    def _call(self, request: Request[Reply], job: Job | None, listener: Receiver) -> Reply:
         if self._process is None:
             self.start()
         if self._is_starting:
             self._wait_for_start(listener)
-        self._send({"request": request.to_json(), "job": job and job.model_dump(mode="json")})
+        self._send({"request": requests.REQUESTS.dump(request), "job": job and job.model_dump(mode="json")})
         try:
             return request.reply_adapter.validate_python(self._answer(listener))
         except WorkerFailed as error:
@@ -198,7 +201,7 @@ class WorkerProcess:
             raise
 
     @timed(START_UP)
-    def _wait_for_start(self, listener: Listener) -> None:
+    def _wait_for_start(self, listener: Receiver) -> None:
         self._is_starting = False
         try:
             self._answer(listener)
@@ -208,30 +211,33 @@ class WorkerProcess:
             self.close()
             raise
 
-    def _answer(self, listener: Listener) -> Any:
+    def _answer(self, listener: Receiver) -> Any:
         while True:
+            if self.stop.is_set() and not self._was_told_to_stop:
+                self._was_told_to_stop = True
+                self._send("stop")
             try:
-                event = self._messages.get(timeout=0.5)  # Windows delivers no interrupt to an endless wait
+                event = self._messages.get(timeout=0.1)  # Windows delivers no interrupt to an endless wait
             except queue.Empty:
                 continue
             match event:
                 case None:
                     assert self._process
                     raise _death(self._process.wait(), tail(self._log))
-                case requests.Done(reply):
+                case messages.Done(reply):
                     return reply
-                case requests.Refusal(kind, arguments):
+                case messages.Refusal(kind, arguments):
                     raise getattr(errors, kind)(*arguments)
-                case requests.Failure():
+                case messages.Failure():
                     raise self._failure(event)
-                case requests.LibraryWarning(message):
+                case messages.LibraryWarning(message):
                     worker_log.warning("%s", redacted(message))
-                case requests.Spent(seconds):
+                case messages.Spent(seconds):
                     reassign(seconds)
                 case _:
                     listener(event)
 
-    def _failure(self, event: requests.Failure) -> WorkerFailed:
+    def _failure(self, event: messages.Failure) -> WorkerFailed:
         log = tail(self._log) + event.traceback
         if self._expands and event.in_allocator:
             return _SegmentsFailed(event.message, log, maybe_gpu=False)
@@ -246,7 +252,3 @@ class WorkerProcess:
         if process:
             end_process(process)
             self._log.close()
-
-
-early_worker: ContextVar[WorkerProcess | None] = ContextVar("early_worker", default=None)
-"""One that a command has started while it waits for Prefect, for its flow to use."""

@@ -10,7 +10,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from ...configs.errors import SafelightError
-from ...trainer.worker.requests import Event, Job, Listener, Reply, Request, UsingGraphs
+from ...trainer.protocol.messages import Message, Receiver, UsingGraphs
+from ...trainer.protocol.requests import Job, Reply, Request
 from .process import WorkerFailed, WorkerProcess
 
 _GRACE_SECONDS = 5
@@ -33,7 +34,7 @@ def _root_cause(failures: list[Exception]) -> Exception:
     return min(failures, key=lambda error: (not is_final(error), getattr(error, "maybe_gpu", False)))
 
 
-def call_on_all_ranks(worker: WorkerProcess, request: Request[Reply], job: Job, listener: Listener) -> Reply:
+def call_on_all_ranks(worker: WorkerProcess, request: Request[Reply], job: Job, listener: Receiver) -> Reply:
     """The reply of this node's first rank. Several ranks are new processes, so no group outlives its work."""
     cluster = job.recipe.cluster
     if cluster.size == 1:
@@ -55,10 +56,11 @@ def call_on_all_ranks(worker: WorkerProcess, request: Request[Reply], job: Job, 
         WorkerProcess({name: str(value) for name, value in (shared | place).items()}) for place in places
     ]
     first, *others = ranks
+    first.stop = worker.stop  # the others hear of it from the first
     failures: list[Exception] = []
     first_ended, first_killed = threading.Event(), threading.Event()
 
-    def hear_of_graphs(event: Event) -> None:
+    def hear_of_graphs(event: Message) -> None:
         if isinstance(event, UsingGraphs):
             listener(event)
 

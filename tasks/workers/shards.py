@@ -7,9 +7,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ...store.events import Progress
 from ...store.packs import ItemCache
 from ...store.results import Store
-from ...trainer.worker.requests import CacheLatents, CacheText, Event, Job, Listener, Progress
+from ...trainer.protocol.messages import Message, Receiver
+from ...trainer.protocol.requests import CacheLatents, CacheText, Job
 from .process import WorkerProcess
 
 CacheEntries = CacheLatents | CacheText
@@ -22,7 +24,7 @@ class Shard:
         self._cache, self._request, self._min_generation = cache, request, min_generation
         self.job, self.size = job, len(request.entries)
 
-    def encode(self, worker: WorkerProcess, listener: Listener, *, is_retry: bool = False) -> None:
+    def encode(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> None:
         request: Any = self._request
         if is_retry:  # what the failed attempt committed stays
             cache = ItemCache(Store(self.job.recipe.store), self._cache, request.namespace)
@@ -33,7 +35,7 @@ class Shard:
             worker.call(request, self.job, listener)
 
 
-ShardRunner = Callable[[Iterable[Shard], int, WorkerProcess, Listener], None]
+ShardRunner = Callable[[Iterable[Shard], int, WorkerProcess, Receiver], None]
 """Encodes shards with so many entries in all."""
 
 
@@ -54,12 +56,12 @@ def encode_in_turn(
     shards: Iterable[Shard],
     total: int,
     worker: WorkerProcess,
-    listener: Listener,
-    encode: Callable[[Shard, WorkerProcess, Listener], None] = Shard.encode,
+    listener: Receiver,
+    encode: Callable[[Shard, WorkerProcess, Receiver], None] = Shard.encode,
 ) -> None:
     done = 0
 
-    def hear(event: Event) -> None:
+    def hear(event: Message) -> None:
         listener(Progress(done + event.done, total) if isinstance(event, Progress) else event)
 
     for shard in shards:

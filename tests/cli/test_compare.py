@@ -2,7 +2,8 @@
 
 import pytest
 
-from safelight.cli.commands.compare import compare
+from safelight.api.comparing import compare
+from safelight.api.values import as_json
 from safelight.configs import UserError
 from safelight.flows.execution import Execution
 from safelight.flows.sweeps import variants_of
@@ -14,7 +15,9 @@ from safelight.tasks.engine.session import Session
 
 def compared(project, *recipes, versions=None, sweep=False):
     answer, page = {}, project.root / "compare.html"
-    compare([str(project.root / name) for name in recipes], None, versions, sweep, page, answer)
+    answer = as_json(
+        compare([str(project.root / name) for name in recipes], page, versions=versions, sweep=sweep)
+    )
     return answer, page.read_text("utf-8")
 
 
@@ -48,5 +51,5 @@ def test_a_sweeps_runs(fake):
         session = Session(variant.recipe)
         session.worker = fake.worker()
         Execution(session, until).run()
-    note_sweep(Store(str(fake.store)), "test", [variant.recipe.name for variant in variants])
+    note_sweep(Store(str(fake.store)), "test", [variant.recipe.history for variant in variants])
     assert compared(fake, "recipe.toml", sweep=True)[0]["settings"]["method.rank"] == ["4", "8", "16"]

@@ -8,8 +8,7 @@ import sys
 import pytest
 from hub import serving
 
-from safelight.tasks.engine.outcomes import Observer
-from safelight.tasks.tools import machine_checks
+from safelight.api.doctor import machine_checks
 from safelight.trainer import gpu_checks
 from safelight.trainer.gpu_checks import NvidiaGpu, diagnose
 
@@ -52,9 +51,9 @@ def unusable_gpu(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_a_run_is_loud_about_an_unusable_gpu_and_goes_on(filled, unusable_gpu, device):
-    alerts, observer = [], Observer()
-    observer.alert = lambda stage, message: alerts.append(message)
-    assert filled.run("train", observer=observer, train={"device": device})["train"].state == "ran"
+    events = []
+    assert filled.run("train", listener=events.append, train={"device": device})["train"].state == "ran"
+    alerts = [event.message for event in events if event.kind == "note" and event.level == "alert"]
     assert ["RTX 3060" in alert and "uv pip install" in alert for alert in alerts] == [True] * (
         device == "auto"
     )

@@ -7,10 +7,10 @@ import sys
 import pytest
 from project import ask
 
-from safelight.cli.output.answers import message_of
 from safelight.cli.output.summary import show_outcome
 from safelight.configs import UserError, load_recipe
 from safelight.flows.artifacts import _dataset
+from safelight.store.failures import message_of
 
 SECRET = "dummy5ecret"
 ACTIVE = "\x1b\u202e\u200f\u2066\x9b"

@@ -4,8 +4,10 @@ import json
 import tomllib
 
 import pytest
+from project import answer_of
 
-from safelight.cli.commands.import_settings import import_settings
+from safelight.api.recipes.importing import import_settings
+from safelight.cli.commands.init import show_imported
 from safelight.configs import UserError
 from safelight.demo import subject
 
@@ -25,7 +27,9 @@ def imported(project, monkeypatch):
     monkeypatch.chdir(project.root)
 
     def run(*arguments, out="imported.toml"):
-        import_settings(list(arguments), project.root / out, answer := {})
+        answer = answer_of(
+            show_imported, import_settings(list(arguments), project.root / out), project.root / out
+        )
         return tomllib.loads((project.root / out).read_text("utf-8")), answer
 
     return run

@@ -22,8 +22,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from project import ask
 from servers import wait_for
 
+from safelight.api.proxy import bypass_proxy_for_loopback
 from safelight.cli.output import shell
-from safelight.cli.proxy import bypass_proxy_for_loopback
 from safelight.configs import UserError
 from safelight.store import leases, windows
 from safelight.store.folder import Folder, _remote_stat
@@ -110,7 +110,7 @@ def test_a_blocks_variables_hold_for_its_own_recipe_only(filled, served, monkeyp
     from prefect.blocks.system import Secret
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    from safelight.cli.commands.run import opened_recipe
+    from safelight.api.opening import opened
     from safelight.flows import finetune
 
     seen = []
@@ -139,12 +139,13 @@ def test_a_blocks_variables_hold_for_its_own_recipe_only(filled, served, monkeyp
         finetune(recipe, until="scan")
 
     def open_store(recipe):
-        Store(opened_recipe(recipe, ()).store)
+        with opened(recipe) as loaded:
+            Store(loaded.store)
 
     fsspec.register_implementation("guarded", Guarded, clobber=True)
     store = f"guarded://{uuid.uuid4().hex}"
     monkeypatch.setenv("GOOGLE_DUMMY", "own")
-    monkeypatch.setattr("safelight.cli.commands.run.flow_session", contextlib.nullcontext)
+    monkeypatch.setattr("safelight.api.opening.quiet_prefect", contextlib.nullcontext)
     with temporary_settings({PREFECT_API_URL: served}):
         Secret(value={"FSSPEC_GUARDED": {"password": "first"}}).save("first", overwrite=True)
         Secret(value={"GOOGLE_DUMMY": "second"}).save("second", overwrite=True)
@@ -266,9 +267,9 @@ def test_a_dead_holders_lease_is_free_at_once_also_on_windows(monkeypatch):
         pass
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        assert leases._has_died({"host": leases._host(), "pid": process.pid})
-        assert not leases._has_died({"host": leases._host(), "pid": os.getpid()})
-        assert not leases._has_died({"host": "elsewhere", "pid": process.pid})
+        assert leases.has_died(leases.this_host(), process.pid)
+        assert not leases.has_died(leases.this_host(), os.getpid())
+        assert not leases.has_died("elsewhere", process.pid)
 
 
 def test_printed_commands_suit_the_shell(monkeypatch):

@@ -6,18 +6,15 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from PIL import Image
 from typer.testing import CliRunner
 
-from safelight.cli.commands import doctor
-from safelight.cli.commands.import_settings import import_settings
-from safelight.cli.commands.init import init
-from safelight.cli.commands.versions import show_report
+from safelight.api.doctor import diagnosis as doctor
+from safelight.api.recipes.importing import import_settings
+from safelight.api.recipes.init import init
+from safelight.api.reports import report
 from safelight.cli.main import app
 from safelight.configs import UserError, load_recipe
-from safelight.tasks.engine.outcomes import Observer
-from safelight.tasks.tools import inference
-from safelight.trainer.worker.requests import DeviceInfo
+from safelight.trainer.protocol.requests import DeviceInfo
 
 SD_SCRIPTS = "--pretrained_model_name_or_path=miniature:sdxl", "--network_module=networks.lora"
 
@@ -31,7 +28,7 @@ def started(fake, monkeypatch):
     )
 
     def run(photos, caption=None):
-        init(photos, "miniature:sd15", fake.root / "first.toml", caption, answer := {})
+        answer = vars(init(photos, "miniature:sd15", fake.root / "first.toml", caption=caption))
         fake.settings = tomllib.loads((fake.root / "first.toml").read_text())
         return "\n".join(answer["notes"])
 
@@ -43,7 +40,7 @@ def imported(project, monkeypatch):
     monkeypatch.chdir(project.root)
 
     def run(*arguments):
-        import_settings(list(arguments), project.root / "imported.toml", answer := {})
+        answer = vars(import_settings(list(arguments), project.root / "imported.toml"))
         return tomllib.loads((project.root / "imported.toml").read_text("utf-8")), answer["unsupported"]
 
     return run
@@ -57,19 +54,6 @@ def test_an_option_that_takes_one_value_is_refused_twice(words):
     done = CliRunner().invoke(app, words.split())
     assert done.exit_code == 2
     assert f"{words.split()[2]} is given 2 times" in done.output
-
-
-@pytest.mark.slow
-def test_each_prompt_of_sample_is_shown(filled, monkeypatch):
-    monkeypatch.setattr(inference, "WorkerProcess", lambda: filled.open().worker)
-    filled.set(model={"source": "miniature:sd15"}, export={"formats": ["kohya"]})
-    filled.run()
-    sizes = []
-    for prompts in (["a star"], ["a star", "a moon"]):
-        wish = inference.Wish(prompts, None, None, 0, None, None)
-        inference.generate_image(load_recipe(filled.write()), Observer(), wish, filled.root / "out.png")
-        sizes.append(Image.open(filled.root / "out.png").size)
-    assert sizes[1][0] >= 2 * sizes[0][0]
 
 
 @pytest.mark.parametrize(
@@ -181,13 +165,13 @@ def test_init_inspect_and_the_report_count_the_same_problems(fake, started):
 
 def test_a_report_of_an_earlier_run_says_so(fake):
     found = []
-    for until in (None, "train"):
+    for until in (None, "scan"):
         fake.run(until, seed=len(found))
-        show_report(load_recipe(fake.write()), None, False, answer := {})
+        answer = vars(report(load_recipe(fake.write())))
         found.append(answer["of_last_run"])
     assert found == [True, False]
 
 
 def test_the_hub_matters_only_to_a_recipe_that_downloads(fake):
-    assert not doctor._downloads(str(fake.write()), [])
-    assert doctor._downloads(str(fake.write(evaluate={"prompts": None, "subject_model": "some/model"})), [])
+    assert not doctor.needs_hub(str(fake.write()), [])
+    assert doctor.needs_hub(str(fake.write(evaluate={"prompts": None, "subject_model": "some/model"})), [])

@@ -6,15 +6,14 @@ import jsonschema
 import pytest
 from project import daily
 
-from safelight.cli.commands.init import RECIPES
+from safelight.api.recipes.files import RECIPES
+from safelight.api.recipes.first_recipe import Wishes, first_recipe
 from safelight.configs import load_recipe
 from safelight.configs.reference import json_schema
 from safelight.models.families import FAMILIES
 from safelight.models.info import BaseModelInfo
-from safelight.tasks.engine.outcomes import Observer
-from safelight.tasks.tools.first_recipe import first_recipe
 from safelight.tasks.workers.process import WorkerProcess
-from safelight.trainer.worker.requests import DeviceInfo
+from safelight.trainer.protocol.requests import DeviceInfo
 
 
 @pytest.mark.slow
@@ -90,14 +89,14 @@ def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, car
     monkeypatch.setattr(BaseModelInfo, "resolution", 1024)
     for seed, caption in enumerate(["a star", None]):
         project.add_image(f"{seed}.jpg", seed, caption, (1024, 1024))
-    text, found = first_recipe(str(project.data), {"source": f"miniature:{family}"}, str, None, Observer())
+    text, found = first_recipe(str(project.data), {"source": f"miniature:{family}"}, str, Wishes())
     recipe = load_recipe(tomllib.loads(text))
     quantizes_text = bool(FAMILIES[family].quantized_encoders(recipe))
     too_small = any("too small" in line for line in found)
     choices = (
         recipe.train.keyed().get("precision"),
         recipe.train.quantize,
-        recipe.buckets.resolution,
+        recipe.buckets.resolution != 1024 and recipe.buckets.resolution,
         "text" * quantizes_text,
         "too small" * too_small,
     )
@@ -108,9 +107,7 @@ def test_init_fits_the_recipe_to_the_card(project, monkeypatch, family, gib, car
 
 def test_init_turns_on_what_a_used_folder_needs_and_offers_the_rest(project, monkeypatch):
     def started(**options):
-        text, found = first_recipe(
-            str(project.data), {"source": "miniature:sd15"}, str, None, Observer(), **options
-        )
+        text, found = first_recipe(str(project.data), {"source": "miniature:sd15"}, str, Wishes(**options))
         return text, load_recipe(tomllib.loads(text)), " ".join(found)
 
     monkeypatch.setattr(WorkerProcess, "call", lambda *_: DeviceInfo("", None, None))

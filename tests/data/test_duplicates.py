@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
+from safelight.api import inspect
 from safelight.configs import UserError
 from safelight.data.duplicates import near_duplicates
 from safelight.data.images import decode_image, probe
 from safelight.store.tables import table_from
 from safelight.tasks.forget import forget
-from safelight.tasks.tools.dataset_page import write_page
 
 
 def photo(seed, size=(320, 240)):
@@ -114,7 +114,7 @@ def test_a_crop_outside_its_image_or_of_no_image_is_named(filled):
 def test_the_page_marks_copies_cuts_and_enlargements_and_keeps_text_inert(copies):
     copies.add_image("wide.png", 7, "<script>x</script>\u202e", (448, 64))
     copies.add_image("small.png", 8, "x", (32, 32))
-    write_page(copies.scanned(), copies.inspect(), path := copies.root / "page.html")
+    inspect(copies.write(), page=(path := copies.root / "page.html"))
     page = path.read_text("utf-8")
     assert [page.count(mark) for mark in ("<figure>", "near-duplicate, group", "upscaled 2.00×")] == [
         30,
@@ -124,7 +124,7 @@ def test_the_page_marks_copies_cuts_and_enlargements_and_keeps_text_inert(copies
     assert "% cut off</mark>" in page
     assert "&lt;script&gt;x&lt;/script&gt;\\u202e" in page
     with pytest.raises(UserError, match="inside a dataset"):
-        write_page(copies.scanned(), copies.inspect(), copies.data / "page.html")
+        inspect(copies.write(), page=copies.data / "page.html")
 
 
 @pytest.mark.parametrize(("bits", "hidden"), [(2, 1), (2, 3), (4, 15), (4, 5)])

@@ -7,11 +7,11 @@ import unicodedata
 import uuid
 from pathlib import Path
 
-import aging
 import diskcache
 import fsspec
 import pytest
 import servers
+from aged_store import age
 from project import ask, same
 
 from safelight.configs import UserError
@@ -109,7 +109,7 @@ def test_later_epochs_come_from_the_local_disk_and_a_damaged_copy_is_fetched_aga
 
 @pytest.mark.slow
 def test_a_store_ages_well(s3):
-    found = aging.age(s3, f"tests/{uuid.uuid4().hex}", nights=8, images=20)
+    found = age(s3, f"tests/{uuid.uuid4().hex}", nights=8, images=20)
     assert found["requests after gc"] <= found["requests on the first night"] < found["requests before gc"]
     assert found["bytes after gc"] < 1.2 * found["bytes of a new store"]
 

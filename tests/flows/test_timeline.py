@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from safelight.cli.commands.run import _expects_worker
+from safelight.api.running import expects_worker
 from safelight.flows.selection import chosen_stages
 from safelight.trainer import timeline
 
@@ -38,7 +38,7 @@ def test_the_answer_and_the_report_have_the_whole_job(filled, served, scorers):
 def test_the_worker_starts_early_unless_the_run_repeats_the_last_or_needs_none(fake):
     def expects(until=None, force=(), **changes):
         session = fake.open(**changes)
-        return _expects_worker(session, chosen_stages(session.recipe, until), force)
+        return expects_worker(session, chosen_stages(session.recipe, until), force)
 
     assert (expects(), expects("bucket")) == (True, False)
     fake.run("text")

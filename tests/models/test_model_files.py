@@ -15,16 +15,16 @@ from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpo
 from project import same
 from safetensors.torch import load_file
 
-from safelight.cli.commands.init import init
+from safelight.api.recipes.init import init
 from safelight.configs import UserError
 from safelight.models.families import FAMILIES, flux
 from safelight.models.sources import MINIATURES
 from safelight.tasks.workers.process import WorkerProcess
 from safelight.trainer.export.verify import cached_input
 from safelight.trainer.families import family_of
+from safelight.trainer.protocol.requests import DeviceInfo
 from safelight.trainer.weights.original_names import vae_tensors
 from safelight.trainer.weights.reader import ComponentReader, empty_network
-from safelight.trainer.worker.requests import DeviceInfo
 
 
 def use_flux_files(project, tensors):
@@ -230,13 +230,13 @@ def test_init_finds_the_companions_and_passes_over_what_does_not_fit(filled, ful
     comfy_files.save_hollow(models / "text_encoders/umt5_xxl.safetensors", umt5)
     comfy_files.save_hollow(models / "vae/sd3_vae.safetensors", shapes["vae"])
     (models / "text_encoders/broken.safetensors").write_text("<html>")
-    init("data", paths["transformer"], filled.root / "a.toml", None, {})
+    init("data", paths["transformer"], filled.root / "a.toml")
     near = {part: f"ComfyUI/models/{place}" for part, place in PLACES.items()}
     expected = model_table(near) | {"text_encoders": [near["text_encoder"], near["text_encoder_2"]]}
     assert tomllib.loads((filled.root / "a.toml").read_text())["model"] == expected
     (filled.root / near["text_encoder_2"]).unlink()
     with pytest.raises(UserError, match=r"list T5-XXL in model.text_encoders.*--text-encoder"):
-        init("data", paths["transformer"], filled.root / "b.toml", None, {})
+        init("data", paths["transformer"], filled.root / "b.toml")
 
 
 @pytest.mark.slow

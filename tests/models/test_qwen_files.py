@@ -12,11 +12,11 @@ from architectures import build
 from comfy_files import save, save_hollow, scaled_fp8
 from diffusers.loaders import lora_conversion_utils as lora_converters
 from diffusers.loaders import single_file_utils as converters
-from operators import full_size_family
+from full_size import full_size_family
 from project import same
 from safetensors.torch import load_file
 
-from safelight.cli.commands.init import init
+from safelight.api.recipes.init import init
 from safelight.configs import UserError
 from safelight.models.families import FAMILIES, qwen
 from safelight.models.families.spec import renamed
@@ -25,9 +25,9 @@ from safelight.tasks.workers.process import WorkerProcess
 from safelight.trainer.export.formats.lora import Kohya
 from safelight.trainer.families import family_of
 from safelight.trainer.methods import Trainable
+from safelight.trainer.protocol.requests import DeviceInfo
 from safelight.trainer.weights.original_names import vae_tensors
 from safelight.trainer.weights.reader import ComponentReader, empty_network
-from safelight.trainer.worker.requests import DeviceInfo
 
 FILES = {
     "anima": ("anima-base-v1.0", "qwen_3_06b_base", "qwen_image_vae"),
@@ -160,7 +160,7 @@ def test_init_finds_the_companions_and_gives_a_turbo_its_adapter(filled, full_si
     models = {name: full_size(name) for name in FILES}
     for name, model in models.items():
         with contextlib.chdir(filled.root):
-            init("data", model["source"], filled.root / f"{name}.toml", None, {})
+            init("data", model["source"], filled.root / f"{name}.toml")
         recipe = tomllib.loads((filled.root / f"{name}.toml").read_text("utf-8"))
         found = [
             str(filled.root / path) for path in (*recipe["model"]["text_encoders"], recipe["model"]["vae"])

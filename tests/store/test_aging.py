@@ -4,14 +4,13 @@ import tarfile
 
 import pytest
 
-from safelight.cli.commands.store import collect
+from safelight.api.maintenance import collect
 from safelight.store.results import Store
 from safelight.store.verify import verify
 
 
 def gc(project, keep=1):
-    collect(Store(str(project.store)), keep, 0, False, answer := {})
-    return answer
+    return vars(collect(Store(str(project.store)), keep, 0))
 
 
 def test_small_packs_are_merged_and_everything_stays_cached(fake):

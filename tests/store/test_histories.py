@@ -1,7 +1,7 @@
 """The store's promises over random histories of commands."""
 
-import histories
 import pytest
+import store_histories as histories
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 from fake_worker import Captioner
+from project import answer_of
 
-from safelight.cli.commands.lineage import forget_images, show_lineage
-from safelight.cli.commands.store import collect
+from safelight.api.maintenance import collect
+from safelight.cli.commands import lineage as lineage_commands
 from safelight.configs import load_recipe
 from safelight.store.results import Store
 from safelight.store.verify import verify
@@ -38,7 +39,7 @@ def test_it_stays_cached_and_publishes_nothing(released, name):
         stages = project.run()
         assert not stages.having("ran")
         assert (stages.outcome.version, stages.outcome.published) == (1, False)
-        collect(Store(str(project.store)), 1, 0, False, {})
+        collect(Store(str(project.store)), 1, 0)
         assert not verify(Store(str(project.store))).problems
     assert project.run("train", train={"steps": 3}).counts("train") == (1, 2)
 
@@ -64,11 +65,11 @@ def test_flux_trained_on_a_range_of_quantiles_is_kept_until_forced(released):
 def test_a_mask_of_release_0_2_is_traced_and_forgotten(released):
     project = released("0.2")
     recipe, mask = load_recipe(project.write()), str(project.root / "mask/00.png")
-    collect(Store(str(project.store)), 1, 0, False, {})
-    show_lineage(recipe, None, mask, answer := {})
+    collect(Store(str(project.store)), 1, 0)
+    answer = answer_of(lineage_commands.lineage, recipe, (), None, mask)
     assert [image["path"] for image in answer["versions"][0]["images"]] == ["00.png"]
-    forget_images(recipe, [mask], {})
-    collect(Store(str(project.store)), 1, 0, False, {})
+    answer_of(lineage_commands.forget, recipe, (), [mask])
+    collect(Store(str(project.store)), 1, 0)
     stages = project.run("text")
     assert [stages.counts(name) for name in ("caption", "latents")] == [(0, 1), (0, 2)]
     assert not verify(Store(str(project.store))).problems

@@ -5,11 +5,13 @@ import time
 
 import numpy as np
 import pytest
-from project import InProcess, flip_byte
+from project import InProcess, answer_of, flip_byte, on_progress
 
+from safelight.api.maintenance import verify_store
+from safelight.api.running import Attempt
+from safelight.api.values import as_json
+from safelight.api.versions import promote
 from safelight.cli.commands import sweep as sweep_command
-from safelight.cli.commands.store import verify_store
-from safelight.cli.commands.versions import promote
 from safelight.configs import UserError, load_recipe
 from safelight.configs.errors import Stale, Stopped
 from safelight.flows.execution import Execution
@@ -19,7 +21,6 @@ from safelight.store.keys import changes, key_of
 from safelight.store.packs import ItemCache, ItemReader
 from safelight.store.results import Store
 from safelight.store.verify import verify
-from safelight.tasks.engine.outcomes import Observer, observer
 from safelight.tasks.engine.session import Session
 
 pytestmark = pytest.mark.usefixtures("on_flux")
@@ -123,7 +124,7 @@ def test_verify_gives_a_whole_path_that_has_spaces(tmp_path):
         (draft.folder / "this is my dog.md").write_text("x")
         result = store.publish("export", "key", {}, draft)
     flip_byte(tmp_path / (path := f"{result.folder}/this is my dog.md"))
-    verify_store(store, True, answer := {})
+    answer = as_json(verify_store(store, True))
     assert answer["problems"] == [{"path": path, "message": "is damaged"}]
 
 
@@ -155,11 +156,8 @@ def test_gc_spares_other_recipes_and_a_stopped_run(filled):
 def test_gc_spares_a_live_run(filled):
     deleted = []
 
-    class Collector(Observer):
-        def progress(self, *_):
-            deleted.extend(collect(filled, keep=0))
-
-    assert "looks at everything again" not in filled.run(observer=Collector(), train={"save_every": 1}).notes
+    collector = on_progress(lambda *_: deleted.extend(collect(filled, keep=0)))
+    assert "looks at everything again" not in filled.run(listener=collector, train={"save_every": 1}).notes
     assert not deleted
     collect(filled, keep=0)
     assert not (filled.store / "packs").exists()
@@ -169,20 +167,21 @@ def test_gc_spares_a_live_run(filled):
 
 @pytest.mark.slow
 def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monkeypatch):
-    def finetune(recipe):
-        session = Session(recipe, observer.get())
+    def run_here(recipe, listener):
+        session = Session(recipe, listener)
         session.worker = InProcess()
-        return Execution(session).run()
+        return Attempt(Execution(session).run(), None)
 
     def sweep(seeds):
         """The state of each variant's training."""
-        sweep_command.sweep(str(filled.write()), [f"seed={seeds}"], "validation_loss", answer := {})
+        answer = answer_of(sweep_command.sweep, str(filled.write()), [f"seed={seeds}"], "validation_loss")
         return {run["settings"][0]: run["states"]["train"] for run in answer["runs"]}
 
     def count(pattern):
         return len(list(filled.store.glob(pattern)))
 
-    monkeypatch.setattr(sweep_command, "flow_session", lambda: contextlib.nullcontext(finetune))
+    monkeypatch.setattr("safelight.api.sweeping.quiet_prefect", contextlib.nullcontext)
+    monkeypatch.setattr("safelight.api.sweeping.run_here", run_here)
     filled.set(train={"steps": 1}, export={"formats": ["kohya"]})
     filled.run()
     for seeds in ("1,2", "2,3", "2,3"):
@@ -202,8 +201,7 @@ def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monk
 
 def test_going_back_passes_over_a_withdrawn_version(fake):
     def back():
-        promote(load_recipe(fake.write()), None, True, answer := {})
-        return answer["current"]
+        return promote(load_recipe(fake.write()), back=True).current
 
     for seed in (0, 1):
         fake.run(seed=seed)

@@ -11,18 +11,21 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from safelight.api.datasets.inspection import described, scanned
+from safelight.api.values import as_json
+from safelight.cli.output.answers import Answer
 from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
 from safelight.flows.planning import plan
 from safelight.models.sources import MINIATURES
-from safelight.tasks.engine.outcomes import Observer
+from safelight.store.events import Progress, ignore
 from safelight.tasks.engine.session import Session
-from safelight.tasks.tools.inspection import inspect, scanned
 from safelight.tasks.workers.process import WorkerFailed
+from safelight.trainer.context import WorkerContext
+from safelight.trainer.loaded import LoadedModels
+from safelight.trainer.protocol.messages import Spent
+from safelight.trainer.protocol.requests import REQUESTS, Job, TrainRequest
 from safelight.trainer.timeline import reassign
-from safelight.trainer.worker.context import WorkerContext
-from safelight.trainer.worker.loaded import LoadedModels
-from safelight.trainer.worker.requests import Job, Progress, Request, Spent, Train
 
 
 def ask(url, path, body=None):
@@ -40,6 +43,25 @@ def daily(cases, *names):
     return [
         pytest.param(c, marks=() if getattr(c, "stem", c) in names else pytest.mark.thorough) for c in cases
     ]
+
+
+def answer_of(command, *arguments):
+    """What a function of `cli.commands` would print with `--json`."""
+    command(*arguments, answer := Answer())
+    return answer.fields
+
+
+def on_progress(callback):
+    """A listener that calls back with the stage and the count."""
+    return lambda event: isinstance(event, Progress) and callback(event.stage, event.done)
+
+
+def interrupt_at(stage, done):
+    def interrupt(*progress):
+        if progress == (stage, done):
+            raise KeyboardInterrupt
+
+    return on_progress(interrupt)
 
 
 def picture(seed, size=(64, 64)):
@@ -67,21 +89,25 @@ class InProcess:
     """Runs the worker's requests here, which spares each test the seconds that importing torch takes."""
 
     def __init__(self, stop_at=None):
-        self.stop_at, self.loaded = stop_at, LoadedModels()
+        self.stop_at, self.loaded, self.stop = stop_at, LoadedModels(), threading.Event()
 
     def call(self, request, job, listener):
         from safelight.trainer.device import is_out_of_memory, may_come_from_gpu
         from safelight.trainer.worker.handlers import handle
 
-        stop, spent = threading.Event(), {}
+        stop, spent = self.stop, {}
 
         def send(event):
-            if isinstance(request, Train) and isinstance(event, Progress) and event.done == self.stop_at:
+            if (
+                isinstance(request, TrainRequest)
+                and isinstance(event, Progress)
+                and event.done == self.stop_at
+            ):
                 stop.set()
             spent.update(event.seconds if isinstance(event, Spent) else {})
             listener(event)
 
-        request = Request.from_json(json.loads(json.dumps(request.to_json())))
+        request = REQUESTS.load(json.loads(json.dumps(REQUESTS.dump(request))))
         context = WorkerContext(Job.model_validate_json(job.model_dump_json()), send, stop, self.loaded)
         adapter = request.reply_adapter
         try:
@@ -170,10 +196,8 @@ class Project:
         path.write_text("".join(lines), "utf-8")
         return path
 
-    def open(self, planning=False, observer=None, stop_at=None, **changes):
-        session = Session(
-            load_recipe(self.write(**changes), self.overrides), observer or Observer(), planning=planning
-        )
+    def open(self, planning=False, listener=ignore, stop_at=None, **changes):
+        session = Session(load_recipe(self.write(**changes), self.overrides), listener, planning=planning)
         session.worker = self.worker() if self.worker else InProcess(stop_at)
         return session
 
@@ -194,9 +218,8 @@ class Project:
         return scanned(self.open(planning=True, **changes))[1]
 
     def inspect(self, previews=False, **changes):
-        return inspect(
-            *scanned(self.open(planning=True, **changes)), self.root / "previews" if previews else None
-        )
+        folder = self.root / "previews" if previews else None
+        return as_json(described(*scanned(self.open(planning=True, **changes)), folder))
 
     def captions(self, **changes):
         return {item["path"]: item["caption"] for item in self.inspect(**changes)["items"]}

@@ -7,7 +7,8 @@ from replay import ReplayCapturer
 from safelight.trainer import step
 from safelight.trainer.executors import graph
 from safelight.trainer.loading import step_loader
-from safelight.trainer.worker.requests import Train, UsingGraphs
+from safelight.trainer.protocol.messages import UsingGraphs
+from safelight.trainer.protocol.requests import TrainRequest
 
 TOKENS = [{"token": "<a>", "init": "star", "vectors": 2}]
 RECIPES = {
@@ -81,7 +82,7 @@ def fail_unless_eager(monkeypatch, failure):
     call, executors = InProcess.call, []
 
     def failing(self, request, job, listener):
-        if isinstance(request, Train):
+        if isinstance(request, TrainRequest):
             executors.append(job.recipe.train.executor)
             if job.recipe.train.executor != "eager":
                 listener(UsingGraphs())

@@ -7,11 +7,11 @@ import time
 import httpx
 import pytest
 from fake_worker import AUTOCAPTION, Captioner
-from histories import unreadable
+from project import interrupt_at
+from store_histories import unreadable
 
 from safelight.configs import SafelightError
 from safelight.data.autocaption import NoCaption, caption_in
-from safelight.tasks.engine.outcomes import Observer
 
 
 @pytest.mark.parametrize("name", ["00.png", "00.txt", "side.json"])
@@ -107,16 +107,11 @@ def test_ctrl_c_leaves_a_hanging_request_and_keeps_the_answers_after_it(fake):
                 released.wait(120)
             return super()._answer(request)
 
-    class Interrupting(Observer):
-        def progress(self, stage, done, total, detail=""):
-            if (stage, done) == ("caption", 3):
-                raise KeyboardInterrupt
-
     for path in fake.data.glob("*.txt"):
         path.unlink()
     fake.set(autocaption=AUTOCAPTION)
     with (hanging := Hanging()).serving(), pytest.raises(KeyboardInterrupt):
-        fake.run("caption", observer=Interrupting())
+        fake.run("caption", listener=interrupt_at("caption", 3))
     assert hanging.asked == 3
     released.set()
     stopped = next(stage for stage in fake.outcome.stages if stage.name == "caption")

@@ -10,14 +10,13 @@ import pytest
 import stock
 import torch
 from PIL import Image
-from project import flip_byte, same
+from project import flip_byte, interrupt_at, same
 from safetensors.torch import load_file, save_file
 
 from safelight.configs import SafelightError, UserError
 from safelight.data.readers.source import Source
 from safelight.store import packs
 from safelight.store.digests import Digests
-from safelight.tasks.engine.outcomes import Observer
 from safelight.trainer.encoding.vae import Vae, image_tensor
 
 
@@ -205,12 +204,11 @@ def test_rot_that_leaves_the_stamp_alone_is_never_trained_on(filled, monkeypatch
 
 
 def test_an_image_that_changes_after_the_scan_is_scanned_again(filled):
-    class Meddler(Observer):
-        def finished(self, report):
-            if report.name == "bucket":
-                filled.add_image("00.png", 77)
+    def meddle(event):
+        if (event.kind, event.stage) == ("stage", "bucket") and event.state != "running":
+            filled.add_image("00.png", 77)
 
-    assert "00.png has changed since it was scanned" in filled.run("text", observer=Meddler()).notes
+    assert "00.png has changed since it was scanned" in filled.run("text", listener=meddle).notes
     meddled = filled.batches()
     filled.run("text", store="fresh")
     assert same(meddled, filled.batches())
@@ -242,13 +240,8 @@ def test_a_broken_vae_stores_nothing(filled):
 
 
 def test_an_interrupted_stage_keeps_its_work(filled):
-    class Breaker(Observer):
-        def progress(self, stage, done, total, detail=""):
-            if (stage, done) == ("latents", 3):
-                raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        filled.run(observer=Breaker())
+        filled.run(listener=interrupt_at("latents", 3))
     assert filled.run("latents").counts("latents") == (1, 3)
 
 

@@ -8,12 +8,12 @@ import pytest
 from captioners import endpoint, save_captioner
 from project import flip_byte
 
+from safelight.api.datasets.caption_files import write_captions
+from safelight.api.datasets.inspection import scanned
 from safelight.configs.errors import SafelightError, Stale, UserError
 from safelight.store import gc
 from safelight.tasks.engine.runner import run_stage
 from safelight.tasks.forget import forget
-from safelight.tasks.tools.caption_files import write_captions
-from safelight.tasks.tools.inspection import scanned
 
 KEY = "sk-0123456789-not-a-real-key"
 WIDTHS = range(65, 71)

@@ -10,13 +10,12 @@ from huggingface_hub import ModelCard
 from PIL import Image
 from project import InProcess, same
 
+from safelight.api import sampling
 from safelight.configs import UserError, load_recipe
 from safelight.configs.errors import Stopped
 from safelight.store import gc
 from safelight.store.results import Store
-from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.forget import forget
-from safelight.tasks.tools import inference
 
 
 def published(project):
@@ -46,11 +45,9 @@ def test_also_and_checkpoint_train_nothing_and_leave_no_stale_file(fake):
 def test_each_file_of_also_and_each_cell_of_a_grid_is_that_checkpoint_in_stock_diffusers(filled, monkeypatch):
     filled.set(model={"source": "miniature:sd15"}, train={"save_every": 1, "learning_rate": 0.02})
     files = filled.run(export={"also": "all"}).outcome.files
-    monkeypatch.setattr(inference, "WorkerProcess", InProcess)
+    monkeypatch.setattr(sampling, "WorkerProcess", InProcess)
     recipe, out = load_recipe(filled.write()), filled.root / "grid.png"
-    inference.generate_image(
-        recipe, Observer(), inference.Wish(["a star"], None, None, 0, "1,2", "0.5,1"), out
-    )
+    sampling.sample(recipe, "a star", out, checkpoints=[1, 2], strengths=[0.5, 1])
     grid, cells = np.array(Image.open(out), int), []
     for row, step in enumerate((1, 2)):
         pipe = stock.load_lora(stock.pipeline("sd15"), files[f"step {step}"])
@@ -59,15 +56,12 @@ def test_each_file_of_also_and_each_cell_of_a_grid_is_that_checkpoint_in_stock_d
             cells.append(grid[56 + 152 * row :, 36 + 132 * column :][:64, :64])
             assert abs(cells[-1] - stock.drawn(pipe)).max() <= 2
     assert all(abs(cell - cells[-1]).max() > 2 for cell in cells[:-1])
-    for steps, strengths, told in [
-        ("3", None, "Choose from 1, 2"),
-        (None, "nan", "--strength"),
-        ("a", "1", "200,400"),
+    for options, told in [
+        ({"checkpoints": [3]}, "Choose from 1, 2"),
+        ({"strengths": [np.nan]}, "--strength"),
     ]:
         with pytest.raises(UserError, match=told):
-            inference.generate_image(
-                recipe, Observer(), inference.Wish(["a"], None, None, 0, steps, strengths), out
-            )
+            sampling.sample(recipe, "a", out, **options)
 
 
 def test_samples_lie_in_one_folder_that_follows_the_last_run(fake):

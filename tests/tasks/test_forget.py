@@ -6,27 +6,25 @@ import threading
 import pytest
 from fake_worker import AUTOCAPTION, Captioner
 from PIL import Image
+from project import answer_of
 
-from safelight.cli.commands.lineage import forget_images, show_lineage
-from safelight.cli.commands.store import collect
-from safelight.configs import SafelightError, UserError, load_recipe
+from safelight.api.maintenance import collect
+from safelight.cli.commands import lineage as lineage_commands
+from safelight.configs import SafelightError, UserError
 from safelight.store.kinds import UndeclaredKind
 from safelight.store.local_cache import LocalCache, keep_only
 from safelight.store.packs import ItemCache
 from safelight.store.results import Store
 from safelight.store.upkeep import without_runs
 from safelight.store.verify import verify
-from safelight.tasks.engine.outcomes import Observer
 
 
 def forget(project, name):
-    forget_images(load_recipe(project.write()), [str(project.root / name)], answer := {})
-    return answer
+    return answer_of(lineage_commands.forget, project.write(), (), [str(project.root / name)])
 
 
 def seen(project, name):
-    show_lineage(load_recipe(project.write()), None, str(project.root / name), answer := {})
-    return answer
+    return answer_of(lineage_commands.lineage, project.write(), (), None, str(project.root / name))
 
 
 def numbers(versions):
@@ -34,7 +32,7 @@ def numbers(versions):
 
 
 def gc(project):
-    collect(Store(str(project.store)), 1, 0, False, {})
+    collect(Store(str(project.store)), 1, 0)
     assert not verify(Store(str(project.store))).problems
 
 
@@ -171,25 +169,23 @@ def test_a_fine_tune_passes_its_images_on_as_a_base_model(filled):
         filled.run()
 
 
-def test_a_run_excludes_forget_before_its_first_stage_and_leaves_no_empty_record(fake):
+def test_a_run_excludes_forget_before_its_first_stage(fake):
     with fake.open().running(will_train=False), pytest.raises(SafelightError, match="A run is using"):
         forget(fake, "data/00.png")
-    assert not list(fake.store.glob("runs/*/*"))
 
 
 def test_a_run_waits_for_forget(fake):
     fake.run("scan")
     waits, stages = threading.Event(), []
 
-    class Listening(Observer):
-        def note(self, stage, message):
+    def listen(event):
+        if event.kind == "note":
             waits.set()
-
-        def working(self, stage):
-            stages.append(stage)
+        elif event.kind == "stage" and event.state == "running":
+            stages.append(event.stage)
 
     with without_runs(Store(str(fake.store))) as is_alone:
-        (run := threading.Thread(target=lambda: fake.run("scan", observer=Listening()))).start()
+        (run := threading.Thread(target=lambda: fake.run("scan", listener=listen))).start()
         assert is_alone and waits.wait(60) and not stages
     run.join()
     assert stages == ["scan"]

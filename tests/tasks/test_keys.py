@@ -113,7 +113,7 @@ NO_EFFECT = {
     **each("train", sample_every=1, tensorboard="logs", report_to=["mlflow"]),
     **each("cluster", address="localhost:1", ray="auto", shard_items=1),
     **each("scan", max_skipped=0.9, max_pixels=10**6),
-    **each("export", despite_gates=True),
+    **each("export", despite_gates=True, snapshots=True),
     **each("", credentials="secret/x"),
 }
 # Where and whether a result is published, which is decided anew on every run.

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from project import answer_of
 from safetensors.numpy import load_file
 
-from safelight.cli.commands.lineage import forget_images, show_lineage
-from safelight.cli.commands.store import collect
-from safelight.configs import SafelightError, UserError, load_recipe
+from safelight.api.maintenance import collect
+from safelight.cli.commands import lineage as lineage_commands
+from safelight.configs import SafelightError, UserError
 from safelight.store.compaction import caches
 from safelight.store.keys import digest
 from safelight.store.local_cache import LocalCache, cache_home
@@ -20,12 +21,16 @@ from safelight.store.verify import verify
 
 
 def lineage(project, version=None, image=None):
-    show_lineage(load_recipe(project.write()), version, image and str(project.data / image), answer := {})
+    answer = answer_of(
+        lineage_commands.lineage, project.write(), (), version, image and str(project.data / image)
+    )
     return answer["versions"]
 
 
 def forget(project, *names):
-    forget_images(load_recipe(project.write()), [str(project.data / name) for name in names], answer := {})
+    answer = answer_of(
+        lineage_commands.forget, project.write(), (), [str(project.data / name) for name in names]
+    )
     return [each["version"] for each in answer["versions"]]
 
 
@@ -48,7 +53,7 @@ def nightly(fake):
 
 def test_lineage_outlives_gc_and_follows_inheritance(nightly, capsys):
     before = lineage(nightly)
-    collect(Store(str(nightly.store)), 0, 0, False, {})
+    collect(Store(str(nightly.store)), 0, 0)
     assert lineage(nightly) == before
     assert [(v["version"], v["parent"], v["total_steps"]) for v in before] == [
         (1, None, 2),
@@ -170,7 +175,7 @@ def test_a_released_store_has_its_lineage_and_forgets(project):
     assert len(held - entries(store)) == 2 + 6
     assert {path.parts[-3] for path in store.glob("packs/*/*/*.safetensors")} == {"latents", "text"}
     assert project.plan().counts("latents") == (0, len(others))
-    collect(Store(str(store)), 0, 0, False, {})
+    collect(Store(str(store)), 0, 0)
     next(image for image in version["images"] if image["path"] == "00.png")["caption"] = ""
     assert lineage(project) == [version]
 

@@ -4,17 +4,18 @@ import json
 import shutil
 
 import pytest
-from histories import failing_disk, weights_in
+from project import answer_of
+from store_histories import failing_disk, weights_in
 
-from safelight.cli.commands.store import collect
+from safelight.api.maintenance import collect
 from safelight.cli.commands.versions import promote
-from safelight.configs import UserError, load_recipe
+from safelight.configs import UserError
 from safelight.store.promotions import Promotions, pointer_file
 from safelight.store.results import Store
 
 
 def listed(project, version=None, back=False, **changes):
-    promote(load_recipe(project.write(**changes)), version, back, answer := {})
+    answer = answer_of(promote, project.write(**changes), (), version, back)
     return answer["current"], [each["version"] for each in answer["versions"]]
 
 
@@ -36,7 +37,7 @@ def test_our_stale_files_go_and_foreign_ones_stay_at_every_publication(fake):
 
 @pytest.mark.parametrize("command", ["run", "promote"])
 def test_a_publication_that_fails_at_any_write_is_settled_by_the_next_command(fake, command, monkeypatch):
-    monkeypatch.setattr("safelight.store.leases._has_died", lambda holder: True)
+    monkeypatch.setattr("safelight.store.leases.has_died", lambda *_: True)
     weights = {}
     for seed in (1, 2):
         fake.run(seed=seed)
@@ -73,7 +74,7 @@ def test_a_side_copy_is_no_version(fake):
 def test_promote_offers_only_what_it_can_restore(fake):
     for seed in range(4):
         fake.run(seed=seed)
-    collect(Store(str(fake.store)), 1, 0, False, {})
+    collect(Store(str(fake.store)), 1, 0)
     assert listed(fake) == (4, [3, 4])
     assert listed(fake, back=True)[0] == 3
     with pytest.raises(UserError, match="no earlier version"):

@@ -13,24 +13,25 @@ import pytest
 import safetensors.numpy
 import torch
 from botocore.exceptions import EndpointConnectionError
-from project import ask
+from project import ask, on_progress
 from servers import wait_for
 from standins import fail_unless_eager
 
-from safelight.cli.output.answers import message_of
 from safelight.configs import SafelightError, load_recipe
+from safelight.configs.redaction import redacted
 from safelight.models.sources import MINIATURES, find_model
+from safelight.store.events import Note
+from safelight.store.failures import message_of
 from safelight.tasks.engine.context import StageContext
-from safelight.tasks.engine.outcomes import Observer
 from safelight.tasks.engine.retries import is_transient
 from safelight.tasks.workers import process, ranks
 from safelight.tasks.workers.process import WorkerFailed, WorkerProcess
-from safelight.tasks.workers.redaction import redacted
 from safelight.trainer.device import Runtime, is_out_of_memory
 from safelight.trainer.executors.verify import CudaContextCorrupted
+from safelight.trainer.protocol.messages import Refusal
+from safelight.trainer.protocol.requests import REQUESTS, DescribeDevice, DescribeMachine, TrainRequest
 from safelight.trainer.worker import server
 from safelight.trainer.worker.handlers import HANDLERS
-from safelight.trainer.worker.requests import DescribeDevice, DescribeMachine, Note, Refusal, Train
 
 SECRET = "dummy-secret-7be2d0"
 # Python imports this as it starts, so each worker gets these handlers in place of the real ones.
@@ -59,20 +60,20 @@ def crash(context, request):
     faulthandler._sigsegv()
 
 if "safelight.trainer.worker.server" in sys.orig_argv:
-    from safelight.trainer.worker import requests
+    from safelight.trainer.protocol import requests
     handlers = {
         requests.Ping: lambda *_: None,
         requests.DescribeMachine: look,
         requests.DescribeDevice: allocate,
         requests.CheckDevice: lambda *_: None,
         requests.CacheLatents: fail,
-        requests.Train: crash,
+        requests.TrainRequest: crash,
     }
     sys.modules["safelight.trainer.worker.handlers"] = types.SimpleNamespace(
         handle=lambda context, request: handlers[type(request)](context, request)
     )
 """
-TRAIN = Train("checkpoints", None, None, [])
+TRAIN = TrainRequest("checkpoints", None, None, [])
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ def reply_to(error, job, monkeypatch):
 
     sent = []
     monkeypatch.setitem(HANDLERS, DescribeDevice, fail)
-    message = {"request": DescribeDevice().to_json(), "job": job.model_dump(mode="json")}
+    message = {"request": REQUESTS.dump(DescribeDevice()), "job": job.model_dump(mode="json")}
     server._Server(sent.append, threading.Event()).serve(message)
     return sent[-1]
 
@@ -297,12 +298,11 @@ def test_a_stop_cuts_into_a_long_piece_of_work_and_keeps_what_is_finished(filled
     )
     monkeypatch.chdir(filled.root)
 
-    class Interrupting(Observer):
-        def progress(self, stage, done, total, detail=""):
-            if (stage, done) == ("latents", 2) and wait_for((filled.root / "stuck").exists):
-                raise KeyboardInterrupt
+    def interrupt(stage, done):
+        if (stage, done) == ("latents", 2) and wait_for((filled.root / "stuck").exists):
+            raise KeyboardInterrupt
 
     filled.worker = lambda: WorkerProcess({"PYTHONPATH": os.pathsep.join([str(site), *sys.path])})
     with pytest.raises(KeyboardInterrupt):
-        filled.run("latents", observer=Interrupting())
+        filled.run("latents", listener=on_progress(interrupt))
     assert filled.plan().counts("latents") == (2, 2)

@@ -8,7 +8,6 @@ from project import same
 from standins import RECIPES
 
 from safelight.configs.errors import Stopped
-from safelight.tasks.engine.outcomes import Observer
 from safelight.trainer import step
 from safelight.trainer.executors import autotune, graph
 from safelight.trainer.executors.eager import EagerExecutor
@@ -164,8 +163,7 @@ def test_after_a_preview_that_needed_room_each_shape_is_captured_once_more(proje
 def test_tuning_shows_progress_and_a_stop_in_it_loses_nothing(filled, monkeypatch, recipe):
     filled.set(**RECIPES[recipe], captions={"trigger": "<a>"}, train={"steps": 4})
     filled.run("train", store="unbroken")
-    expected, observer, details = filled.weights(), Observer(), []
-    observer.progress = lambda stage, done, total, detail="": details.append(detail)
+    expected, events = filled.weights(), []
     last_phase, tune = 2 if recipe == "pivotal" else 0, autotune.Autotuner._result
     tunings = []
 
@@ -180,7 +178,7 @@ def test_tuning_shows_progress_and_a_stop_in_it_loses_nothing(filled, monkeypatc
         pytest.raises(Stopped, match="at step 2" if last_phase else "before"),
     ):
         patch.setattr(autotune.Autotuner, "_result", stopping)
-        filled.run("train", observer=observer)
-    assert details[-1] == "tuning: fused layers"
+        filled.run("train", listener=events.append)
+    assert [event.detail for event in events if event.kind == "progress"][-1] == "tuning: fused layers"
     assert filled.run("train").counts("train") == (4 - last_phase, last_phase)
     assert same(expected, filled.weights())

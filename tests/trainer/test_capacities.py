@@ -8,18 +8,18 @@ from project import merged
 from standins import RECIPES
 
 from safelight.configs.errors import SafelightError
-from safelight.tasks.engine.outcomes import Observer
 from safelight.trainer.executors import graph
 
 _SET_ASIDE = 0.8  # GiB, for the driver
 OTHERS = ["flux", "anima", "krea2", "lora", "sd15 with text", "pivotal", "full"]
 
 
-class Steps(Observer):
+class Steps:
     count = 0
 
-    def progress(self, stage, done, total, detail=""):
-        self.count = max(self.count, done if stage == "train" else 0)
+    def __call__(self, event):
+        if (event.kind, event.stage) == ("progress", "train"):
+            self.count = max(self.count, event.done)
 
 
 def outcome(project, plug_in, mebibytes, **changes):
@@ -28,7 +28,7 @@ def outcome(project, plug_in, mebibytes, **changes):
     steps, project.number = Steps(), getattr(project, "number", 0) + 1
     own = {"store": f"store{project.number}", "export": {"to": f"out{project.number}"}}
     try:
-        return project.run(observer=steps, **merged(changes, own))["train"].details["ways"]
+        return project.run(listener=steps, **merged(changes, own))["train"].details["ways"]
     except SafelightError as error:
         assert not steps.count, f"with {mebibytes} MiB it died after step {steps.count}: {error}"
         return str(error)

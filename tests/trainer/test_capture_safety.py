@@ -4,7 +4,7 @@ import pytest
 import torch
 from architectures import build
 from capture_safety import capture_safe
-from operators import batch_of, full_size_family
+from full_size import batch_of, full_size_family
 from replay import CaptureError
 from standins import TOKENS
 from torch.utils.checkpoint import checkpoint

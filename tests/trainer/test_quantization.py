@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from quantization import block_cosine
+from quantized_blocks import block_cosine
 
 from safelight.configs import UserError
 from safelight.trainer.weights import quantized

@@ -13,8 +13,8 @@ from safelight.configs import UserError
 from safelight.models.text import TemplatedText
 from safelight.trainer.encoding.text import tensors_of
 from safelight.trainer.families import family_of, z_image
+from safelight.trainer.protocol.samples import SampleRequest
 from safelight.trainer.sampling import sampler
-from safelight.trainer.sampling.requests import SampleRequest
 
 FAMILIES = ("anima", "krea2", "z-image")
 PROMPTS = ["", "a red star", "a blue cross, 日本 <|im_end|> " * 2, "a green circle on " * 140]

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
+from full_size import Tally
 from graph_pair import Pair, batch_of
-from operators import Tally
 from replay import CaptureError, ReplayCapturer
 
 from safelight.trainer.executors.verify import GradientMismatch

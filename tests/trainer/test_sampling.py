@@ -12,7 +12,8 @@ from standins import counting, record_with, vary
 from safelight.tasks.workers.process import WorkerFailed
 from safelight.trainer.executors.fusion.base import ShadowWeights
 from safelight.trainer.families.base import Family
-from safelight.trainer.worker.requests import GenerateSamples, UsingGraphs
+from safelight.trainer.protocol.messages import UsingGraphs
+from safelight.trainer.protocol.requests import GenerateSamples
 
 pytestmark = pytest.mark.slow
 

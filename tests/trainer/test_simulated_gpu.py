@@ -5,8 +5,11 @@ import threading
 
 import pytest
 import torch
+from project import on_progress
+from servers import wait_for
 from standins import RECIPES
 
+from safelight.api import runs
 from safelight.configs import UserError
 from safelight.configs.errors import Stopped
 from safelight.models.info import BaseModelInfo
@@ -15,9 +18,9 @@ from safelight.trainer.device import GIB, Runtime, allowed_vram
 from safelight.trainer.executors.forward import ForwardExecutor
 from safelight.trainer.executors.graph import CudaGraphCapturer, ForwardGraphs
 from safelight.trainer.families.flux import Flux
+from safelight.trainer.gpu_lock import GpuLock
 from safelight.trainer.slowdown import SlowdownWatch
 from safelight.trainer.worker.diagnostics import describe_machine
-from safelight.trainer.worker.gpu_lock import GpuLock
 
 pytestmark = pytest.mark.usefixtures("on_flux")
 CUDA = {"device": "cuda"}
@@ -170,30 +173,31 @@ def test_doctor_names_the_attention_kernel(plug_in, monkeypatch):
 
 
 def test_a_run_waits_for_the_gpu_says_so_and_loads_nothing_meanwhile(filled, plug_in):
-    card, other, session = plug_in(), GpuLock(), filled.open(train=CUDA)
-    other.take(["simulated"], pytest.fail)
+    card, other = plug_in(), GpuLock()
+    other.take(["simulated"], "A run of cat", pytest.fail)
     seen = []
 
-    def finish_the_other(stage, message):
-        seen.append((message, card.counts["allocations"], other.is_wanted))
-        other.release()
+    def finish_the_other(event):
+        if event.kind == "note":
+            seen.append((event.message, card.counts["allocations"], other.is_wanted))
+            assert wait_for(lambda: runs(filled.write())[0].status == "queued")
+            other.release()
 
-    session.observer.note = finish_the_other
-    filled.run("latents", train=CUDA, observer=session.observer)
-    assert seen[0][0] == "Another run has a model on the GPU; waiting for it."
+    filled.run("latents", train=CUDA, listener=finish_the_other)
+    assert seen[0][0] == "A run of cat has the GPU; waiting for it."
     assert seen[0][1] <= 1 and seen[0][2]  # one number, to see whether the card has kernels
-    other.take(["simulated"], pytest.fail)  # the run has let go
+    other.take(["simulated"], "A run of cat", pytest.fail)  # the run has let go
     other.release()
 
 
 def test_waiting_for_the_gpu_can_be_stopped():
-    def stop():
+    def stop(holder):
         raise Stopped
 
     holder, waiter = GpuLock(), GpuLock()
-    holder.take(["a"], pytest.fail)
+    holder.take(["a"], "A run of cat", pytest.fail)
     with pytest.raises(Stopped):
-        waiter.take(["a"], stop)
+        waiter.take(["a"], "A run of cat", stop)
     assert not holder.is_wanted
     holder.release()
 
@@ -211,7 +215,7 @@ def test_an_idle_worker_keeps_the_gpu_until_another_run_waits(filled, plug_in, m
     with (session := filled.open(train=CUDA)).running(will_train=False):
         buckets = run_stage(session, "bucket", [scan := run_stage(session, "scan")])
         run_stage(session, "latents", [buckets])
-        other.take(["simulated"], waits.set)
+        other.take(["simulated"], "A run of cat", lambda _: waits.set())
         other.release()
         assert waits.is_set()
         assert run_stage(session, "text", [scan]).state == "ran"
@@ -221,7 +225,7 @@ def test_a_step_that_runs_out_of_memory_is_done_again_with_less(filled, plug_in,
     plug_in()
     filled.set(train=CUDA | {"steps": 3, "precision": "float32"})
     filled.run("train", store="roomy")
-    expected, predict, observer = filled.metrics("gradient_norm"), Flux.predict, filled.open().observer
+    expected, predict = filled.metrics("gradient_norm"), Flux.predict
     failures = []
 
     def failing(*arguments):
@@ -229,11 +233,9 @@ def test_a_step_that_runs_out_of_memory_is_done_again_with_less(filled, plug_in,
             raise failures.pop()
         return predict(*arguments)
 
-    observer.progress = lambda stage, done, *_: failures.extend(
-        [torch.OutOfMemoryError()] if (stage, done) == ("train", 1) else []
-    )
+    listener = on_progress(lambda *at: at == ("train", 1) and failures.append(torch.OutOfMemoryError()))
     monkeypatch.setattr(Flux, "predict", failing)
-    stages = filled.run("train", observer=observer)
+    stages = filled.run("train", listener=listener)
     assert (
         "Memory ran out, so the steps go on with fused layers, gradient checkpointing in 12%" in stages.notes
     )

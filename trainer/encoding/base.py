@@ -10,11 +10,11 @@ import torch
 
 from ...configs.errors import UserError
 from ...store.packs import Arrays, all_finite
+from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..families import family_of
 from ..families.base import Batch, Components
 from ..loading.batching import AdaptiveBatcher
-from ..worker.context import WorkerContext
 from .jitter import jittered
 
 

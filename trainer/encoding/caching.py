@@ -11,10 +11,10 @@ import numpy as np
 
 from ...data.dataset import Example
 from ...store.packs import Arrays, ItemCache
+from ..context import WorkerContext
 from ..loading.batching import batch_by_shape
 from ..loading.prefetch import prefetch
-from ..worker.context import WorkerContext
-from ..worker.requests import CacheLatents, CacheText
+from ..protocol.requests import CacheLatents, CacheText
 from .text import PromptEncoder
 from .vae import Vae
 

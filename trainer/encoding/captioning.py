@@ -13,9 +13,9 @@ from ...configs.errors import UserError
 from ...data.autocaption import NoCaption, as_entry, caption_in
 from ...data.scan import sources_of
 from ...store.packs import ItemCache
+from ..context import WorkerContext
 from ..device import Runtime, free_memory, is_out_of_memory
-from ..worker.context import WorkerContext
-from ..worker.requests import CaptionImages
+from ..protocol.requests import CaptionImages
 
 
 class Answer(NamedTuple):

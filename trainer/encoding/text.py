@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...models.text import TextSpec
 from ...store.packs import Arrays
+from ..context import WorkerContext
 from ..families.base import Batch
-from ..worker.context import WorkerContext
-from ..worker.loaded import TEXT
+from ..loaded import TEXT
 from .base import Encoder
 
 _BUSY_TOKENS = 2048

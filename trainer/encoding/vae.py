@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ...store.packs import Arrays
+from ..context import WorkerContext
 from ..device import GIB, free_memory, is_out_of_memory
 from ..families.base import Batch
-from ..worker.context import WorkerContext
-from ..worker.loaded import VAE
+from ..loaded import VAE
 from .base import Encoder
 
 _BUSY_PIXELS = 4 * 1024**2

@@ -19,12 +19,21 @@ from .eager import EagerExecutor, Optimization
 from .graph import ForwardGraphs, GraphCapturer, GraphExecutor, largest_first
 from .memory_plan import MemoryPlan, first_fitting, hungriest, memory_plans, slack
 from .rounding import CEILING, nudged
-from .verify import Comparison, Failure, OptimizationCheck, PassResult, attempt, passed, perturbed, weighted
+from .verify import (
+    Comparison,
+    FailedOptimization,
+    OptimizationCheck,
+    PassResult,
+    attempt,
+    passed,
+    perturbed,
+    weighted,
+)
 
 _TUNING_SHARE = 0.1  # of the time that the run's passes are expected to take
 _LEAST_GAIN = 0.05
 _PASSES_FOR_A_GRAPH = 6  # two warm-ups, two replays, and a capture, which takes as long as two
-_NO_ROOM = Failure("memory ran out", lacks_memory=True)
+_NO_ROOM = FailedOptimization("memory ran out", lacks_memory=True)
 
 
 @dataclass(frozen=True)
@@ -158,7 +167,7 @@ class Autotuner:
             self._use(leaner[0])
         return bool(leaner)
 
-    def _without(self, name: str, failure: Failure) -> None:
+    def _without(self, name: str, failure: FailedOptimization) -> None:
         free_memory()
         self._checks[name] = OptimizationCheck(name, False, failure.reason)
         self._options.note(failure.note(name))
@@ -379,7 +388,7 @@ class Autotuner:
             if failure := attempt(functools.partial(self._verify, compiled.name, shapes)):
                 self._drop_compiled(failure)
 
-    def _drop_compiled(self, failure: Failure) -> None:
+    def _drop_compiled(self, failure: FailedOptimization) -> None:
         assert self._compiled
         self._eager.optimizations.remove(self._compiled)
         self._without(self._compiled.name, failure)

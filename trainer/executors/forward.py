@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
+from ...store.events import Note
 from ..device import free_memory
 from ..families.base import Batch
-from ..worker.requests import Listener, Note, UsingGraphs
+from ..protocol.messages import Receiver, UsingGraphs
 from .eager import Optimization
 from .graph import ForwardGraphs, Graph, shape_of
 from .rounding import nudged
@@ -40,7 +41,7 @@ class ForwardExecutor:
         self._fusion: Optimization | None = None
         self._perturbation = 0.0
 
-    def run(self, inputs: Batch, graphs: ForwardGraphs | None, send: Listener) -> Tensor:
+    def run(self, inputs: Batch, graphs: ForwardGraphs | None, send: Receiver) -> Tensor:
         if self._untried:
             self._fuse(self._untried, inputs, send)
         if not graphs:
@@ -70,7 +71,7 @@ class ForwardExecutor:
                 )  # it is quadratic in the size
         return self._perturbation
 
-    def _try(self, name: str, work: Callable[[], None], inputs: Batch, send: Listener) -> None:
+    def _try(self, name: str, work: Callable[[], None], inputs: Batch, send: Receiver) -> None:
         with perturbed_weights(self._parameters, self._telling_perturbation(inputs)):
             failure = attempt(work)
         if failure:
@@ -84,7 +85,7 @@ class ForwardExecutor:
                 noise = _distance(self._eager(moved), expected)
         Comparison.of(error, noise, self._step, inputs)._replace(subject="the prediction").confirmed()
 
-    def _fuse(self, make: Callable[[], Optimization], inputs: Batch, send: Listener) -> None:
+    def _fuse(self, make: Callable[[], Optimization], inputs: Batch, send: Receiver) -> None:
         def fuse() -> None:
             with (fusion := make()).applied():
                 found = self._eager(inputs)

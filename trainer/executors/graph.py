@@ -24,7 +24,7 @@ from .rounding import nudged, runs_text_encoders
 from .verify import (
     Comparison,
     CudaContextCorrupted,
-    Failure,
+    FailedOptimization,
     OptimizationCheck,
     PassResult,
     attempt,
@@ -157,7 +157,7 @@ class GraphExecutor:
         self._graphs: dict[tuple, Graph] = {}
         self._examples: dict[tuple, Batch] = {}  # every shape that is known to run, with a graph or not
         self._comparisons: list[Comparison] = []
-        self._failure: Failure | None = None
+        self._failure: FailedOptimization | None = None
         self._has_noted_limit = False
 
     @property
@@ -243,7 +243,7 @@ class GraphExecutor:
         self._examples, self._comparisons = {}, []
         self.release()
 
-    def give_up(self, failure: Failure) -> None:
+    def give_up(self, failure: FailedOptimization) -> None:
         self.close()
         self._failure = failure
         self._note(failure.note(self.name))

@@ -94,7 +94,7 @@ def weighted(batch: Batch) -> Batch:
     return {**batch, "weight": torch.tensor(_WEIGHT)}
 
 
-class Failure(NamedTuple):
+class FailedOptimization(NamedTuple):
     """Not the error itself, whose frames would hold on to the memory that the next attempt needs."""
 
     reason: str
@@ -104,18 +104,18 @@ class Failure(NamedTuple):
         return f"Training continues without {optimization}, which is slower ({self.reason})."
 
 
-def attempt(work: Callable[[], object]) -> Failure | None:
+def attempt(work: Callable[[], object]) -> FailedOptimization | None:
     try:
         work()
     except (CudaContextCorrupted, Stopped):
         raise
     except GradientMismatch as error:
-        return Failure(str(error), False)
+        return FailedOptimization(str(error), False)
     except Exception as error:
         if is_out_of_memory(error):
-            return Failure("memory ran out", True)
+            return FailedOptimization("memory ran out", True)
         first_line = str(error).strip().partition("\n")[0]
-        return Failure(f"{type(error).__name__}: {first_line}", False)
+        return FailedOptimization(f"{type(error).__name__}: {first_line}", False)
     return None
 
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 
-from ...configs.method import export_path
+import torch
+
+from ...configs.method import export_path, formats_for_uis
+from ...store.results import Result
+from ..checkpoint_manager import WEIGHTS
 from ..checkpoints import read_tensors
+from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..families import family_of
-from ..worker.context import WorkerContext
-from ..worker.requests import Export, ExportResult
+from ..protocol.requests import ExportRequest, ExportResult, SnapshotPlan, WriteFiles
 from .formats import FORMATS
 from .verify import ExportCheck
 
 
-def export(context: WorkerContext, request: Export) -> ExportResult:
+def export(context: WorkerContext, request: ExportRequest) -> ExportResult:
     recipe, runtime = context.recipe, Runtime.of(context.recipe, context.model)
     family = family_of(context.model, recipe, runtime.device)
     weights = read_tensors(context.store, context.store.required(request.checkpoint))
@@ -35,3 +41,32 @@ def export(context: WorkerContext, request: Export) -> ExportResult:
         context.end_if_stopped()
     context.progress(len(paths), len(paths))
     return ExportResult(paths, differences)
+
+
+def _write(
+    context: WorkerContext,
+    checkpoint: Result,
+    names: tuple[str, ...],
+    folder: Path,
+    metadata: Mapping[str, str],
+) -> dict[str, str]:
+    recipe, weights = context.recipe, read_tensors(context.store, checkpoint)
+    family = family_of(context.model, recipe, torch.device("cpu"))
+    paths = {name: export_path(name, recipe.name, recipe.method) for name in names}
+    for name, path in paths.items():
+        FORMATS[name](family, metadata).write(weights, folder / path)
+    return paths
+
+
+def write_files(context: WorkerContext, request: WriteFiles) -> ExportResult:
+    checkpoint, names = context.store.required(request.checkpoint), context.recipe.export.formats
+    return ExportResult(_write(context, checkpoint, names, Path(request.folder), request.metadata), {})
+
+
+def write_snapshot(context: WorkerContext, checkpoint: Result, plan: SnapshotPlan) -> str:
+    """Returns the folder of the files."""
+    step, folder = checkpoint.info["step"], Path(plan.folder, checkpoint.generation)
+    lineage = json.loads(plan.metadata["safelight.lineage"]) | {"checkpoint": checkpoint.files[WEIGHTS]}
+    metadata = plan.metadata | {"ss_steps": str(step), "safelight.lineage": json.dumps(lineage)}
+    _write(context, checkpoint, formats_for_uis(context.recipe.export.formats), folder, metadata)
+    return str(folder)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...configs.errors import SafelightError, some
+from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..encoding.jitter import jittered
 from ..executors.rounding import rounding_step
@@ -21,7 +22,6 @@ from ..families.base import Batch, Components, Family
 from ..loading.collator import Collator
 from ..methods import Trainable
 from ..methods.lora import adapted_layers
-from ..worker.context import WorkerContext
 from .formats.base import Format, Weights
 
 # The share of the change that may be lost, by the coarser of the file's and the model's precision.
@@ -34,7 +34,7 @@ _QUANTILE = 0.6
 Outputs = dict[str, Tensor]
 
 
-class Reference(NamedTuple):
+class ExpectedOutputs(NamedTuple):
     """What one part of the trained model computes. The three outputs have the same names."""
 
     trained: Outputs
@@ -86,7 +86,7 @@ class ExportCheck:
         self._context, self._runtime, self._weights = context, runtime, weights
         self._batch = cached_input(context, self._family)
         self._step = max(rounding_step(runtime.dtype, runtime.device, recipe.train.quantization), _LEAST_STEP)
-        self._references: dict[str, Reference] = {}
+        self._references: dict[str, ExpectedOutputs] = {}
 
     def _predict(self, components: Components, method: Trainable | None, text: Batch) -> Outputs:
         batch = self._batch | text
@@ -136,7 +136,7 @@ class ExportCheck:
             raise SafelightError(
                 "The trained model predicts NaN, so nothing was exported. Lower train.learning_rate."
             )
-        self._references[form.part] = Reference(trained, untrained, rounded, lora)
+        self._references[form.part] = ExpectedOutputs(trained, untrained, rounded, lora)
 
     @torch.no_grad()
     def verify(self, name: str, form: Format, path: Path) -> float:
@@ -178,7 +178,7 @@ class ExportCheck:
         ]
 
 
-def _wrong_outputs(reference: Reference, found: Outputs, share: float) -> list[str]:
+def _wrong_outputs(reference: ExpectedOutputs, found: Outputs, share: float) -> list[str]:
     def agrees(name: str, trained: Tensor) -> bool:
         change, rounding = (
             (other[name] - trained).norm() for other in (reference.untrained, reference.rounded)

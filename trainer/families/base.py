@@ -16,7 +16,7 @@ from ...configs.errors import UserError, some
 from ...configs.recipe import Recipe
 from ...models.families.spec import renamed
 from ...models.info import BaseModelInfo
-from ..sampling.requests import SampleRequest
+from ..protocol.samples import SampleRequest
 from ..timeline import timed
 from ..weights.layout import arrange
 from ..weights.lora_files import KohyaPlace, LoraFile, LoraLayer

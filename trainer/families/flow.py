@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import objectives
-from ..sampling.requests import SampleRequest
+from ..protocol.samples import SampleRequest
 from .base import Batch, Components, Family, Predict
 
 

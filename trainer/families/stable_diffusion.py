@@ -14,7 +14,7 @@ from torch import Tensor
 from ...configs.recipe import Recipe
 from ...models.info import BaseModelInfo
 from .. import objectives
-from ..sampling.requests import SampleRequest
+from ..protocol.samples import SampleRequest
 from ..weights import original_names
 from .base import Batch, Components, Family, KohyaPlace, Predict
 

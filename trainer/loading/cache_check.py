@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ...configs.errors import SafelightError, Stale
 from ...data.sampler import SampleIndex
+from ..context import WorkerContext
 from ..device import free_memory
 from ..encoding.base import Encoder
 from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
 from ..families.base import Batch
+from ..loaded import TEXT
 from ..timeline import timed
-from ..worker.context import WorkerContext
-from ..worker.loaded import TEXT
 from .collator import Collator, Sample
 
 _ITEMS = 3
@@ -28,7 +28,7 @@ _FLOOR = 0.02  # a difference below it needs no measurement
 _CEILING = 0.5  # another item's entry is near 1
 
 
-class Comparison(NamedTuple):
+class CacheComparison(NamedTuple):
     difference: float
     limit: float
 
@@ -40,7 +40,7 @@ def _difference(found: Tensor, fresh: Tensor) -> float:
     return float(((found - fresh).norm(dim=-1) / fresh.norm(dim=-1).clamp(min=1e-6)).quantile(0.9))
 
 
-def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> list[Comparison]:
+def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> list[CacheComparison]:
     """Compare each tensor of one item. Rounding alone can move T5-XXL's states by 20%."""
     fresh = encode()
 
@@ -49,10 +49,10 @@ def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> lis
         with encoder.rounded_otherwise():
             return encode()
 
-    def comparison(name: str) -> Comparison:
+    def comparison(name: str) -> CacheComparison:
         difference = _difference(cached[name], fresh[name])
         rounding = _difference(rounded()[name], fresh[name]) if difference > _FLOOR else 0
-        return Comparison(difference, min(max(_MARGIN * rounding, _FLOOR), _CEILING))
+        return CacheComparison(difference, min(max(_MARGIN * rounding, _FLOOR), _CEILING))
 
     return list(map(comparison, fresh))
 
@@ -68,7 +68,7 @@ def text_rows(text: Batch, tokens: int) -> Batch:
 
 def _images(
     context: WorkerContext, collator: Collator, rows: list[tuple[Sample, Batch]]
-) -> Iterator[list[Comparison]]:
+) -> Iterator[list[CacheComparison]]:
     encoder = Vae(context)
 
     def encode(sample: Sample, pixels: dict) -> Batch:
@@ -89,7 +89,7 @@ def _images(
         yield compare(cached, functools.partial(encode, sample, pixels), encoder)
 
 
-def _texts(context: WorkerContext, rows: list[tuple[Sample, Batch]]) -> Iterator[list[Comparison]]:
+def _texts(context: WorkerContext, rows: list[tuple[Sample, Batch]]) -> Iterator[list[CacheComparison]]:
     encoder, spec = PromptEncoder(context), context.model.family.text(context.model, context.recipe)
 
     def encode(text: str, tokens: int) -> Batch:

@@ -20,10 +20,10 @@ from ...data.sampler import SampleIndex
 from ...store.keys import seed_of
 from ...store.packs import Arrays
 from .. import objectives
+from ..context import WorkerContext
 from ..encoding.text import PromptEncoder, padded, tensors_of
 from ..encoding.vae import Vae, image_tensor
 from ..families.base import Batch, Family
-from ..worker.context import WorkerContext
 
 
 class Sample(NamedTuple):

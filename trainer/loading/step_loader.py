@@ -11,10 +11,10 @@ import numpy as np
 
 from ...data.captions import without_trigger
 from ...data.sampler import SampleIndex
+from ..context import WorkerContext
 from ..device import Runtime
 from ..families.base import Batch
 from ..schedule import Phase
-from ..worker.context import WorkerContext
 from .collator import Collator, Sample
 
 _STEPS_SEARCHED_FOR_SHAPES = 2000

@@ -13,11 +13,12 @@ from ...configs.errors import Stopped
 from ...data.grids import image_grid
 from ...store.keys import digest
 from ...store.packs import ItemCache
+from ..context import WorkerContext
 from ..model import on_host
+from ..protocol.messages import Previewed
+from ..protocol.requests import PreviewPlan
 from ..step import TrainStep
 from ..timeline import timed
-from ..worker.context import WorkerContext
-from ..worker.requests import Previewed, PreviewPlan
 from .sampler import Sampler, cached_prompts, controls_of, texts_of
 
 _CELL = 384

@@ -13,18 +13,18 @@ from torch import Tensor
 from ...configs.errors import SafelightError
 from ...store.packs import ItemCache, ItemReader
 from ..checkpoints import read_tensors
+from ..context import WorkerContext
 from ..device import free_memory, is_out_of_memory
 from ..encoding.text import PromptEncoder, padded, tensors_of
 from ..encoding.vae import Vae, image_tensor
 from ..executors.graph import ForwardGraphs
 from ..export.formats import as_exported
 from ..families.base import Batch, Family
+from ..loaded import DENOISER, SCORER
 from ..loading.batching import AdaptiveBatcher, batch_by_shape
 from ..model import TunedModel
-from ..worker.context import WorkerContext
-from ..worker.loaded import DENOISER, SCORER
-from ..worker.requests import EncodePrompts, GenerateSamples
-from .requests import SampleRequest
+from ..protocol.requests import EncodePrompts, GenerateSamples
+from ..protocol.samples import SampleRequest
 
 Value = TypeVar("Value")
 _ROUND = 64  # samples in a pack, and the most that a kill loses

@@ -13,11 +13,11 @@ import numpy as np
 
 from ...store.keys import seed_of
 from ...store.packs import Arrays
+from ..context import WorkerContext
 from ..loading.batching import batch_by_shape
 from ..loading.collator import Collator, Sample
 from ..model import TunedModel
 from ..objectives import timestep_quantile
-from ..worker.context import WorkerContext
 from .loss import measuring_batch_size
 
 _QUANTILES = (0.5, 0.8)  # below, the image shows through the noise; above, any caption helps

@@ -7,9 +7,9 @@ import statistics
 from typing import Any
 
 from ..checkpoints import Metrics
+from ..context import WorkerContext
 from ..step import diverged
 from ..timeline import timed
-from ..worker.context import WorkerContext
 from .loss import ValidationLoss
 from .statistics import NOT_MOVING, Difference, verdict
 

@@ -10,11 +10,11 @@ import torch
 
 from ...configs.recipe import Recipe
 from ...store.keys import seed_of
+from ..context import WorkerContext
 from ..families.base import Batch
 from ..loading.collator import Collator, Sample
 from ..model import TunedModel
 from ..objectives import timestep_quantile
-from ..worker.context import WorkerContext
 from .statistics import measured_examples
 
 _CONTROL_QUANTILES = (0.35, 0.65)  # where the image is neither given away by the latents nor lost in noise

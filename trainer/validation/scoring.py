@@ -14,15 +14,15 @@ from ...configs.errors import UserError
 from ...store.packs import ItemCache, ItemReader, all_finite
 from ...store.results import Result
 from ..checkpoints import read_tensors
+from ..context import WorkerContext
 from ..device import device_of, free_memory, is_out_of_memory
 from ..export.formats import as_exported
+from ..loaded import DENOISER, SCORER
 from ..loading.collator import Collator
 from ..model import TunedModel
+from ..protocol.requests import Embed, MeasureLosses
 from ..step import diverged
 from ..timeline import timed
-from ..worker.context import WorkerContext
-from ..worker.loaded import DENOISER, SCORER
-from ..worker.requests import Embed, MeasureLosses
 from .caption_fit import measure_caption_fit
 from .loss import ValidationLoss
 

@@ -9,6 +9,7 @@ import torch
 from ...configs.errors import UserError, some
 from ...configs.recipe import Recipe
 from ...models.files.weights import on_this_machine, parameter_count
+from ..context import WorkerContext
 from ..device import GIB, Runtime
 from ..families import family_of
 from ..families.base import Family
@@ -16,12 +17,11 @@ from ..fitting import fitting_advice
 from ..gpu_checks import gpu_problem
 from ..methods.lora import Lora
 from ..optimizers import STATE_BYTES, optimizer_class
+from ..protocol.requests import CheckDevice, DescribeDevice, DeviceInfo
 from ..timeline import timed
 from ..trackers import check_installed
 from ..weights.quantized import BYTES, kernel_fault
 from ..weights.reader import ComponentReader, empty_network
-from .context import WorkerContext
-from .requests import CheckDevice, DescribeDevice, DeviceInfo
 
 
 def _parameters(family: Family, name: str) -> int:

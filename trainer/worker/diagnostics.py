@@ -12,6 +12,7 @@ import torch
 
 from ...configs.installing import reinstall_torch
 from ...data.sampler import SampleIndex
+from ..context import WorkerContext
 from ..device import GIB, Runtime
 from ..encoding.text import PromptEncoder
 from ..encoding.vae import Vae
@@ -20,10 +21,9 @@ from ..gpu_checks import attention_kernel, cuda_works, free_vram, gpu_problem, l
 from ..loading.cache_check import check_caches
 from ..loading.collator import Collator, Sample
 from ..loading.step_loader import MicroBatch, StepLoader
+from ..protocol.requests import DescribeMachine, MachineInfo, StepTimes, TimeSteps
 from ..schedule import Phase
 from ..step import TrainStep
-from .context import WorkerContext
-from .requests import DescribeMachine, MachineInfo, StepTimes, TimeSteps
 
 _TIMED = 3
 _ENOUGH_SECONDS = 20  # past this, one timing has to do

@@ -8,16 +8,18 @@ from typing import Any
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...store.events import Note
 from .. import fitting, loop, timeline, trackers
+from ..context import WorkerContext
 from ..device import device_of, free_memory
 from ..encoding import caching, captioning
 from ..export import exporter
 from ..gpu_checks import gpu_names
+from ..loaded import DENOISER, SCORER, TEXT, VAE, LoadedModels
+from ..protocol import messages, requests
 from ..sampling import inference, sampler
 from ..validation import scoring
-from . import device_checks, diagnostics, requests
-from .context import WorkerContext
-from .loaded import DENOISER, SCORER, TEXT, VAE, LoadedModels
+from . import device_checks, diagnostics
 
 HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.Ping: lambda context, request: None,
@@ -32,11 +34,12 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.GenerateSamples: sampler.generate_samples,
     requests.GenerateFromExports: inference.generate_from_exports,
     requests.GenerateGrid: inference.generate_grid,
-    requests.Train: loop.train,
+    requests.TrainRequest: loop.train,
     requests.TrackSamples: trackers.track_samples,
     requests.MeasureLosses: scoring.measure_losses,
     requests.Embed: scoring.embed,
-    requests.Export: exporter.export,
+    requests.ExportRequest: exporter.export,
+    requests.WriteFiles: exporter.write_files,
     requests.TimeSteps: diagnostics.time_steps,
 }
 # What may stay in memory beside a request. Any other starts with nothing loaded.
@@ -44,7 +47,7 @@ _ALL = (VAE, TEXT, DENOISER, SCORER)
 _KEEPS: dict[type, tuple[str, ...]] = {
     requests.CacheLatents: (VAE,),
     requests.CacheText: (VAE, TEXT),
-    requests.Train: (VAE, TEXT),
+    requests.TrainRequest: (VAE, TEXT),
     **dict.fromkeys([requests.EncodePrompts, requests.GenerateSamples, requests.MeasureLosses], _ALL),
     **dict.fromkeys([requests.Embed, requests.TrackSamples], _ALL),
 }
@@ -57,15 +60,21 @@ _FOR_MASKS = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
-_DENOISING = requests.Train | requests.TimeSteps | requests.GenerateSamples | requests.MeasureLosses
+_DENOISING = requests.TrainRequest | requests.TimeSteps | requests.GenerateSamples | requests.MeasureLosses
 
 
 def _wait_for_gpu(context: WorkerContext) -> None:
-    def waiting() -> None:
-        context.note("Another run has a model on the GPU; waiting for it.")
-        context.end_if_stopped("Stopped.")
+    recipe, borrows, waited = context.recipe, context.job.borrows_gpu, []
 
-    context.loaded.gpu.take(gpu_names(context.recipe.train.device), waiting)
+    def waiting(holder: str) -> None:
+        waited.append(holder)
+        context.send(Note(f"{holder} has the GPU; waiting for it.", "waiting"))
+        context.end_if_stopped()
+
+    own = f"A {'sample or export' if borrows else 'run'} of {recipe.name}"
+    context.loaded.gpu.take(gpu_names(recipe.train.device), own, waiting, borrows=borrows)
+    if waited:
+        context.progress(0, 1, "loading")
 
 
 def _attention_kernels(context: WorkerContext, request: object) -> contextlib.AbstractContextManager[None]:
@@ -81,15 +90,17 @@ def handle(context: WorkerContext | None, request: requests.Request[requests.Rep
         return HANDLERS[type(request)](context, request)
     context.loaded.drop(*(kind for kind in _ALL if kind not in _KEEPS.get(type(request), ())))
     free_memory()
-    if not isinstance(request, requests.DescribeDevice | requests.TrackSamples):
+    if isinstance(request, requests.TrainRequest) and context.loaded.gpu.is_asked_to_lend:
+        unload(context.loaded, keeps_turn=True)
+    if not isinstance(request, requests.DescribeDevice | requests.TrackSamples | requests.WriteFiles):
         _wait_for_gpu(context)
     with timeline.recording("") as seconds, _attention_kernels(context, request):
         reply = HANDLERS[type(request)](context, request)
-    context.send(requests.Spent({activity: own for activity, own in seconds.items() if activity}))
+    context.send(messages.Spent({activity: own for activity, own in seconds.items() if activity}))
     return reply
 
 
-def unload(loaded: LoadedModels) -> None:
+def unload(loaded: LoadedModels, *, keeps_turn: bool = False) -> None:
     loaded.drop(*_ALL)
     free_memory()
-    loaded.gpu.release()
+    loaded.gpu.release(keeps_turn=keeps_turn)

@@ -17,15 +17,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ...configs.errors import SafelightError, Stopped
+from ...configs.errors import RESUMES, SafelightError, Stopped
 from ...configs.installing import reinstall_torch
 from ...store.disk import full_disk_message
+from ...store.events import Note
+from ..context import WorkerContext
 from ..imports import hidden
-from . import requests
-from .context import WorkerContext
-from .loaded import LoadedModels
-from .pipes import take_pipes
-from .requests import Event, Job, Listener, Note, Request
+from ..loaded import LoadedModels
+from ..protocol import messages, requests
+from ..protocol.messages import Message, Receiver
+from ..protocol.pipes import take_pipes
+from ..protocol.requests import Job, Request
 
 # Where torch warns that the driver is too old, or that this build has no kernels for the GPU.
 _TORCH_START_UP = ("/torch/__init__.py", "/torch/cuda/__init__.py")
@@ -55,13 +57,13 @@ def import_libraries() -> None:
         gc.enable()
 
 
-def _failure(error: Exception) -> Event:
+def _failure(error: Exception) -> Message:
     from ..device import is_allocator_failure, is_out_of_memory, may_come_from_gpu
 
     if message := full_disk_message(error):
-        return requests.Refusal(SafelightError.__name__, [message])
+        return messages.Refusal(SafelightError.__name__, [message])
     kinds = is_out_of_memory(error), may_come_from_gpu(error), is_allocator_failure(error)
-    return requests.Failure(
+    return messages.Failure(
         f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), *kinds
     )
 
@@ -71,7 +73,7 @@ class _Interrupted(BaseException):
 
 
 class _Server:
-    def __init__(self, send: Listener, stop: threading.Event) -> None:
+    def __init__(self, send: Receiver, stop: threading.Event) -> None:
         self._send, self._stop = send, stop
         self._last: tuple[type, WorkerContext] | None = None
         self._loaded = LoadedModels()
@@ -105,7 +107,7 @@ class _Server:
             import_libraries()
             from .handlers import handle
 
-            request = Request.from_json(message["request"])
+            request = requests.REQUESTS.load(message["request"])
             context = self._context(request, Job.model_validate(message["job"])) if message["job"] else None
             try:
                 self._serving = context
@@ -114,30 +116,32 @@ class _Server:
                 self._serving = None
             if context:
                 context.store.digests.save()
-            self._send(requests.Done(request.reply_adapter.dump_python(reply, mode="json")))
+            self._send(messages.Done(request.reply_adapter.dump_python(reply, mode="json")))
         except _Interrupted:
-            self._send(requests.Refusal(Stopped.__name__, ["Stopped. The same command resumes from here."]))
+            self._send(messages.Refusal(Stopped.__name__, [RESUMES]))
         except SafelightError as error:
-            self._send(requests.Refusal(type(error).__name__, list(error.args)))
+            self._send(messages.Refusal(type(error).__name__, list(error.args)))
         except Exception as error:
             self._send(_failure(error))
 
 
 def main() -> None:
-    incoming, messages = take_pipes()
+    incoming, outgoing = take_pipes()
     faulthandler.enable()  # a crash in a kernel or a driver then leaves a traceback in the log
     queued: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     stop, sending = threading.Event(), threading.RLock()
 
-    def send(event: Event) -> None:
+    def send(event: Message) -> None:
         with sending:
-            print(f"{json.dumps(event.to_json())}\n", end="", file=messages, flush=True)  # one write, uncut
+            print(
+                f"{json.dumps(messages.MESSAGES.dump(event))}\n", end="", file=outgoing, flush=True
+            )  # one write, uncut
 
     def forward(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
         if category is UserWarning and Path(filename).as_posix().endswith(_TORCH_START_UP):
             send(Note(f"torch warns: {' '.join(str(message).split())}"))
         else:
-            send(requests.LibraryWarning(f"{filename}:{lineno}: {category.__name__}: {message}"))
+            send(messages.LibraryWarning(f"{filename}:{lineno}: {category.__name__}: {message}"))
 
     def listen() -> None:
         for line in incoming:

@@ -8,7 +8,7 @@ from ....configs.recipe import Recipe
 from .base import Format, Weights
 from .embedding import Embedding
 from .full_model import Checkpoint, Pipeline
-from .lllite import LLLite
+from .lllite import LLLiteFile
 from .lora import Diffusers, Kohya, SdScripts
 
 FORMATS: dict[str, type[Format]] = {
@@ -16,7 +16,7 @@ FORMATS: dict[str, type[Format]] = {
     "diffusers": Diffusers,
     "sd-scripts": SdScripts,
     "embedding": Embedding,
-    "lllite": LLLite,
+    "lllite": LLLiteFile,
     "pipeline": Pipeline,
     "checkpoint": Checkpoint,
 }

@@ -13,7 +13,7 @@ from ...methods import Trainable
 from .base import Format, Weights
 
 
-class LLLite(Format):
+class LLLiteFile(Format):
     part = "lllite"
     default_dtype = torch.float32
     kind = "/control-net-lllite"

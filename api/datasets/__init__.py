@@ -1,0 +1,1 @@
+"""Looking at a dataset as the model will see it."""

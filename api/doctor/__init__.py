@@ -1,0 +1,1 @@
+"""Checking a machine, and timing a recipe on it."""

@@ -1,0 +1,69 @@
+"""What a run would do, and the figures of its training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..configs.loading import Overrides, RecipeSource
+from ..flows import planning
+from ..store.events import Listener, ignore
+from ..tasks.engine.outcomes import Evaluation, Outcome
+from ..tasks.engine.session import Session
+from ..trainer.validation.statistics import score_name
+from .opening import opened
+
+
+def plan(recipe: RecipeSource, *, set: Overrides = (), listener: Listener = ignore) -> Outcome:
+    """Say which stages would run, and why. It loads no model, and makes no store."""
+    with opened(recipe, set) as loaded:
+        return planning.plan(Session(loaded, listener, planning=True))
+
+
+@dataclass(frozen=True)
+class CacheReads:
+    cache: str
+    reads: int
+    compared: int
+    """How many entries were compared with a fresh encode."""
+    difference: float
+
+
+@dataclass(frozen=True)
+class Pace:
+    images_per_second: float
+    waiting_share: float
+    device: str
+    optimizations: list[str]
+    peak_memory: dict[str, int]
+    """Bytes, on the `card` and the `host`."""
+    caches: list[CacheReads]
+
+
+@dataclass(frozen=True)
+class TrainingFigures:
+    steps: int
+    epochs: float
+    views_per_image: float
+    held_out: int
+    pace: Pace | None
+    """None unless this run has trained."""
+
+
+def training_figures(outcome: Outcome) -> TrainingFigures | None:
+    train = next((stage for stage in outcome.stages if stage.name == "train" and stage.details), None)
+    if train is None:
+        return None
+    found, pace = train.details, None
+    if train.state == "ran" and (spent := found["pace"]):
+        caches = [
+            CacheReads(cache, found["reads"].get(cache, 0), check["items"], check["difference"])
+            for cache, check in found["compared"].items()
+        ]
+        rates = spent["images"] / spent["seconds"], spent.get("waiting", 0) / spent["seconds"]
+        pace = Pace(*rates, found["device"], found["ways"], found["peak_memory"], caches)
+    return TrainingFigures(found["steps"], found["epochs"], found["views_per_image"], found["held_out"], pace)
+
+
+def score_titles(evaluation: Evaluation) -> dict[str, str]:
+    """What to call each of its scores."""
+    return {name: score_name(name, evaluation.held_out) for name in evaluation.scores["base"]}

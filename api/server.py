@@ -1,0 +1,155 @@
+"""A Prefect server for the length of one command, when none is configured.
+
+Prefect can start one itself, but that one dies of the terminal's Ctrl-C before the run has recorded its
+end, outlives a killed run, and fails when two runs first use a Prefect home at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from ..configs.errors import SafelightError, UserError
+from ..tasks.workers.process import end_process, start_python, tail
+from ..trainer.protocol.pipes import take_pipes
+from .proxy import bypass_proxy_for_loopback
+
+_PRIVATE = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+_START_SECONDS = 180
+
+
+@contextlib.contextmanager
+def prefect_api(ui_port: int = 0) -> Iterator[str | None]:
+    """Within this, Prefect has a server to talk to: the configured one, or else one whose URL is yielded.
+
+    With `ui_port` that is a whole server, with its scheduler and its UI.
+    """
+    for name, value in _PRIVATE.items():
+        os.environ.setdefault(name, value)
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    settings = get_current_settings()
+    bypass_proxy_for_loopback(settings.api.url)
+    if settings.api.url:
+        _check_reachable(settings.api.url)
+        yield None
+        return
+    with _own_server(Path(settings.home), ui_port) as url, temporary_settings({PREFECT_API_URL: url}):
+        from ..flows._finetune import temporary_servers
+
+        temporary_servers.add(url)
+        try:
+            yield url
+        finally:
+            _flush()
+
+
+def _check_reachable(url: str) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            host = urllib.parse.urlsplit(url).netloc.rpartition("@")[2]
+            raise UserError(
+                f"PREFECT_API_URL: no Prefect server answers at {host}. "
+                "Start one with `prefect server start`, or unset it to run without."
+            )
+
+
+def _flush() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (EventsWorker, APILogWorker):
+        worker.drain_all(timeout=5)
+
+
+@contextlib.contextmanager
+def _own_server(home: Path, ui_port: int) -> Iterator[str]:
+    from filelock import FileLock
+
+    if ui_port:
+        try:
+            socket.create_server(("127.0.0.1", ui_port)).close()
+        except OSError:
+            raise UserError(
+                f"--port: {ui_port} is in use. "
+                "Choose another, or set PREFECT_API_URL if that is a Prefect server."
+            ) from None
+    ui = {"PREFECT_UI_ENABLED": str(bool(ui_port)), "PREFECT_SERVER_UI_API_URL": "/api"}
+    env = {**os.environ, **ui, "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL"}
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile() as log, contextlib.ExitStack() as cleanup:
+        with FileLock(home / "safelight-start.lock"):  # two starts must not migrate the database at once
+            process = start_python(__name__, str(ui_port), env=env, stdout=subprocess.PIPE, stderr=log)
+            cleanup.callback(end_process, process)
+            # Meanwhile, what the flow needs: each takes a second or more.
+            __import__("prefect.flow_engine")
+            __import__("safelight.flows._finetune")
+            port = _port(process, log)
+        yield f"http://127.0.0.1:{port}/api"
+
+
+def _port(process: subprocess.Popen[bytes], log: IO[bytes]) -> int:
+    assert process.stdout
+    patience = threading.Timer(_START_SECONDS, process.kill)
+    patience.daemon = True
+    patience.start()
+    try:
+        with process.stdout:
+            return int(process.stdout.readline())
+    except ValueError:
+        cause = tail(log).strip().rpartition("\n")[2]
+        raise SafelightError(
+            f"Prefect's server did not start ({cause}). "
+            "Set PREFECT_HOME to a new folder, or PREFECT_API_URL to a running server."
+        ) from None
+    finally:
+        patience.cancel()
+
+
+def _serve(ui_port: int) -> None:
+    """Prints its port once it is ready, and ends when standard input closes."""
+    parent, ready = take_pipes()
+
+    def end_with_parent() -> None:
+        parent.read()
+        os._exit(0)  # its database has committed all that it has acknowledged
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+    gc.set_threshold(100_000)  # or a quarter of the start goes on collecting what imports have just made
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    listener = socket.create_server(("127.0.0.1", ui_port))
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(ephemeral=not ui_port, final=True), log_level="error", lifespan="on")
+    )
+
+    def announce() -> None:
+        while not server.started:
+            time.sleep(0.02)
+        print(listener.getsockname()[1], file=ready, flush=True)
+
+    threading.Thread(target=announce, daemon=True).start()
+    server.run([listener])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

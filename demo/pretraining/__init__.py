@@ -1,1 +1,0 @@
-"""What `pretrain.py` runs."""

@@ -1,0 +1,1 @@
+"""Training the miniatures. It is no part of the installed package."""

@@ -1,1 +1,0 @@
-"""The work behind `init`, `inspect`, `sample` and `doctor`, which run no flow."""

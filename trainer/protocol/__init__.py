@@ -1,0 +1,1 @@
+"""What the worker process and its parent say to each other. It needs no torch."""
