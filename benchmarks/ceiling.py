@@ -17,13 +17,15 @@ from functools import partial
 
 import _support  # noqa: F401
 import torch
-from architectures import build
+from architectures import ARCHITECTURES, build
 from baselines import DEVICE, TARGETS
 from diffusers import UNet2DConditionModel
 from peft import LoraConfig
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+
+from safelight.models.sources import MINIATURES
 
 
 def report(label: str, work: Callable[[], object], repeats: int = 12) -> None:
@@ -53,9 +55,15 @@ def captured(step: Callable[[], object]) -> Callable[[], None]:
     return graph.replay
 
 
-def lora_unet() -> tuple[UNet2DConditionModel, list[torch.Tensor]]:
+def component(name: str, is_miniature: bool) -> torch.nn.Module:
+    if is_miniature:
+        return ARCHITECTURES["sdxl"][name][0].from_pretrained(MINIATURES / "sdxl" / name).to(DEVICE)
+    return build("sdxl", name, DEVICE)
+
+
+def lora_unet(is_miniature: bool) -> tuple[UNet2DConditionModel, list[torch.Tensor]]:
+    unet = component("unet", is_miniature).bfloat16().requires_grad_(False)
     with torch.device(DEVICE):
-        unet = build("sdxl", "unet", DEVICE).bfloat16().requires_grad_(False)
         unet.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=TARGETS))
     trained = [p for p in unet.parameters() if p.requires_grad]
     for parameter in trained:
@@ -65,11 +73,13 @@ def lora_unet() -> tuple[UNet2DConditionModel, list[torch.Tensor]]:
 
 def backward_pass(unet: UNet2DConditionModel, *shape: int) -> Callable[[], torch.Tensor]:
     """Forward and backward over fixed input buffers of one latent shape."""
-    batch = shape[0]
+    batch, config = shape[0], unet.config
+    pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
     with torch.device(DEVICE):
         noisy, noise = torch.randn(2, *shape)
-        timesteps, context = torch.randint(1000, (batch,)), torch.randn(batch, 77, 2048).bfloat16()
-        added = {"text_embeds": torch.randn(batch, 1280), "time_ids": 1024 * torch.rand(batch, 6)}
+        timesteps = torch.randint(1000, (batch,))
+        context = torch.randn(batch, 77, config.cross_attention_dim).bfloat16()
+        added = {"text_embeds": torch.randn(batch, pooled), "time_ids": 1024 * torch.rand(batch, 6)}
         loss = torch.zeros(())
 
     def run() -> torch.Tensor:
@@ -91,9 +101,9 @@ def compile_blocks(unet: UNet2DConditionModel, kind: str, dynamic: bool) -> None
             module.compile(dynamic=dynamic)
 
 
-def probe_step(batch: int) -> None:
-    unet, trained = lora_unet()
-    backward = backward_pass(unet, batch, 4, 128, 128)
+def probe_step(batch: int, is_miniature: bool) -> None:
+    unet, trained = lora_unet(is_miniature)
+    backward = backward_pass(unet, batch, 4, *[8 if is_miniature else 128] * 2)
     optimizer = torch.optim.AdamW(trained, 1e-4, fused=True, capturable=True)
 
     def step() -> None:
@@ -115,8 +125,8 @@ def probe_step(batch: int) -> None:
         report("  in a CUDA graph", captured(step))
 
 
-def probe_buckets(batch: int, checkpointing: bool, compiled: bool) -> None:
-    unet, trained = lora_unet()
+def probe_buckets(batch: int, is_miniature: bool, checkpointing: bool, compiled: bool) -> None:
+    unet, trained = lora_unet(is_miniature)
     if checkpointing:
         unet.enable_gradient_checkpointing(partial(checkpoint, use_reentrant=False, preserve_rng_state=False))
     if compiled:
@@ -128,6 +138,8 @@ def probe_buckets(batch: int, checkpointing: bool, compiled: bool) -> None:
         parameter.data.normal_(std=0.01)
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     shapes = [(128, 128), (112, 144), (152, 104), (96, 168)]
+    if is_miniature:
+        shapes = [(8, 8), (4, 12), (12, 4), (4, 16)]
     passes = [backward_pass(unet, batch, 4, *shape) for shape in shapes]
     expected, graphs = [], []
     stream.wait_stream(torch.cuda.current_stream())
@@ -160,10 +172,9 @@ def probe_buckets(batch: int, checkpointing: bool, compiled: bool) -> None:
 
 
 @torch.no_grad()
-def probe_encode(batch: int) -> None:
-    with torch.device(DEVICE):
-        encoder = build("sdxl", "vae", DEVICE).encoder
-        pixels = torch.randn(batch, 3, 1024, 1024)
+def probe_encode(batch: int, is_miniature: bool) -> None:
+    encoder, side = component("vae", is_miniature).encoder, 64 if is_miniature else 1024
+    pixels = torch.randn(batch, 3, side, side, device=DEVICE)
     report(f"encode {batch} float32", lambda: encoder(pixels))
     encoder, pixels = encoder.bfloat16(), pixels.bfloat16()
     report(f"encode {batch} bfloat16", lambda: encoder(pixels))
@@ -178,11 +189,12 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--miniature", action="store_true", help="to rehearse it")
     args = parser.parse_args()
     if DEVICE != "cuda":
         raise SystemExit("This needs a CUDA GPU.")
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     if args.what == "buckets":
-        probe_buckets(args.batch, args.checkpointing, args.compile)
+        probe_buckets(args.batch, args.miniature, args.checkpointing, args.compile)
     else:
-        {"step": probe_step, "encode": probe_encode}[args.what](args.batch)
+        {"step": probe_step, "encode": probe_encode}[args.what](args.batch, args.miniature)

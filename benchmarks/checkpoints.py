@@ -68,7 +68,7 @@ def grade(file: Path, prompts: list[str], wanted: tuple[str, str, str]) -> int:
     )
 
 
-def trial(folder: Path, seed: int, kind: str, adaptive: bool) -> dict:
+def trial(folder: Path, seed: int, kind: str, args: argparse.Namespace) -> dict:
     wanted, name = SUBJECTS[seed % len(SUBJECTS)], f"{kind}-{seed}"
     prompts = write_pictures(folder / f"pictures-{seed}", *wanted)
     recipe = {
@@ -79,8 +79,8 @@ def trial(folder: Path, seed: int, kind: str, adaptive: bool) -> dict:
         "datasets": [{"path": folder / f"pictures-{seed}"}],
         "method": {"rank": 8},
         "train": {
-            "steps": 200,
-            "warmup": 200,
+            "steps": args.steps,
+            "warmup": args.steps,
             "batch_size": 4,
             "learning_rate": RATES[kind],
             "timestep_bias": 2,
@@ -89,20 +89,22 @@ def trial(folder: Path, seed: int, kind: str, adaptive: bool) -> dict:
         "evaluate": {"prompt_model": ""},  # CLIP would have to be downloaded
         "export": {"to": folder / "out", "checkpoint": "best", "also": "all", "formats": ["kohya"]},
     }
-    if adaptive:  # as `init` has it, for a model of 12 sampling steps
+    if args.adaptive:  # as `init` has it, for a model of 12 sampling steps
         recipe["evaluate"] |= {"adaptive": True, "steps": 7}
         recipe["validation"] = {"repeats": 2}
     outcome = Execution(Session(load_recipe(recipe))).run()
     if not (kept := folder / f"{name}.json").exists():
         files = {label[5:]: file for label, file in outcome.files.items() if label.startswith("step ")}
         kept.write_text(
-            json.dumps({step: grade(Path(file), prompts, wanted) for step, file in files.items()})
+            json.dumps(
+                {step: grade(Path(file), prompts[: args.pictures], wanted) for step, file in files.items()}
+            )
         )
     grades, evaluation = json.loads(kept.read_text()), outcome.evaluation
     found = {
         "chosen": grades[str(evaluation.checkpoint)],
         "best": max(grades.values()),
-        "last": grades["200"],
+        "last": grades[str(args.steps)],
     }
     print(
         f"{name:8} {list(grades.values())!s:21} step {evaluation.checkpoint:3} {evaluation.quality}",
@@ -116,12 +118,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=range(6, 11))
     parser.add_argument("--folder", type=Path, help="keeps the runs, so that another rule costs no training")
     parser.add_argument("--adaptive", action="store_true", help="evaluate with the fewer samples of `init`")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--pictures", type=int, default=20, help="to grade each file by")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         runs = [
-            trial(args.folder or Path(scratch), seed, kind, args.adaptive)
-            for seed in args.seeds
-            for kind in RATES
+            trial(args.folder or Path(scratch), seed, kind, args) for seed in args.seeds for kind in RATES
         ]
     print(f"Within 2 pictures of the best: {sum(r['best'] - r['chosen'] <= 2 for r in runs)} of {len(runs)}")
     print(f"The most that the last leads the chosen by: {max(r['last'] - r['chosen'] for r in runs)}")

@@ -28,6 +28,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
+from safelight.models.sources import MINIATURES
 from safelight.tasks.engine.session import Session
 from safelight.tasks.workers.process import WorkerProcess
 from safelight.trainer.context import WorkerContext
@@ -104,11 +105,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--miniature", action="store_true")
     args, rounds = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
-        speed.apart(
-            write_random_model, "sd15", model := Path(scratch, "model"), "cpu", ["unet", "text_encoder"]
-        )
+        model = MINIATURES / "sd15" if args.miniature else Path(scratch, "model")
+        if not args.miniature:
+            speed.apart(write_random_model, "sd15", model, "cpu", ["unet", "text_encoder"])
         for number in range(args.rounds):
             (folder := Path(scratch, str(number))).mkdir()
             rounds.append(one_round(model, folder, args.steps))

@@ -36,7 +36,7 @@ model.source = "miniature:sdxl"
 datasets = [{ path = "data" }]
 buckets = { resolution = 64, flip = true }
 method.rank = 4
-train = { steps = 60, learning_rate = 1e-3, save_every = 5, keep_checkpoints = 2 }
+train = { steps = STEPS, learning_rate = 1e-3, save_every = 5, keep_checkpoints = 2 }
 check = { items = 2, gate = false }
 evaluate = { prompts = ["a sks star"], steps = 8, subject_model = "", prompt_model = "" }
 """
@@ -87,7 +87,8 @@ class Trial:
 
     def audit(self, expected: dict[str, bytes]) -> None:
         problems = verify(Store(self.store)).problems
-        problems += ["the weights differ"] * (self.weights() != expected)
+        if self.weights() != expected:
+            problems.append("the weights differ")
         problems += [f"{path} is left" for path in self.out.rglob("*.partial")]
         alive = [p for p in self.processes if p.is_running() and p.status() != "zombie"]
         problems += [f"process {p.pid} is left" for p in alive]
@@ -166,7 +167,7 @@ CASES = {case.__name__: case for case in (two_at_once, gc_beside, restarted_pref
 
 
 @contextlib.contextmanager
-def prepared() -> Iterator[tuple[Path, servers.Server]]:
+def prepared(steps: int) -> Iterator[tuple[Path, servers.Server]]:
     with (
         tempfile.TemporaryDirectory() as scratch,
         servers.prefect_server(Path(scratch, "prefect")) as prefect,
@@ -174,7 +175,7 @@ def prepared() -> Iterator[tuple[Path, servers.Server]]:
         os.environ.update(PREFECT_API_URL=prefect.url, PREFECT_HOME=f"{scratch}/home", OMP_NUM_THREADS="1")
         os.environ.update(XDG_CACHE_HOME=f"{scratch}/cache", AWS_EC2_METADATA_DISABLED="true")
         subject.write_pictures(Path(scratch, "data"))
-        Path(scratch, "recipe.toml").write_text(RECIPE)
+        Path(scratch, "recipe.toml").write_text(RECIPE.replace("STEPS", str(steps)))
         yield Path(scratch), prefect
 
 
@@ -182,8 +183,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[*CASES, "kills"])
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args()
-    with prepared() as (root, prefect):
+    with prepared(args.steps) as (root, prefect):
         undisturbed = Trial(root, "undisturbed", prefect)
         undisturbed.finish()
         expected = undisturbed.weights()

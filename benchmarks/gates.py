@@ -17,11 +17,11 @@ from safelight.flows.execution import Execution
 from safelight.tasks.engine.session import Session
 
 
-def cases(folder: Path) -> dict[str, tuple[bool, dict[str, Any], float]]:
+def cases(folder: Path, pairs: int) -> dict[str, tuple[bool, dict[str, Any], float]]:
     """Whether each should pass, its dataset and method, and its learning rate."""
     subject.write_pictures(folder / "stars")
-    subject.write_silhouette_pairs(folder / "scenes", folder / "paired", 256)
-    subject.write_silhouette_pairs(folder / "scenes", folder / "shuffled", 256, shuffled=True)
+    subject.write_silhouette_pairs(folder / "scenes", folder / "paired", pairs)
+    subject.write_silhouette_pairs(folder / "scenes", folder / "shuffled", pairs, shuffled=True)
     lora = {"datasets": [{"path": folder / "stars"}], "method": {"rank": 8}}
 
     def lllite(controls: str) -> dict[str, Any]:
@@ -42,10 +42,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--pairs", type=int, default=256, help="of images and controls, for LLLite")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder, wrong = Path(scratch), 0
-        table = cases(folder)
+        table = cases(folder, args.pairs)
         for seed, name in ((seed, name) for seed in range(args.seeds) for name in table):
             is_good, settings, rate = table[name]
             batch = 8 if "LLLite" in name else 4

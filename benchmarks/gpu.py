@@ -143,8 +143,9 @@ def environment(scratch: Path, rehearse: bool) -> dict[str, str]:
 
 def run_slice(args: argparse.Namespace, results: Results) -> int:
     deadline = time.time() + 60 * args.minutes
-    for name in results.having("failed") if args.retry else ():
-        results.add(name, "queued")
+    if args.retry:
+        for name in results.having("failed"):
+            results.add(name, "queued")
     named = {name if name in _MARKERS else "rows" for name in args.names}
     groups = ["machine", *(group for group in GROUPS if group in named or not named)]
     command = [sys.executable, __file__, *sys.argv[1:], f"--deadline={deadline}"]

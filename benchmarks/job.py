@@ -1,9 +1,10 @@
 """What lies around the steps of a job, on the CPU. The sides take turns, and each keeps its best round.
 
-    python benchmarks/job.py previews
+    python benchmarks/job.py previews log
     python benchmarks/job.py start-up passes --against OTHER/bin/safelight    # another release, installed
 
 previews  Training with five previews, against training without plus the same samples by themselves.
+log       The processor time of writing a run's events and its record, as a share of its steps' time.
 start-up  From the command to the first step, with empty caches and no Prefect server running.
 passes    Images through the denoiser outside the steps, and its loads, in each release's `init` recipe
           for 25 captioned photos and SDXL. The miniature stands in, with the real model's sampling steps.
@@ -18,13 +19,15 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-
-import speed
+from unittest import mock
 
 from safelight.configs import load_recipe
 from safelight.demo import subject
 from safelight.flows.execution import Execution
+from safelight.store.events import Event, Progress
+from safelight.store.journal import Journal
 from safelight.tasks.engine.session import Session
 
 OURS = str(Path(sys.executable).with_name("safelight"))
@@ -96,7 +99,7 @@ def passes(folder: Path, args: argparse.Namespace) -> str:
         recipe = f"{sampling_steps}.toml"
         command = [program, "init", "photos", "--model", "miniature:sdxl", "--out", recipe]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        real = {"train.steps": 1000, "train.batch_size": 1, "evaluate.steps": sampling_steps}
+        real = {"train.steps": args.steps or 1000, "train.batch_size": 1, "evaluate.steps": sampling_steps}
         real |= {"evaluate.prompt_model": '""', "check.gate": "false"}
         overrides = [part for name, value in real.items() for part in ("--set", f"{name}={value}")]
         counts = Counter[str]()
@@ -112,6 +115,7 @@ def passes(folder: Path, args: argparse.Namespace) -> str:
 
 def previews(folder: Path, args: argparse.Namespace) -> str:
     subject.write_pictures(folder / "photos")
+    steps = args.steps or 300
 
     def seconds(store: str, every: int | None) -> tuple[float, float]:
         """Those of training, and of evaluation's samples, which are of the base and five checkpoints too."""
@@ -119,30 +123,54 @@ def previews(folder: Path, args: argparse.Namespace) -> str:
             "store": folder / store,
             "model": {"source": "miniature:sdxl"},
             "datasets": [{"path": folder / "photos"}],
-            "train": {"steps": 300, "save_every": 60, "sample_every": every},
+            "train": {"steps": steps, "save_every": steps // 5, "sample_every": every},
             "check": {"gate": False},
             "evaluate": {"prompts": ["a sks star"], "subject_model": "", "prompt_model": ""},
             "export": {"to": folder / "out"},
         }
         sampling: list[float] = []
 
-        class Sampling(speed.Times):
-            def progress(self, stage: str, done: int, total: int, detail: str = "") -> None:
-                sampling.extend([time.perf_counter()] * (stage == "evaluate" and not detail))
+        def listener(event: Event) -> None:
+            if isinstance(event, Progress) and event.stage == "evaluate" and not event.detail:
+                sampling.append(event.time)
 
-            def note(self, stage: str, message: str) -> None: ...
+        outcome = Execution(Session(load_recipe(recipe), listener), "train" if every else "evaluate").run()
+        training = next(stage.seconds for stage in outcome.stages if stage.name == "train")
+        return training, max(sampling, default=0) - min(sampling, default=0)
 
-        outcome = Execution(Session(load_recipe(recipe), Sampling()), "train" if every else "evaluate").run()
-        return next(s.seconds for s in outcome.stages if s.name == "train"), max(sampling, default=0) - min(
-            sampling, default=0
-        )
-
-    rounds = [(seconds(f"with-{n}", 50)[0], *seconds(f"without-{n}", None)) for n in range(args.rounds)]
+    rounds = [
+        (seconds(f"with-{n}", steps // 6)[0], *seconds(f"without-{n}", None)) for n in range(args.rounds)
+    ]
     both, training, sampling = map(min, zip(*rounds, strict=True))
     return f"{both:.1f} s against {training:.1f} s + {sampling:.1f} s: {both / (training + sampling):.2f}×"
 
 
-ROWS = {"previews": previews, "start-up": start_up, "passes": passes}
+def log(folder: Path, args: argparse.Namespace) -> str:
+    subject.write_pictures(folder / "photos")
+    recipe = {
+        "store": folder / "store",
+        "model": {"source": "miniature:flux"},  # the quickest steps, so the largest share
+        "datasets": [{"path": folder / "photos"}],
+        "train": {"steps": args.steps or 1000},
+        "export": {"to": folder / "out"},
+    }
+    spent: list[float] = []
+
+    def timed(method: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: object) -> None:
+            began = time.thread_time()
+            method(*arguments)
+            spent.append(time.thread_time() - began)
+
+        return call
+
+    Execution(Session(load_recipe(recipe)), "text").run()
+    with mock.patch.multiple(Journal, log=timed(Journal.log), _keep_up=timed(Journal._keep_up)):
+        steps = Execution(Session(load_recipe(recipe)), "train").run().timeline["steps"]
+    return f"{sum(spent) * 1e3:.0f} ms beside {steps:.1f} s of steps: {sum(spent) / steps:.2%}"
+
+
+ROWS = {"previews": previews, "log": log, "start-up": start_up, "passes": passes}
 
 
 def main() -> None:
@@ -150,6 +178,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--against", help="the safelight program of another release")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="instead of each row's own number")
     args = parser.parse_args()
     if not args.against and {"start-up", "passes"} & set(args.rows):
         parser.error("start-up and passes need --against")

@@ -8,6 +8,7 @@ the system's cache. The text encoders are full-size; the miniature's VAE gives l
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from speed import write_photos
 
 from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
+from safelight.models.sources import MINIATURES
 from safelight.tasks.engine.session import Session
 from safelight.trainer.context import WorkerContext
 from safelight.trainer.device import Runtime
@@ -30,12 +32,12 @@ from safelight.trainer.schedule import phases
 IMAGES, STEPS = 8, 300
 
 
-def images_a_second(folder: Path, batch: int) -> float:
+def images_a_second(folder: Path, model: Path, side: int, batch: int) -> float:
     recipe = {
         "store": folder / "store",
-        "model": {"source": folder / "model"},
+        "model": {"source": model},
         "datasets": [{"path": folder / "photos", "caption": "a photo"}],
-        "buckets": {"resolution": 1024},
+        "buckets": {"resolution": side},
         "train": {"batch_size": batch},
         "export": {"to": folder / "out"},
     }
@@ -54,13 +56,18 @@ def images_a_second(folder: Path, batch: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--miniature", action="store_true", help="with its text encoders too, at 64²")
+    is_miniature = parser.parse_args().miniature
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_random_model("sdxl", folder / "model", "cpu", ["text_encoder", "text_encoder_2"])
-        write_photos(folder, [(1024, 1024)] * IMAGES)
+        model, side = (MINIATURES / "sdxl", 64) if is_miniature else (folder / "model", 1024)
+        if not is_miniature:
+            write_random_model("sdxl", model, "cpu", ["text_encoder", "text_encoder_2"])
+        write_photos(folder, [(side, side)] * IMAGES)
         torch.set_num_threads(1)
         for batch in (1, 4):
-            print(f"batch {batch}: {images_a_second(folder, batch):.0f} images a second")
+            print(f"batch {batch}: {images_a_second(folder, model, side, batch):.0f} images a second")
         for cache, entries in (("latents", IMAGES), ("text", 2)):  # the caption, and the empty one
             size = sum(path.stat().st_size for path in folder.glob(f"store/packs/{cache}/*/*.safetensors"))
             print(f"{cache}: {size // entries:,} bytes an entry")

@@ -67,9 +67,8 @@ def main() -> None:
     for name, kind, side, float8 in [row for row in ROWS if row[0] in sys.argv or len(sys.argv) == 1]:
         for fused, checkpointing in ((False, False), (True, False), (True, True)):
             tally = one_pass(name, kind, side, float8=float8, fused=fused, checkpointing=checkpointing)
-            optimizations = (
-                ["float8"] * float8 + ["fused" if fused else "plain"] + ["checkpointing"] * checkpointing
-            )
+            applies = {"float8": float8, "fused": fused, "plain": not fused, "checkpointing": checkpointing}
+            optimizations = [word for word, is_so in applies.items() if is_so]
             label = f"{name} {kind} {side}², {', '.join(optimizations)}"
             print(f"{label:48} {tally.operators:7,} operators {tally.peak / 2**30:6.1f} GiB", flush=True)
 

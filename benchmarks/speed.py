@@ -261,8 +261,9 @@ def measure(name: str, models: Path, miniature: bool, steps: int | None = None, 
     model = (MINIATURES if miniature else models.resolve()) / row.model
     if not model.exists():  # made aside, so that the next row does not find half of one
         models.mkdir(parents=True, exist_ok=True)
-        for other in ARCHITECTURES if shutil.disk_usage(models).free < _LARGEST_MODEL else ():
-            shutil.rmtree(models / other, ignore_errors=True)
+        if shutil.disk_usage(models).free < _LARGEST_MODEL:
+            for other in ARCHITECTURES:
+                shutil.rmtree(models / other, ignore_errors=True)
         shutil.rmtree(partial := model.with_suffix(".partial"), ignore_errors=True)
         apart(write_random_model, row.model, partial, DEVICE)
         partial.rename(model)

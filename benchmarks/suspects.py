@@ -6,6 +6,7 @@ python benchmarks/suspects.py [--seeds 0 1 2 3 4]
 from __future__ import annotations
 
 import argparse
+import itertools
 import random
 import re
 import tempfile
@@ -28,13 +29,16 @@ SETS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         worker = None
-        for seed, name in ((seed, name) for seed in parser.parse_args().seeds for name in SETS):
+        for seed, name in itertools.product(args.seeds, args.sets):
             folder = Path(scratch, f"{seed} {name}")
             wrong = subject.write_miscaptioned(folder, random.Random(seed), SETS[name])
-            for file in folder.glob("*.txt") if "trigger" in name else ():
-                file.write_text(re.sub(r"^a \w+", "a photo of a sks", file.read_text()))
+            if "trigger" in name:
+                for file in folder.glob("*.txt"):
+                    file.write_text(re.sub(r"^a \w+", "a photo of a sks", file.read_text()))
             recipe = {
                 "model": {"source": "miniature:sdxl"},
                 "datasets": [{"path": folder}],
@@ -47,7 +51,7 @@ def main() -> None:
             worker = worker or session.worker
             session.worker = SimpleNamespace(call=worker.call, close=lambda: None)  # one start for all
             found = {each.path for each in Execution(session, "evaluate").run().evaluation.suspects}
-            told = f", among them {len(found & set(wrong))} of the 4 wrong ones" * bool(SETS[name])
+            told = f", among them {len(found & set(wrong))} of the 4 wrong ones" if SETS[name] else ""
             print(f"seed {seed}, {name}: {len(found)} suspects{told}", flush=True)
         worker.close()
 

@@ -45,6 +45,10 @@ def is_stop(error: BaseException) -> bool:
     return isinstance(error, Stopped) or not isinstance(error, Exception)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def some(names: Sequence[str], limit: int = 5, separator: str = ", ") -> str:
     """The first few of many names, for a message."""
     rest = f"{separator}and {len(names) - limit:,} more" if len(names) > limit else ""

@@ -183,7 +183,7 @@ class ItemMaker:
                 raise Unusable(record.fault)
             for role in ("image", "control", "mask"):
                 if (blob := getattr(record, role)) and self._cache[blob].digest in self._forgotten:
-                    whose = f"has a {role}, {blob.file}, that " * (role != "image")
+                    whose = "" if role == "image" else f"has a {role}, {blob.file}, that "
                     message = f"{whose}was forgotten with `safelight forget`"
                     self.forgotten.append(Problem(self._index, record.path, message, True))
                     return

@@ -255,11 +255,12 @@ def _sides(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> li
     """Whether each item is held out. A new copy never moves an image that was trained on to validation."""
     whole = {item.image for item in items if not item.is_class and recipe.datasets[item.dataset].held_out}
     held_out = whole | {item.image for item in items if falls_in(recipe.validation.share, item.image)}
-    for group in groups if recipe.validation.group_duplicates else ():
-        if not whole.isdisjoint(group):
-            held_out.update(group)
-        elif not held_out.issuperset(group):
-            held_out.difference_update(group)
+    if recipe.validation.group_duplicates:
+        for group in groups:
+            if not whole.isdisjoint(group):
+                held_out.update(group)
+            elif not held_out.issuperset(group):
+                held_out.difference_update(group)
     return [not item.is_class and item.image in held_out for item in items]
 
 

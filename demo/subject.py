@@ -57,8 +57,9 @@ def write_miscaptioned(folder: Path, rng: random.Random, facts: Sequence[str]) -
     for index in range(40):
         as_image(world.draw([scene := world.random_scene(rng)])[0]).save(folder / f"{index:02d}.png")
         told = {fact: getattr(scene, fact) for fact in choices}
-        for fact in facts if index in wrong else ():
-            told[fact] = rng.choice([other for other in choices[fact] if other != told[fact]])
+        if index in wrong:
+            for fact in facts:
+                told[fact] = rng.choice([other for other in choices[fact] if other != told[fact]])
         caption = f"a {told['color']} {scene.shape} on a {told['background']} background"
         (folder / f"{index:02d}.txt").write_text(caption)
     return [f"{index:02d}.png" for index in wrong]

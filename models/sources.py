@@ -263,8 +263,9 @@ class ModelFinder:
 
     def _refuse_absent(self, parts: list[str]) -> None:
         encoders = " and ".join(str(TextEncoder.of_config(self.config(p))) for p in parts if p != "vae")
-        fixes = [f"list {encoders} in model.text_encoders"] * bool(encoders)
-        fixes += ["name a VAE in model.vae"] * ("vae" in parts)
+        fixes = [f"list {encoders} in model.text_encoders"] if encoders else []
+        if "vae" in parts:
+            fixes.append("name a VAE in model.vae")
         if fixes:
             raise IncompleteModel(
                 f"model.source: {self._file} is only a part of {self.family.title}; {', and '.join(fixes)}."

@@ -90,10 +90,11 @@ class Compactor:
             draft.uses, draft.info = others | packs_of(rows), result.info
             if "index.arrow" in result.files and len(rows) < needed:
                 draft.info = {"remnant": True, "entries": rows["key"].to_pylist()}
-            for name in () if "remnant" in draft.info else result.files:
-                (path := draft.folder / name).parent.mkdir(exist_ok=True)
-                path.write_bytes(
-                    table_bytes(rows) if name == "index.arrow" else self._store.read(result, name)
-                )
+            if "remnant" not in draft.info:
+                for name in result.files:
+                    (path := draft.folder / name).parent.mkdir(exist_ok=True)
+                    path.write_bytes(
+                        table_bytes(rows) if name == "index.arrow" else self._store.read(result, name)
+                    )
             new = self._store.publish(result.kind, result.key, result.inputs, draft)
         self._store.remove_generations(result.kind, result.key, but=new)

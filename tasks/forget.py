@@ -69,8 +69,12 @@ class _Traces:
         for scan, bucket in {(s["scan"].key, s["bucket"].key) for s in runs if s.keys() >= _VIEWED}:
             items = stored_table(self._store, "scan", scan)
             views = stored_table(self._store, "bucket", bucket, "views.arrow")
-            for example in examples_of(items, views) if items and views else ():
-                for flip in (False, True) if example.item.image not in self._images else ():
+            if not (items and views):
+                continue
+            for example in examples_of(items, views):
+                if example.item.image in self._images:
+                    continue
+                for flip in (False, True):
                     by_role = entry_keys(namespace, example, flip).items()
                     keys.update(k for role, k in by_role if getattr(example.item, role) not in self._images)
         return keys

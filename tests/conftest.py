@@ -24,7 +24,7 @@ import contextlib
 import pytest
 import servers
 import simulated_gpu
-from project import Project
+from project import InProcess, Project
 
 simulated_gpu.prepare()
 
@@ -76,6 +76,22 @@ def served(prefect_server, monkeypatch):
     """Commands use a running server, which also spares each the start of a temporary one."""
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
     return prefect_server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in servers.s3_environment(server).items():
+            patch.setenv(name, value)
+        yield servers.make_bucket("tests")
+
+
+@pytest.fixture
+def in_process(request, monkeypatch):
+    """The API's own sessions get the project's kind of worker too, and start no process."""
+    project = request.getfixturevalue("project")
+    for module in ("tasks.engine.session", "api.sampling"):
+        monkeypatch.setattr(f"safelight.{module}.WorkerProcess", lambda: (project.worker or InProcess)())
 
 
 @pytest.fixture(scope="session")

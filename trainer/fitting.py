@@ -126,10 +126,11 @@ def _remedies(recipe: Recipe, runtime: Runtime) -> Iterator[_Remedy]:
         yield _without_sizes(recipe)
     if method.trains_base and train.optimizer != "adafactor":
         yield _Remedy("train", "optimizer", "adafactor")
-    for kind in [] if method.trains_base else ["float8", "nf4"]:
-        is_smaller = BYTES[kind] < BYTES.get(train.quantization or "", math.inf)
-        if is_smaller and not kernel_fault(kind, runtime.device, runtime.dtype):
-            yield _Remedy("train", "quantize", kind)
+    if not method.trains_base:
+        for kind in ["float8", "nf4"]:
+            is_smaller = BYTES[kind] < BYTES.get(train.quantization or "", math.inf)
+            if is_smaller and not kernel_fault(kind, runtime.device, runtime.dtype):
+                yield _Remedy("train", "quantize", kind)
     if buckets.progressive:
         yield _Remedy("buckets", "progressive", [])
     step = buckets.step or 1

@@ -33,5 +33,6 @@ class LoadedModels:
 
     def offload_vae(self) -> None:
         """Move it to the host, where it is small. It goes back by itself when it is next used."""
-        for network in self._slots[VAE][1].values() if VAE in self._slots else ():
-            network.to("cpu")
+        if VAE in self._slots:
+            for network in self._slots[VAE][1].values():
+                network.to("cpu")

@@ -73,7 +73,8 @@ def _network(options: dict[str, Any], hidden: list[str]) -> None:
     if text != unet:
         options["network_train_unet_only" if unet else "network_train_text_encoder_only"] = True
     for name in ("text_encoder_lr", "unet_lr"):  # at 0 the GUI leaves them out, and learning_rate counts
-        hidden += [name] * is_off(options.get(name))
+        if is_off(options.get(name)):
+            hidden.append(name)
 
 
 def _length(options: dict[str, Any], hidden: list[str]) -> None:
@@ -84,7 +85,9 @@ def _length(options: dict[str, Any], hidden: list[str]) -> None:
     percent = options.pop("lr_warmup", 0)
     if is_off(options.get("lr_warmup_steps")) and not is_off(percent):
         options["lr_warmup_steps"] = min(float(percent) / 100, 0.99)
-    hidden += ["epoch", *["lr_warmup_steps"] * (options.get("lr_scheduler") == "constant")]
+    hidden.append("epoch")
+    if options.get("lr_scheduler") == "constant":
+        hidden.append("lr_warmup_steps")
 
 
 def translate(saved: dict[str, Any], flags: dict[str, Any], find: Find) -> ImportReport:

@@ -42,7 +42,9 @@ def read_text(path: Path) -> str:
 
 def _count(value: Any, left: int) -> int:
     """YAML's references can make a short file hold billions of values."""
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    if not isinstance(value, dict | list):
+        return left
+    for item in value.values() if isinstance(value, dict) else value:
         if (left := _count(item, left - 1)) < 0:
             raise ValueError(f"it holds more than {_MAX_OPTIONS:,} values")
     return left

@@ -52,7 +52,9 @@ def _spread_arguments(report: ImportReport) -> None:
     """`network_args` and its like hold options of their own."""
     for option in ("network_args", "optimizer_args", "lr_scheduler_args"):
         given = report.options.pop(option, None) or []
-        for argument in [given] if isinstance(given, str) else given if isinstance(given, list) else []:
+        if not isinstance(given, str | list):
+            continue
+        for argument in [given] if isinstance(given, str) else given:
             name, _, value = argument.partition("=")
             report.options[f"{option} {name}"] = value
 

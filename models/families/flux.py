@@ -104,7 +104,8 @@ def transformer_tensors(names: Iterable[str], width: int) -> dict[str, StoredTen
         leaf = "weight" if leaf == "scale" else leaf
         block = re.fullmatch(r"(double|single)_blocks\.(\d+)\.(.+)", path)
         if block and (layers := (DOUBLE_BLOCK if block[1] == "double" else SINGLE_BLOCK).get(block[3])):
-            stem = f"{'single_' * (block[1] == 'single')}transformer_blocks.{block[2]}"
+            blocks = "single_transformer_blocks" if block[1] == "single" else "transformer_blocks"
+            stem = f"{blocks}.{block[2]}"
             for index, layer in enumerate(layers):
                 rows = slice(index * width, None if layer == layers[-1] else (index + 1) * width)
                 found[f"{stem}.{layer}.{leaf}"] = StoredTensor(name, (rows,))

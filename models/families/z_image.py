@@ -81,7 +81,7 @@ class ZImageSpec(QwenTextSpec):
         return {"ss_base_model_version": "zimage", "modelspec.architecture": "z-image"}
 
     def hub_repository(self, model: BaseModelInfo) -> str:
-        return f"Tongyi-MAI/Z-Image{'-Turbo' * model.is_distilled}"
+        return "Tongyi-MAI/Z-Image-Turbo" if model.is_distilled else "Tongyi-MAI/Z-Image"
 
     def built_in_scheduler(self, denoiser: Config, is_distilled: bool) -> dict[str, Any]:
         return {"num_train_timesteps": 1000, "shift": 3.0 if is_distilled else 6.0}

@@ -123,13 +123,12 @@ class Evidence:
         top = self._top
         step = next(s for s in sound if (lead := self._lead(top, s)).mean <= max(lead.error / 2, _NEGLIGIBLE))
         weighed = ["likeness" if "subject_similarity" in self._likenesses else "colours"]
-        weighed += ["prompt following"] * ("prompt_following" in self._scores[0])
+        if "prompt_following" in self._scores[0]:
+            weighed.append("prompt following")
         weighed += ["copying", "collapse"][: len(self._faults(top))]
         place = "the top one" if step == top else f"the earliest that is not clearly worse than step {top:,}"
         lacking = [name for name in ("subject_similarity", "prompt_following") if name not in self._scores[0]]
-        without = f", as {' and '.join(lacking)} {'is' if len(lacking) == 1 else 'are'} missing" * bool(
-            lacking
-        )
+        without = f" ({' and '.join(lacking)} could not be scored)" if lacking else ""
         return step, f"{place} by its samples' {', '.join(weighed)}{without}"
 
     def _best_by_loss(self, sound: list[int]) -> tuple[int, str]:
@@ -164,7 +163,9 @@ class Evidence:
 
     def _instead(self, step: int) -> str:
         best = self.best()[0]
-        return f'Set export.checkpoint = "best" for step {best:,}. ' * (best != step and not self._burn(best))
+        if best == step or self._burn(best):
+            return ""
+        return f'Set export.checkpoint = "best" for step {best:,}. '
 
     def _by_samples(self, step: int, burns_later: bool) -> Quality:
         shorter = f"{self._instead(step)}Lower train.steps, or add images."

@@ -85,4 +85,5 @@ def _url(axes: Any, title: str, kind: str) -> str:
     axes.grid(axis="y", color=_INK, alpha=0.25)
     axes.spines[:].set_visible(False)
     axes.figure.savefig(file := io.BytesIO(), format=kind, transparent=True)
-    return f"data:image/{kind}{'+xml' * (kind == 'svg')};base64,{base64.b64encode(file.getvalue()).decode()}"
+    subtype = "svg+xml" if kind == "svg" else kind
+    return f"data:image/{subtype};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -67,7 +67,7 @@ def usage_notes(context: StageContext) -> list[str]:
     if (skip := recipe.captions.clip_skip or 1) > 1:
         notes.append(f"It was trained with clip skip {skip}. In ComfyUI, add CLIP Set Last Layer at -{skip}.")
     if model.predicts_v:
-        zsnr = ", with zsnr on" * bool(model.scheduler["rescale_betas_zero_snr"])
+        zsnr = ", with zsnr on" if model.scheduler["rescale_betas_zero_snr"] else ""
         notes.append(
             "The model predicts v, which ComfyUI does not always detect. "
             f"Add ModelSamplingDiscrete at v_prediction{zsnr}."

@@ -39,15 +39,16 @@ def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
     if family.is_modular:
         is_file = denoiser.prefix is not None
         folder = repr(family.hub_repository(model)) if is_file else source
+        remark = "# diffusers cannot read this family's single files, so this is its base model."
         return [
-            *["# diffusers cannot read this family's single files, so this is its base model."] * is_file,
+            *([remark] if is_file else []),
             f"pipe = diffusers.ModularPipeline.from_pretrained({folder})",
             "pipe.load_components(torch_dtype=dtype)  # to run, it needs torchvision",
         ]
     if denoiser.prefix is None:
         # Or diffusers would download, or look for, weights that training did without.
         is_fp16 = all(".fp16" in Path(file).name for file in denoiser.files)
-        return [_load("pipe", _FOLDER, source + ", variant='fp16'" * is_fp16)]
+        return [_load("pipe", _FOLDER, f"{source}, variant='fp16'" if is_fp16 else source)]
     if not family.is_flow and all(model.components[name].files == denoiser.files for name in family.encoders):
         return [_load("pipe", f"{family.pipeline}.from_single_file", source + configs)]
     stock = family.hub_repository(model)
@@ -69,8 +70,9 @@ def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
         return []
     location = _spelled(settings.vae, recipe)
     if vae.prefix is None:
-        subfolder = ", subfolder='vae'" * Path(vae.folder).with_name("model_index.json").exists()
-        return [_load("pipe.vae", "AutoencoderKL.from_pretrained", location + subfolder)]
+        if Path(vae.folder).with_name("model_index.json").exists():
+            location += ", subfolder='vae'"
+        return [_load("pipe.vae", "AutoencoderKL.from_pretrained", location)]
     is_file = model.components[model.family.denoiser].prefix is not None
     configs = _spelled(settings.configs or (model.family.configs if is_file else settings.source), recipe)
     return [

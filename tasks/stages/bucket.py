@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...configs.data import Buckets
-from ...configs.errors import UserError
+from ...configs.errors import UserError, counted
 from ...data import buckets
 from ...models.defaults import default_step
 from ...store.keys import digest_lines, key_of
@@ -87,7 +87,7 @@ class BucketStage(Stage):
                 + "\n  ".join(_notes(self.context, self._bucketing.problems))
             )
         sizes = len(views.group_by(["width", "height"]).aggregate([]))
-        return Work(pc.count_distinct(views["image"]).as_py(), 0, f"{sizes} bucket{'s' * (sizes != 1)}")
+        return Work(pc.count_distinct(views["image"]).as_py(), 0, counted(sizes, "bucket"))
 
     def build(self, draft: Draft) -> Work:
         work = self.estimate()

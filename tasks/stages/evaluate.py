@@ -143,9 +143,10 @@ class EvaluateStage(Stage):
         (draft.folder / "scores.json").write_text(json.dumps(measured))
         (draft.folder / "gallery.json").write_text(json.dumps(self._write_samples(draft)))
         (draft.folder / "suspects.json").write_text(json.dumps(suspects.described(context, fit)))
-        for label in set(sample_set.manifests) - {BASE} if sample_set.rows else ():
-            name = "grid.png" if label == label_of(step) else f"grid-{label}.png"
-            (draft.folder / name).write_bytes(sample_set.grid(label))
+        if sample_set.rows:
+            for label in set(sample_set.manifests) - {BASE}:
+                name = "grid.png" if label == label_of(step) else f"grid-{label}.png"
+                (draft.folder / name).write_bytes(sample_set.grid(label))
         shown = {
             label: {score_name(name, held_out): scores.overall(name, values) for name, values in own.items()}
             for label, own in found.items()
@@ -178,7 +179,9 @@ class EvaluateStage(Stage):
             for label in self._sample_set.manifests:
                 (draft.folder / label).mkdir(exist_ok=True)
                 thumbnails[label] = []
-                for sample in row.samples if number < self._sample_set.row_counts[label] else ():
+                if number >= self._sample_set.row_counts[label]:
+                    continue
+                for sample in row.samples:
                     pixels = self._sample_set.pixels(label, sample)
                     (draft.folder / label / f"{number}-{sample.seed}.png").write_bytes(png_bytes(pixels))
                     thumbnails[label].append(thumbnail_url(pixels))

@@ -53,3 +53,14 @@ def test_a_sweeps_runs(fake):
         Execution(session, until).run()
     note_sweep(Store(str(fake.store)), "test", [variant.recipe.history for variant in variants])
     assert compared(fake, "recipe.toml", sweep=True)[0]["settings"]["method.rank"] == ["4", "8", "16"]
+
+
+def test_a_sweeps_names_say_what_differs_unless_a_release_has_published_them(fake):
+    overrides = ["method.rank=4,8", "train.learning_rate=1e-4,3e-4", "seed=1"]
+    variant = variants_of(str(fake.write()), overrides)[-1]
+    store = Store(str(fake.store))
+    assert variant.in_store(store).name == "test-rank_8-learning_rate_3e-4"
+    released = variant.recipe.model_copy(update={"name": variant.released_name, "history": None})
+    (session := Session(released)).worker = fake.worker()
+    Execution(session).run()
+    assert variant.in_store(store) == released

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 from project import daily
 
+from safelight.api import inspect
 from safelight.api.recipes.files import RECIPES
 from safelight.api.recipes.first_recipe import Wishes, first_recipe
 from safelight.configs import load_recipe
@@ -50,12 +51,25 @@ def test_each_ready_recipe_runs_on_a_miniature(project, path):
 def test_init_writes_a_recipe_that_plans_and_never_overwrites(project):
     for index in range(3):
         project.add_image(f"../my dog/{index}.jpg", index)
-    project.cli("init", "my dog", "--model", "miniature:sdxl", "--out", "recipes/dog.toml")
+    options = ["--name", "rex", "--export-to", "loras", "--set", "train.steps=60", "--set", "method.rank=4"]
+    project.cli("init", "my dog", "--model", "miniature:sdxl", "--out", "recipes/dog.toml", *options)
     recipe = load_recipe(project.root / "recipes/dog.toml")
+    assert (recipe.name, recipe.export.to) == ("rex", str(project.root / "loras"))
+    assert (recipe.train.steps, recipe.method.rank, recipe.export.snapshots) == (60, 4, True)
+    assert max(recipe.train.save_every, recipe.train.sample_every) < 60
     assert recipe.datasets[0].path == str(project.root / "my dog")
     assert recipe.datasets[0].caption == "a photo of a sks my dog"
     assert project.json("plan", "recipes/dog.toml")["stages"][0]["computed"] == 3
     assert "exists already" in project.cli("init", "my dog", "--out", "recipes/dog.toml", status=2).stderr
+
+
+def test_a_folder_is_inspected_without_a_recipe_and_nothing_is_written(filled):
+    before = sorted(filled.root.rglob("*"))
+    found = inspect(filled.data)
+    assert [item.caption for item in found.items] == [f"a red star, number {n}" for n in range(4)]
+    assert found.items[0].bucket == (1024, 1024)
+    assert inspect(filled.data, model="miniature:sdxl").items[0].bucket < (1024, 1024)
+    assert sorted(filled.root.rglob("*")) == before
 
 
 MAC = {"precision": "float32", "cache_precision": "float32", "quantizations": ()}

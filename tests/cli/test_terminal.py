@@ -1,14 +1,17 @@
 """What commands print."""
 
+import io
+import re
 import time
 
 import pytest
+from rich.console import Console
 from servers import wait_for
 
 from safelight.cli.output.answers import answering
 from safelight.cli.output.display import Display
 from safelight.cli.output.terminal import size_text
-from safelight.store.events import Progress
+from safelight.store.events import Checkpoint, Preview, Progress, Step
 
 
 def test_a_size_just_under_a_unit_has_no_exponent():
@@ -33,3 +36,17 @@ def test_off_a_terminal_a_silent_stage_says_that_it_is_at_work(monkeypatch, caps
     monkeypatch.setattr("safelight.cli.output.display._SILENT_SECONDS", 0)
     with Display("caption"):
         assert wait_for(lambda: "caption: at work for" in capsys.readouterr().err, 60)
+
+
+def test_the_terminal_shows_the_curve_and_the_newest_previews_and_file(monkeypatch):
+    console = Console(file=io.StringIO(), force_terminal=True, width=100, color_system=None)
+    monkeypatch.setattr("safelight.cli.output.display.err", console)
+    display = Display("train")
+    for step in range(1, 81):
+        display(Step(step, 80, 1 - step / 100, stage="train"))
+        display(Preview(step, f"[red]grid-{step}.png", "samples", stage="train"))
+        display(Checkpoint(step, f"dog-{step}.safetensors", stage="train"))
+    console.print(display._bars)
+    shown = console.file.getvalue()
+    assert re.search(r"loss +0\.2950  █.*▁\n", shown)
+    assert "[red]grid-80.png" in shown and "dog-80.safetensors" in shown and "79" not in shown

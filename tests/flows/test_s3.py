@@ -25,14 +25,6 @@ from safelight.store.verify import verify
 pytestmark = pytest.mark.usefixtures("on_flux")
 
 
-@pytest.fixture(scope="session")
-def s3(tmp_path_factory):
-    with servers.s3_server(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
-        for name, value in servers.s3_environment(server).items():
-            patch.setenv(name, value)
-        yield servers.make_bucket("tests")
-
-
 @pytest.fixture
 def remote(filled, s3):
     """A project whose dataset, store and export are all on S3."""

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 from fake_worker import Captioner
-from project import answer_of
+from project import answer_of, same
+from safetensors.torch import load_file
 
+from safelight.api import runs
 from safelight.api.maintenance import collect
 from safelight.cli.commands import lineage as lineage_commands
 from safelight.configs import load_recipe
@@ -73,3 +75,13 @@ def test_a_mask_of_release_0_2_is_traced_and_forgotten(released):
     stages = project.run("text")
     assert [stages.counts(name) for name in ("caption", "latents")] == [(0, 1), (0, 2)]
     assert not verify(Store(str(project.store))).problems
+
+
+@pytest.mark.parametrize("name", ["0.1", "0.2"])
+def test_its_run_is_listed_and_its_checkpoint_exported(released, name, in_process):
+    project = released(name)
+    (run,) = runs(project.write())
+    assert (run.status, run.step, run.steps, run.checkpoints, list(run.events())) == ("done", 2, 2, [2], [])
+    file = run.export(2, project.root / "try.safetensors")
+    (published,) = project.store.glob("results/export/*/*/test.safetensors")
+    assert same(load_file(file), load_file(published))

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from safelight.api import runs
 from safelight.api.datasets.inspection import described, scanned
 from safelight.api.values import as_json
 from safelight.cli.output.answers import Answer
-from safelight.configs import load_recipe
+from safelight.configs import Stopped, load_recipe
 from safelight.flows.execution import Execution
 from safelight.flows.planning import plan
 from safelight.models.sources import MINIATURES
@@ -205,6 +206,17 @@ class Project:
         self.execution = Execution(self.open(**changes), until, only, force)
         self.outcome = self.execution.outcome
         return Stages(self.execution.run())
+
+    def stop_at(self, step, **changes):
+        """Run it, and ask for a stop once that step is done. Returns the run."""
+
+        def listener(event):
+            if event.kind == "step" and event.step == step:
+                self.execution._session.worker.stop.set()
+
+        with pytest.raises(Stopped):
+            self.run(listener=listener, **changes)
+        return runs(self.root / "recipe.toml")[0]
 
     @property
     def last(self):

@@ -38,7 +38,7 @@ def test_the_earliest_on_a_plateau_is_taken():
     found = evidence(subject_similarity=[0.3, 0.45, 0.7, 0.705, 0.7])
     assert found.best()[0] == 2
     assert "not clearly worse than step 3" in found.best()[1]
-    assert "prompt_following is missing" in found.best()[1]
+    assert "prompt_following could not be scored" in found.best()[1]
     assert qualities(found) == ["undertrained", "good", "good", "good"]
 
 
@@ -81,7 +81,7 @@ def test_what_stands_in_for_likeness_is_named():
     assert evidence([1, 0.9, 0.8, 0.8, 5]).best() == (3, evidence().best()[1])
     by_colours = evidence(images={"count": 20}, color_similarity=[0.7, 0.8, 0.9, 0.98, 0.9]).best()
     assert by_colours[0] == 3
-    assert "colours, as subject_similarity and prompt_following are missing" in by_colours[1]
+    assert "colours (subject_similarity and prompt_following could not be scored)" in by_colours[1]
 
 
 def test_colours_are_compared_wherever_they_lie():

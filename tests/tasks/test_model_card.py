@@ -87,3 +87,10 @@ def test_a_correction_is_named_by_plan_and_applied_only_when_forced(project):
     assert "finds a local base model. `--force export` applies that" in planned.notes
     assert card_of(project.run()) == old != card_of(project.run(force=["export"]))
     assert "--force" not in project.plan().notes
+
+
+def test_the_card_has_a_picture_a_prompt_and_the_main_settings(fake):
+    stages = fake.run(evaluate={"prompts": ["a sks star"]}, method={"rank": 4})
+    card, out = card_of(stages), Path(stages.exports["kohya"]).parent
+    assert (out / re.search(r"!\[.*\]\((.*)\)", card)[1]).read_bytes().startswith(b"\x89PNG")
+    assert "a sks star" in card and re.search(r"(?i)rank\W+4", card)

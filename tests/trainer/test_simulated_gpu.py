@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from project import on_progress
+from project import on_progress, same
 from servers import wait_for
 from standins import RECIPES
 
@@ -188,6 +188,35 @@ def test_a_run_waits_for_the_gpu_says_so_and_loads_nothing_meanwhile(filled, plu
     assert seen[0][1] <= 1 and seen[0][2]  # one number, to see whether the card has kernels
     other.take(["simulated"], "A run of cat", pytest.fail)  # the run has let go
     other.release()
+
+
+def test_training_lends_the_gpu_to_brief_work_and_ends_as_it_would_have(filled, plug_in):
+    plug_in()
+    borrower, events = GpuLock(), []
+    filled.set(train=CUDA | {"steps": 6})
+    filled.run("train", store="alone")
+    expected = filled.weights()
+
+    def borrow():
+        borrower.take(["simulated"], "A sample of cat", lambda _: None, borrows=True)
+        events.append("lent")
+
+    def listener(event):
+        if event.kind == "step":
+            events.append(event.step)
+            if event.step == 1:
+                thread.start()
+                wait_for(lambda: filled.execution._session.worker.loaded.gpu.is_asked_to_lend)
+        elif event.kind == "note" and event.message.startswith("A sample of cat has the GPU"):
+            thread.join()
+            events.append("given back")
+            borrower.release()
+
+    thread = threading.Thread(target=borrow)
+    filled.run("train", listener=listener)
+    lent = events.index("lent")
+    assert (events[lent + 1], events[-1]) == ("given back", 6)
+    assert same(expected, filled.weights())
 
 
 def test_waiting_for_the_gpu_can_be_stopped():

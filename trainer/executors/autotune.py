@@ -238,8 +238,9 @@ class Autotuner:
             return fits_in_memory(run)
 
         plan = self._plans[0]
-        for batch in self._hungriest if self._options.has_budget else []:
-            plan = first_fitting(self._plans[self._plans.index(plan) :], functools.partial(fits, batch))
+        if self._options.has_budget:
+            for batch in self._hungriest:
+                plan = first_fitting(self._plans[self._plans.index(plan) :], functools.partial(fits, batch))
         self._use(plan)
 
     def _result(self, name: str, batch: Batch) -> PassResult:

@@ -174,7 +174,9 @@ class Family(ABC):
 
     def lora_layers(self, network: nn.Module) -> Iterator[str]:
         """The layers of a component that a LoRA adapts unless the recipe says otherwise."""
-        patterns = [self.spec.lora_targets, *[self.spec.conv_targets] * self.recipe.method.conv]
+        patterns = [self.spec.lora_targets]
+        if self.recipe.method.conv:
+            patterns.append(self.spec.conv_targets)
         for path, module in network.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d) and re.search("|".join(patterns), path):
                 yield path

@@ -29,8 +29,9 @@ class Krea2(FlowFamily):
 
     def _arrange(self, name: str, network: Any, fused: bool, read: Callable[[str], None]) -> None:
         super()._arrange(name, network, fused, read)
-        for block in network.text_fusion.layerwise_blocks if name == self.denoiser else ():
-            block.forward = functools.partial(_checkpointed, network, block.forward)
+        if name == self.denoiser:
+            for block in network.text_fusion.layerwise_blocks:
+                block.forward = functools.partial(_checkpointed, network, block.forward)
 
     def encode_text(self, components: Components, ids: Tensor, eos_positions: Tensor) -> Batch:
         """The stock pipeline pads before the closing tokens, but masks that and gives it no positions."""

@@ -77,7 +77,13 @@ class ValidationLoss:
 
         for indices, batch in self._batches(quantiles):
             add("loss", indices, batch, repeats)
-        for indices, batch in self._batches(_CONTROL_QUANTILES) if self._recipe.method.needs_control else ():
-            add("right", indices, batch, len(_CONTROL_QUANTILES))
-            add("wrong", indices, batch | {"control": self._wrong_controls(indices)}, len(_CONTROL_QUANTILES))
+        if self._recipe.method.needs_control:
+            for indices, batch in self._batches(_CONTROL_QUANTILES):
+                add("right", indices, batch, len(_CONTROL_QUANTILES))
+                add(
+                    "wrong",
+                    indices,
+                    batch | {"control": self._wrong_controls(indices)},
+                    len(_CONTROL_QUANTILES),
+                )
         return {name: values.tolist() for name, values in sums.items()}

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ...configs.errors import counted
 from ...configs.recipe import Recipe
 from ...data.dataset import BucketedDataset, Example
 
@@ -88,7 +89,7 @@ _OVERFITTED = "It may have overfitted: use fewer steps or a lower train.learning
 def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
     """Only signs and standard errors decide, since real models move the loss far less than toy ones."""
     gain = Difference.of_ratios(base["loss"], tuned["loss"])
-    where = f"{gain.count} {'held-out' if held_out else 'training'} image{'s' * (gain.count > 1)}"
+    where = counted(gain.count, "held-out image" if held_out else "training image")
     side = "below" if gain.mean > 0 else "above"
     told = f"The loss on {where} is {gain.percent(-1)[1:]} {side} the base model's."
     if gain.is_nothing:

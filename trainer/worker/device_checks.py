@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ...configs.errors import UserError, some
+from ...configs.errors import UserError, counted, some
 from ...configs.recipe import Recipe
 from ...models.files.weights import on_this_machine, parameter_count
 from ..context import WorkerContext
@@ -103,7 +103,7 @@ def _check_training(recipe: Recipe, runtime: Runtime) -> None:
         )
     gpus = max(1, torch.cuda.device_count())
     if runtime.device.type != "cpu" and recipe.cluster.processes > gpus:
-        raise UserError(f"cluster.processes: this machine has only {gpus} GPU{'s' * (gpus > 1)}. Lower it.")
+        raise UserError(f"cluster.processes: this machine has only {counted(gpus, 'GPU')}. Lower it.")
     optimizer_class(recipe.train.optimizer)
     check_installed(recipe)
 

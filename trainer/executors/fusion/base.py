@@ -96,8 +96,9 @@ class Fusion:
             for shadow_weights in self._shadow_weights:
                 shadow_weights.refresh()
             yield
-            for shadow_weights in self._shadow_weights if torch.is_grad_enabled() else ():
-                shadow_weights.add_gradients()
+            if torch.is_grad_enabled():
+                for shadow_weights in self._shadow_weights:
+                    shadow_weights.add_gradients()
         finally:
             for namespace, name, original, _ in self._swaps:
                 namespace[name] = original

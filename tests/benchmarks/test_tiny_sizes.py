@@ -1,0 +1,75 @@
+"""Every benchmark runs to its last line, at a size that says nothing of its figures."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import baselines
+import pytest
+import speed
+import torch
+from project import InProcess, daily
+
+FOLDER = Path(speed.__file__).parent
+SAFELIGHT = Path(sys.executable).with_name("safelight")
+LAST_LINES = {
+    "aging --nights 1 --images 2": r"bytes of a new store: \d",
+    "ceiling step --miniature": r"in a CUDA graph +\d",
+    "ceiling buckets --miniature": r"gradient error 0e",
+    "ceiling encode --miniature": r"bfloat16 compiled +\d",
+    "checkpoints --seeds 6 --steps 1 --pictures 1 --adaptive": r"Within 2 pictures of the best: 3 of 3",
+    "cpu_step --miniature --rounds 1 --steps 1": r"mean: \d.* a step against",
+    "faults kills --kills 1 --steps 2": r"kills: the same weights",
+    "faults two_at_once gc_beside restarted_prefect full_disk --steps 20": r"full_disk: the same weights",
+    "gates --seeds 1 --steps 1 --pairs 4": r"\d of 4 judged wrongly",
+    "histories --histories 2": r"No violation in 2 histories",
+    "job previews log --steps 6 --rounds 1": r"previews: \d.*\nlog: \d",
+    f"job start-up passes --steps 2 --rounds 1 --against {SAFELIGHT}": r"passes: [1-9].* loads against",
+    "loader --miniature": r"text: [1-9].* bytes an entry",
+    "memory sd15": r"sd15 +256² nf4 .*train \d",
+    "object_storage --images 4": r"1% changed: 1 objects of the dataset downloaded, 1 encoded",
+    "operators sd15": r"fused, checkpointing +[1-9].* operators",
+    "quantization sdxl": r"sdxl .*int8 [01]\.\d",
+    "scale --images 20 --rows 100": r"0 dataset files opened",
+    "scanning --images 200 --rows 20": r"one changed caption: .* 0 images decoded",
+    "similarity data --model SCORER": r"data and data: -?[01]\.\d",
+    "speed sd15 --miniature --steps 4": r"sd15: \d.* a step against",
+    "speed latents 6-gib --miniature --steps 4": r"an image against.*\n(.*\n)*6-gib: 4 steps in",
+    "suspects --seeds 0 --sets colour": r"seed 0, colour: \d+ suspects",
+}
+LONG = ("faults two", "job start-up", "speed latents")
+"""Further rows of benchmarks that have a daily case."""
+
+
+def test_none_is_left_out():
+    scripts = {path.stem for path in FOLDER.glob("*.py") if "__main__" in path.read_text("utf-8")}
+    # `gpu.py` has test_gpu_command.py.
+    assert scripts == {"gpu", *(line.split()[0] for line in LAST_LINES if not line.startswith(LONG))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line", daily(LAST_LINES, *(line for line in LAST_LINES if not line.startswith(LONG)))
+)
+def test_it_runs(line, filled, request, monkeypatch, capsys):
+    name, *arguments = line.split()
+    if "SCORER" in arguments:
+        arguments[-1] = request.getfixturevalue("scorers")["subject_model"]
+    if name == "ceiling":
+        request.getfixturevalue("plug_in")()
+        monkeypatch.setattr(baselines, "DEVICE", "cuda")
+        monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: None)
+    # All in this process, which spares each part the import of torch.
+    monkeypatch.setattr("safelight.tasks.engine.session.WorkerProcess", InProcess)
+    monkeypatch.setattr(speed, "apart", lambda work, *given: work(*given))
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    monkeypatch.chdir(filled.root)
+    with mock.patch.dict(os.environ):
+        if name in ("speed", "cpu_step"):  # they pass their functions on by name
+            __import__(name).main()
+        else:
+            runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+    assert re.search(LAST_LINES[line], capsys.readouterr().out)
