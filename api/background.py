@@ -7,6 +7,7 @@ import signal
 import sys
 
 from ..configs import load_recipe
+from ..configs.shell import Invocation
 from ..store.journal import Journal
 from ..store.results import Store
 from .proxy import bypass_proxy_for_loopback
@@ -21,7 +22,8 @@ def main() -> None:
     recipe = load_recipe(order["recipe"])
     journal = Journal(Store(recipe.store), order["history"], recipe, order["file"])
     with journal.recording():  # from here on, whatever goes wrong is on record
-        if error := run_here(recipe, Selection(**order["selection"]), queued=journal).error:
+        selection, invocation = Selection(**order["selection"]), Invocation.of(*order["invocation"].values())
+        if error := run_here(recipe, selection, queued=journal, invocation=invocation).error:
             raise error
 
 

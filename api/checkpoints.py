@@ -23,6 +23,7 @@ from ..tasks.engine.context import StageContext
 from ..tasks.engine.preflight import dataset_folders, model_files
 from ..tasks.engine.references import Reference
 from ..tasks.engine.session import Session
+from ..tasks.run_images import ITEM_STAGES
 from ..trainer.checkpoint_manager import WEIGHTS
 from ..trainer.protocol.requests import ExportRequest, WriteFiles
 from .opening import Reporter
@@ -95,7 +96,7 @@ def context_of(run: StoredRun, listener: Listener, stage: str) -> StageContext:
                 return result.manifest
         raise UserError(f"The store no longer has the {kinds[-1]} of run {run.id}. Run the recipe again.")
 
-    lineage: dict[str, str | None] = {"scan": manifest("select", "caption", "scan")}
+    lineage: dict[str, str | None] = {"scan": manifest(*ITEM_STAGES)}
     lineage |= {kind: manifest(kind) for kind in ("priors", "bucket", "latents", "text") if kind in stages}
     data = stages["train"].inputs["data"]
     upstream = Reference(stage="train", state="ran", lineage=lineage, summary={"pairs": data, "files": data})

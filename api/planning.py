@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..configs.loading import Overrides, RecipeSource
+from ..configs.shell import Invocation
 from ..flows import planning
 from ..store.events import Listener, ignore
 from ..tasks.engine.outcomes import Evaluation, Outcome
@@ -16,7 +17,9 @@ from .opening import opened
 def plan(recipe: RecipeSource, *, set: Overrides = (), listener: Listener = ignore) -> Outcome:
     """Say which stages would run, and why. It loads no model, and makes no store."""
     with opened(recipe, set) as loaded:
-        return planning.plan(Session(loaded, listener, planning=True))
+        session = Session(loaded, listener, planning=True)
+        session.invocation = Invocation.of(recipe, set)
+        return planning.plan(session)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from ..configs import Recipe, SafelightError, load_recipe
 from ..configs.errors import RESUMES, Stopped, is_stop
 from ..configs.loading import Overrides, RecipeSource
+from ..configs.shell import Invocation
 from ..flows.execution import job_key
 from ..flows.selection import chosen_stages
 from ..store.events import Listener, ignore
@@ -82,7 +83,8 @@ def start(
         with process.stdin as pipe:
             journal.enqueue(process.pid)
             order = {"file": journal.file, "history": journal.record.name, "recipe": journal.record.recipe}
-            pipe.write(json.dumps({**order, "selection": asdict(selection)}).encode())
+            order |= {"selection": asdict(selection), "invocation": asdict(Invocation.of(recipe, set))}
+            pipe.write(json.dumps(order).encode())
     return Run(StoredRun(loaded, store, journal.file, journal.record))
 
 
@@ -98,6 +100,7 @@ def run_here(
     selection: Selection = EVERYTHING,
     listener: Listener = ignore,
     queued: Journal | None = None,
+    invocation: Invocation | None = None,
 ) -> Attempt:
     """Run it to its end in this process. Whatever ends it early, Ctrl-C too, is part of the answer."""
     session = None
@@ -111,9 +114,9 @@ def run_here(
                 stack.enter_context(queued.recording())
                 if queued.stop.is_set():
                     raise Stopped(RESUMES)
-            session = Session(
-                recipe, listener, journal=queued
-            )  # a typo should not wait for a server to start
+            # Before the server, for which a typo should not have to wait.
+            session = Session(recipe, listener, journal=queued)
+            session.invocation = invocation or session.invocation
             stages = chosen_stages(session.recipe, selection.until, selection.only, selection.force)
             if not recipe.cluster.node:  # a further node writes nothing
                 session.store.create()
@@ -151,7 +154,9 @@ class Turn:
             recipe = load_recipe(frozen) if frozen else load_recipe(self.location, self._overrides)
         except SafelightError as error:
             return Attempt(None, error)
-        attempt = run_here(recipe, selection, listener, self._queued)
+        attempt = run_here(
+            recipe, selection, listener, self._queued, Invocation.of(self.location, self._overrides)
+        )
         with contextlib.suppress(BaseException), self._waiting:  # its record ends as the attempt has
             if attempt.error:
                 raise attempt.error

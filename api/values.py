@@ -8,12 +8,13 @@ from typing import Any
 from ..store.background import heartbeat
 from ..store.events import Checkpoint, Event, Listener, Note, Preview, Progress, StageChange, Step
 from ..store.failures import message_of
-from ..tasks.engine.outcomes import STOPPED, Evaluation, Outcome, StageReport
+from ..tasks.engine.outcomes import STOPPED, Conclusion, Evaluation, Outcome, StageReport
 from ..tasks.reporting.curve import LossCurve
 
 __all__ = [
     "STOPPED",
     "Checkpoint",
+    "Conclusion",
     "Evaluation",
     "Event",
     "Listener",

@@ -18,7 +18,7 @@ from safelight.configs.quality import Evaluate
 from safelight.data.images import decode_image
 from safelight.models.scorers import find_scorer
 from safelight.store.results import Store
-from safelight.trainer.validation.scoring import Embedder
+from safelight.trainer.encoding.embedder import Embedder
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
     embedder = Embedder(scorer.folder, torch.device("cpu"))
     vectors = {
         folder.name: np.stack(
-            [embedder.image(decode_image(path.read_bytes(), "#ffffff")) for path in folder.iterdir()]
+            [embedder.images([decode_image(path.read_bytes(), "#ffffff")])[0] for path in folder.iterdir()]
         )
         for folder in args.folders
     }

@@ -90,6 +90,13 @@ def init(
     vae: Annotated[str | None, typer.Option(metavar="SOURCE", help="Default: as for --text-encoder.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
     autocaption: Annotated[bool, typer.Option("--autocaption", help="Have a model write those.")] = False,
+    curate: Annotated[
+        bool | None,
+        typer.Option(
+            help="Have SigLIP (1.5 GB) find strangers and the class word. Default: unless it is a miniature.",
+            show_default=False,
+        ),
+    ] = None,
     name: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Of the LoRA's file. Default: the recipe's.")
     ] = None,
@@ -116,6 +123,7 @@ def init(
                 out,
                 caption=caption,
                 autocaption=autocaption,
+                curate=curate,
                 text_encoders=text_encoder or (),
                 vae=vae,
                 name=name,
@@ -253,6 +261,9 @@ def inspect(
     captions: Annotated[
         bool, typer.Option("--write-captions", help="Save generated captions as new .txt files, to edit.")
     ] = False,
+    masks: Annotated[
+        Path | None, typer.Option("--write-masks", metavar="DIR", help="Save generated masks here, to edit.")
+    ] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -260,7 +271,7 @@ def inspect(
     from .commands import inspect
 
     with _answering(as_json) as answer:
-        inspect.inspect(recipe, overrides or (), model, previews, out, captions, answer)
+        inspect.inspect(recipe, overrides or (), model, previews, out, captions, masks, answer)
 
 
 @command()

@@ -10,6 +10,8 @@ from .section import Count, Location, Precision, Section, Share, Side, flattened
 
 Corner = Annotated[int, Field(ge=0, le=2**20)]
 ALPHA = "alpha"  # in place of a folder of masks: each image's own transparency
+LEAST_CONFIDENCE = 0.05  # a tagger's lower ones are not cached
+Confidence = Annotated[float, Field(ge=LEAST_CONFIDENCE, le=1)]
 
 
 class Columns(Section):
@@ -188,11 +190,56 @@ class Autocaption(Section):
     """Seconds to wait for an answer of the endpoint."""
     retries: Annotated[int, Field(ge=0, le=20)] = 3
     """How often a failed request is repeated."""
+    rewrite: bool = False
+    """Remove openings such as "In this image we can see", and put the trigger in the subject's place."""
+    class_word: Annotated[str, Field(pattern=r"\w")] | None = None
+    """What `rewrite` takes for the subject. With `dog`, "a brown puppy" becomes "a sks dog"."""
+    tagger: Location | None = None
+    """A WD tagger such as `SmilingWolf/wd-swinv2-tagger-v3`. A `model` or `endpoint` adds a sentence."""
+    tag_threshold: Confidence = 0.35
+    """The least confidence of a general tag."""
+    character_threshold: Confidence = 0.85
+    """The least confidence of a character's name. 1 leaves all names out."""
+    exclude_tags: tuple[str, ...] = ()
+    """Tags to leave out, such as those that the trigger should stand for. `* hair` matches several."""
+
+    @model_validator(mode="after")
+    def _nothing_is_idle(self) -> Self:
+        if self.class_word and not self.rewrite:
+            raise ValueError("class_word is only used with rewrite = true; set that, or remove it")
+        of_tagger = self.keyed().keys() & {"tag_threshold", "character_threshold", "exclude_tags"}
+        if of_tagger and not self.tagger:
+            raise ValueError(f"{min(of_tagger)} needs a tagger; set tagger, or remove it")
+        return self
+
+    @property
+    def writes_sentences(self) -> bool:
+        return bool(self.model or self.endpoint or not self.tagger)
 
     @property
     def local_model(self) -> str:
         # Its processor needs no torchvision, and its 2.2B weights fit an 8 GB GPU.
         return self.model or "HuggingFaceTB/SmolVLM-Instruct"
+
+
+class Curate(Section):
+    """A look at each image and its caption before training. The table alone reports what is found."""
+
+    model: Location = "google/siglip2-base-patch16-224"
+    """A SigLIP model, as a hub id or a folder."""
+    drop: tuple[Literal["stranger", "mismatch"], ...] = ()
+    """Leave out the images that do not show their set's subject, or that do not fit their captions."""
+
+
+class Automask(Section):
+    """Loss masks of the subject, for the images that have none of their own."""
+
+    model: Location = "facebook/sam-vit-base"
+    """The Segment Anything model that outlines the subject, as a hub id or a folder."""
+    subject_model: Location = "facebook/dinov2-small"
+    """The DINOv2 model that finds what the images have in common."""
+    background: Share = 0.1
+    """The weight of what lies outside the subject. At 0, nothing keeps the model from spoiling it."""
 
 
 class Cache(Section):

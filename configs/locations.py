@@ -95,13 +95,13 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
     for index, dataset in enumerate(settings["datasets"]):
         mask = () if dataset.get("mask") == ALPHA else ("mask",)
         anchor(dataset, f"datasets.{index}.", "path", "images", "control", *mask)
-    for name, source in settings.get("evaluate", {}).items():
-        if name.endswith("_model") and not _names_a_model(source, base):
-            anchor(settings["evaluate"], "evaluate.", name)
-    if (captioner := recipe.autocaption) and captioner.endpoint:
-        anchor(settings["autocaption"], "autocaption.", "endpoint")
-    elif captioner and not _names_a_model(captioner.local_model, base):
-        anchor(settings["autocaption"], "autocaption.", "model")
+    served = recipe.autocaption and recipe.autocaption.endpoint and "autocaption.model"  # a name, and no path
+    anchor(settings.get("autocaption", {}), "autocaption.", "endpoint")
+    for table in ("evaluate", "autocaption", "curate", "automask"):
+        for name, source in settings.get(table, {}).items():
+            is_model = name.endswith(("model", "tagger")) and f"{table}.{name}" != served
+            if is_model and not _names_a_model(source, base):
+                anchor(settings[table], f"{table}.", name)
     anchor(settings.get("train", {}), "train.", "tensorboard")
     anchor(settings.get("prior", {}), "prior.", "path")
     anchor(settings.get("method", {}), "method.", "init")

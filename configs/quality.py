@@ -95,4 +95,4 @@ class Evaluate(Section):
     subject_model: str = "facebook/dinov2-small"
     """The image encoder for likeness, as a hub id or a folder. `""` does without."""
     prompt_model: str = "laion/CLIP-ViT-B-32-laion2B-s34B-b79K"
-    """The CLIP model for prompt following, as a hub id or a folder. `""` does without."""
+    """The CLIP or SigLIP model for prompt following, as a hub id or a folder. `""` does without."""

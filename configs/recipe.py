@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from .cluster import Cluster
-from .data import Autocaption, Buckets, Cache, Captions, Dataset, Scan, Validation
+from .data import Autocaption, Automask, Buckets, Cache, Captions, Curate, Dataset, Scan, Validation
 from .method import KINDS, Method
 from .quality import Check, Evaluate, Gate
 from .section import Count, Guidance, Location, Precision, Rate, SamplerSteps, Section, Seed
@@ -219,6 +219,8 @@ class Recipe(Section):
     buckets: Buckets = Buckets()
     captions: Captions = Captions()
     autocaption: Autocaption | None = None
+    curate: Curate | None = None
+    automask: Automask | None = None
     cache: Cache = Cache()
     validation: Validation = Validation()
     method: Method = Method()
@@ -241,6 +243,24 @@ class Recipe(Section):
     @property
     def promoted_name(self) -> str:
         return self.compare_with or self.history or self.name
+
+    @property
+    def vision_models(self) -> dict[str, str]:
+        """By setting, the location of each model that looks at images on this machine."""
+        named: dict[str, str | None] = {}
+        if captioner := self.autocaption:
+            is_local = captioner.writes_sentences and not captioner.endpoint
+            named["autocaption.model"] = captioner.local_model if is_local else None
+            named["autocaption.tagger"] = captioner.tagger
+        if self.curate:
+            named["curate.model"] = self.curate.model
+        if self.automask:
+            named["automask.model"] = self.automask.model
+            named["automask.subject_model"] = self.automask.subject_model
+        if self.evaluate.prompts != ():
+            named["evaluate.subject_model"] = self.evaluate.subject_model
+            named["evaluate.prompt_model"] = self.evaluate.prompt_model
+        return {setting: location for setting, location in named.items() if location}
 
     @property
     def caches_text(self) -> bool:

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from ..configs.text import tidy
 from ..store.packs import Arrays
-from .cache_entries import scanned_bytes
-from .images import decode_image, room_to_decode
-from .readers.source import Source
 
 VERSION = 1
-_SIDE = 1024
 _MAX_CHARACTERS = 10_000
 _LEAST_TAGS = 4
 _THOUGHTS = "think(?:ing)?"
@@ -38,20 +31,6 @@ SPENT_ON_THOUGHTS = (
     "spent all of its tokens on thinking; choose a model that does not think, such as an -instruct one, "
     "or raise autocaption.max_new_tokens"
 )
-
-
-class Uncaptioned(NamedTuple):
-    dataset: int
-    path: str
-    image: str
-    image_blob: str
-
-    def picture(self, sources: Sequence[Source]) -> Image.Image:
-        data = scanned_bytes(sources[self.dataset], self.image_blob, self.image)
-        with room_to_decode(data):
-            image = decode_image(data, "#ffffff")
-            image.thumbnail((_SIDE, _SIDE), Image.Resampling.LANCZOS)
-        return image
 
 
 class NoCaption(Exception):

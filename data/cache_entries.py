@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from ..configs.data import ALPHA
@@ -16,12 +18,14 @@ from ..models.info import BaseModelInfo
 from ..models.text import tokenizer_digest
 from ..store.keys import digest, key_of
 from . import images
-from .dataset import Example
+from .curation import masks
+from .dataset import Example, rows_of
 from .items import Item
 from .readers.source import Blob, Source
 
 LATENTS_VERSION = 1
 TEXT_VERSION = 1
+_SHOWN_SIDE = 1024
 
 
 def entry_keys(namespace: str, example: Example, flip: bool) -> dict[str, str]:
@@ -92,6 +96,26 @@ def scanned_bytes(source: Source, blob_text: str, expected: str) -> bytes:
     raise Stale(f"{blob.file} has changed since it was scanned", source.location(blob._replace(file=file)))
 
 
+class ScannedImage(NamedTuple):
+    """An item's whole image, for a vision model to look at."""
+
+    dataset: int
+    path: str
+    image: str
+    image_blob: str
+
+    def picture(self, sources: Sequence[Source]) -> Image.Image:
+        data = scanned_bytes(sources[self.dataset], self.image_blob, self.image)
+        with images.room_to_decode(data):
+            image = images.decode_image(data, "#ffffff")
+            image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE), Image.Resampling.LANCZOS)
+        return image
+
+
+def scanned_images(items: pa.Table) -> Iterator[ScannedImage]:
+    return itertools.starmap(ScannedImage, rows_of(items, ScannedImage._fields))
+
+
 class PixelReader:
     """Reads examples from their datasets, cropped to their buckets."""
 
@@ -118,7 +142,10 @@ class PixelReader:
         """An image or control as uint8 [H, W, 3], or a mask as weights [1, h, w] at the latents' size."""
         item, geometry = example
         own = "image" if role == "mask" and item.mask == ALPHA else role
-        data = self._bytes(example, getattr(item, f"{own}_blob"), getattr(item, own))
+        if role == "mask" and item.mask_blob.startswith(masks.GENERATED):
+            data = images.png_bytes(masks.loss_weights(item.mask_blob))
+        else:
+            data = self._bytes(example, getattr(item, f"{own}_blob"), getattr(item, own))
         with images.room_to_decode(data):
             interpolation = "area" if role == "mask" else self._buckets.interpolation
             pixels = images.cropped(self._decoded(data, item, role), geometry, interpolation, flip)

@@ -21,7 +21,7 @@ from .items import Item
 from .sampler import BatchSampler, Epoch
 
 _CONTENT = ("image", "control", "mask", "is_class", "width", "height", "caption")
-_MOST_SOURCES = 8  # a caption that more images share says nothing of any one
+MOST_SOURCES = 8  # a caption that more images share says nothing of any one
 
 
 class Example(NamedTuple):
@@ -35,7 +35,7 @@ class Example(NamedTuple):
         return item.original_height, item.original_width, g.top, left, g.height, g.width
 
 
-def _rows(table: pa.Table, names: tuple[str, ...]) -> Iterator[tuple]:
+def rows_of(table: pa.Table, names: tuple[str, ...]) -> Iterator[tuple]:
     for batch in table.select(names).to_batches(max_chunksize=4096):
         yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
@@ -44,7 +44,7 @@ def _examples(table: pa.Table) -> Iterator[Example]:
     split = len(Item._fields)
     return (
         Example(Item(*row[:split]), Geometry(*row[split:]))
-        for row in _rows(table, Item._fields + Geometry._fields)
+        for row in rows_of(table, Item._fields + Geometry._fields)
     )
 
 
@@ -68,7 +68,7 @@ def is_held_out(items: pa.Table, share: float) -> np.ndarray:
     """
     if "held_out" in items.column_names:
         return items["held_out"].to_numpy()
-    rows = _rows(items, ("image", "is_class")) if share else ()
+    rows = rows_of(items, ("image", "is_class")) if share else ()
     held_out = (not is_class and falls_in(share, image) for image, is_class in rows)
     return np.fromiter(held_out, bool) if share else np.zeros(len(items), bool)
 
@@ -116,7 +116,7 @@ class BucketedDataset:
 
     @functools.cached_property
     def _ids(self) -> np.ndarray:
-        rows = (row for table in self._tables(self._views) for row in _rows(table, _CONTENT))
+        rows = (row for table in self._tables(self._views) for row in rows_of(table, _CONTENT))
         texts = (" ".join(map(str, row)).encode() for row in rows)
         return np.fromiter((int(digest(text)[:16], 16) for text in texts), np.uint64, len(self))
 
@@ -179,7 +179,7 @@ class BucketedDataset:
 def _distinct_captions(items: pa.Table) -> Iterator[tuple[str, bool]]:
     """Each caption once, with whether it is a class image's."""
     names = ("caption", "is_class")
-    rows = _rows(items.select(names).group_by(names, use_threads=False).aggregate([]), names)
+    rows = rows_of(items.select(names).group_by(names, use_threads=False).aggregate([]), names)
     return ((text, is_class) for caption, is_class in rows for text in alternatives(caption))
 
 
@@ -209,9 +209,9 @@ def images_of_texts(items: pa.Table, recipe: Recipe) -> dict[str, str]:
     """The digests of the images that have each text, with spaces between. Empty if many share it."""
     found = {"": ""}
     groups = items.group_by(["caption", "is_class"], use_threads=False).aggregate([("image", "distinct")])
-    for caption, is_class, images in _rows(groups, ("caption", "is_class", "image_distinct")):
+    for caption, is_class, images in rows_of(groups, ("caption", "is_class", "image_distinct")):
         for text in _texts_of(caption, is_class, recipe):
             sources = {*images, *found.get(text, "").split()}
-            is_shared = found.get(text) == "" or len(sources) > _MOST_SOURCES
+            is_shared = found.get(text) == "" or len(sources) > MOST_SOURCES
             found[text] = "" if is_shared else " ".join(sorted(sources))
     return found

@@ -29,7 +29,9 @@ from .artifacts import create_artifacts
 from .execution import Execution
 from .nodes import join
 
-StageName = Literal["priors", "scan", "caption", "bucket", "latents", "text", "train", "evaluate", "export"]
+StageName = Literal[
+    "priors", "scan", "caption", "curate", "mask", "bucket", "latents", "text", "train", "evaluate", "export"
+]
 temporary_servers: set[str | None] = {None}
 """The API URLs of servers that end with this process. Without any, Prefect starts such a one."""
 

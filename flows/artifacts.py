@@ -39,12 +39,15 @@ def _dataset(context: StageContext) -> str:
         parts.append(
             _table(["Bucket", "Images"], [[f"{w}×{h}", count] for (w, h), count in sizes.most_common(20)])
         )
-    return "\n\n".join([*parts, *(f"- {code(note)}" for note in context.result("scan").info["notes"])])
+    results = (context.result(stage) for stage in ("scan", "curate", "mask") if context.has(stage))
+    notes = dict.fromkeys(note for result in results for note in result.info.get("notes", ()))
+    return "\n\n".join([*parts, *(f"- {code(note)}" for note in notes)])
 
 
 def _result(context: StageContext, outcome: Outcome) -> str:
     evaluation = outcome.evaluation
-    assert evaluation
+    assert evaluation and evaluation.conclusion
+    conclusion = evaluation.conclusion
     curve = charts.chart_url(
         "Training loss", charts.series(final_metrics(context), "loss"), evaluation.checkpoint, kind="png"
     )
@@ -56,10 +59,10 @@ def _result(context: StageContext, outcome: Outcome) -> str:
     heads = [score_name(name, evaluation.held_out) for name in names]
     places = {**outcome.exports, **outcome.files}
     parts = [
-        f"## {evaluation.quality.capitalize()}",
-        f"{evaluation.advice} {evaluation.message} Step {evaluation.checkpoint} is the checkpoint to keep.",
+        f"## {conclusion.headline}",
+        "\n".join(f"- {code(line)}" for line in conclusion.evidence),
+        f"Next: {conclusion.next_step} {code(conclusion.command)}",
         _table(["Model", *heads], rows),
-        "\n".join(f"- {code(suspect.path)} does not fit its caption" for suspect in evaluation.suspects[:10]),
         "\n".join(f"- Gate {gate.name}: {gate.state}" for gate in evaluation.gates),
         "\n".join(f"- {name}: {code(place)}" for name, place in places.items()),
         f"![Training loss]({curve})",
@@ -76,7 +79,7 @@ def create_artifacts(context: StageContext, outcome: Outcome) -> None:
     ran = {report.name for report in outcome.stages if report.state == "ran"}
     name = context.recipe.name
     try:
-        if ran & {"scan", "bucket"}:
+        if ran & {"scan", "curate", "mask", "bucket"}:
             create_markdown_artifact(
                 _dataset(context), key=artifact_key(name, "dataset"), description="The dataset"
             )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def pipeline(recipe: Recipe, tasks: Any = public_tasks) -> Reference:
     """`tasks` is `safelight.tasks`, or a stand-in with its names that traces, plans or leaves out stages."""
     items = tasks.caption(recipe, tasks.scan(recipe, tasks.priors(recipe)))
+    items = tasks.mask(recipe, tasks.curate(recipe, items))
     buckets = tasks.bucket(recipe, items)
     latents, text = tasks.cache_latents(recipe, buckets), tasks.cache_text(recipe, items)
     model = tasks.train(recipe, latents, text)

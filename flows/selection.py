@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..configs import Recipe, UserError
+from ..models.scorers import check_model_type
 from ..tasks.evaluation.prompts import check_controls
 from ..tasks.stages import STAGES
 from .pipeline import pipeline
@@ -42,7 +43,7 @@ def chosen_stages(
     """Check the flags, and return the stages to go through. With `only`, all but the last must be cached."""
     upstream, listed = ancestry(recipe), listed_stages(recipe)
     for flag, name in (("--until", until), ("--only", only), *(("--force", name) for name in force)):
-        if name not in (None, "caption", *listed):
+        if name not in (None, "caption", "curate", "mask", *listed):
             raise UserError(f"{flag}: this recipe has no stage {name!r}. Choose from {', '.join(listed)}.")
     if until and only:
         raise UserError("--until and --only cannot go together. Keep one.")
@@ -55,4 +56,6 @@ def chosen_stages(
             f"--force {idle[0]}: that stage is not among those to run. Remove the one or the other flag."
         )
     check_controls(recipe)
+    for setting, location in recipe.vision_models.items():
+        check_model_type(location, setting)
     return chosen

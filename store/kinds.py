@@ -35,7 +35,7 @@ class Holds(Enum):
     SOURCES_OR_RUN = auto()
     """An entry names its image, or else is kept only if a result of a run without the image has read it."""
     ITEMS = auto()
-    """The rows of its `items.arrow`. It goes if one of them is the image."""
+    """The rows of its `items.arrow` and `dropped.arrow`. It goes if one of them is the image."""
     RUN = auto()
     """Whatever its run has seen. It goes unless the run is known to be without the image."""
     SIGNATURES = auto()
@@ -61,6 +61,8 @@ KINDS = {
     "results/priors": Kind(),
     "results/scan": Kind(),
     "results/caption": Kind(Holds.ITEMS),
+    "results/curate": Kind(Holds.ITEMS),
+    "results/mask": Kind(Holds.ITEMS),
     "results/select": Kind(Holds.ITEMS),  # they may have generated captions
     "results/bucket": Kind(),
     "results/latents": Kind(),
@@ -72,6 +74,8 @@ KINDS = {
     # A new generation of its result would move the class images, which the scan would then read again.
     "packs/priors": Kind(used_by=("priors",), is_merged=False),
     "packs/captions": Kind(Holds.SOURCES, used_by=("caption",)),
+    "packs/curate": Kind(Holds.SOURCES, used_by=("curate",)),
+    "packs/mask": Kind(Holds.SOURCES, used_by=("mask",)),
     "packs/latents": Kind(Holds.VIEWS, used_by=("latents",)),
     "packs/text": Kind(Holds.SOURCES, used_by=("text",)),
     "packs/prompts": Kind(Holds.SOURCES_OR_RUN),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -220,6 +221,34 @@ class ItemReader:
         self._keys = np.fromiter(
             (key for batch in index["key"].chunks for key in batch.to_pylist()), "S32", len(index)
         )
+        self._packs: dict[str, bytes] = {}
+
+    def _pack(self, name: str) -> bytes:
+        """The last few are kept, as neighbouring items lie in neighbouring packs."""
+        try:
+            self._packs[name] = self._packs.pop(name, b"") or self._store.folder.read(name)
+        except FileNotFoundError:
+            raise self._store.stale(name) from None
+        while len(self._packs) > 1 and sum(map(len, self._packs.values())) > PACK_BYTES:
+            del self._packs[next(iter(self._packs))]
+        return self._packs[name]
+
+    def read_many(self, keys: Collection[str]) -> Iterator[tuple[str, Arrays]]:
+        """For small entries: one read for each pack, and so in the packs' order. Each key comes once."""
+        if not keys:
+            return
+        wanted = np.unique(np.array(list(keys), "S32"))
+        positions = np.searchsorted(self._keys, wanted).clip(max=len(self._keys) - 1)
+        if len(lacking := wanted[self._keys[positions] != wanted]):
+            raise KeyError(lacking[0].decode())
+        rows = self._index.select(["key", "pack", "start", "size", "layout", "checksum"]).take(positions)
+        for batch in rows.sort_by("pack").to_batches(4096):
+            for pack, own in itertools.groupby(batch.to_pylist(), lambda row: row["pack"]):
+                data = self._pack(pack)
+                for row in own:
+                    if (arrays := _unpacked(row, data[row["start"] : row["start"] + row["size"]])) is None:
+                        raise self._store.stale(pack)
+                    yield row["key"], arrays
 
     def read(self, key: str) -> Arrays:
         position = int(np.searchsorted(self._keys, key.encode()))

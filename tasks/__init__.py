@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
 
-__all__ = "Reference priors scan caption bucket cache_latents cache_text train evaluate export".split()
-__all__ += "read_items select".split()
+__all__ = "Reference priors scan caption curate mask bucket cache_latents cache_text".split()
+__all__ += "train evaluate export read_items select".split()
 
 
 def __getattr__(name: str) -> Any:

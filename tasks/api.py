@@ -34,6 +34,18 @@ def caption(recipe: RecipeLike, items: ReferenceLike, *, force: bool = False) ->
     return run_in_task("caption", recipe, [items], force)
 
 
+@stage_task("curate", "gpu")
+def curate(recipe: RecipeLike, items: ReferenceLike, *, force: bool = False) -> Reference:
+    """Flag strangers and captions that do not fit, if the recipe has `[curate]`, and drop those it names."""
+    return run_in_task("curate", recipe, [items], force)
+
+
+@stage_task("mask", "gpu")
+def mask(recipe: RecipeLike, items: ReferenceLike, *, force: bool = False) -> Reference:
+    """Generate the loss masks that items lack, if the recipe has `[automask]`."""
+    return run_in_task("mask", recipe, [items], force)
+
+
 @stage_task("select", "cpu")
 def select(recipe: RecipeLike, items: ReferenceLike, paths: Iterable[str] | pa.Table) -> Reference:
     """Keep the items with these paths, or these rows of `read_items`' table. Class images always stay."""

@@ -25,7 +25,7 @@ from .lineage import Lineages, save_lineages
 from .run_images import has_any, stored_table
 
 Row = dict[str, Any]
-_VIEWED = {"scan", "bucket"}
+_VIEWED, _VIEWING = {"scan", "bucket"}, ("scan", "mask", "bucket")
 
 
 class _Traces:
@@ -37,10 +37,14 @@ class _Traces:
         self._lacks_them = functools.cache(self._items_lack_them)
         self._clean = {name for name, record in self._records.items() if self._is_clean(record)}
         """The runs that are known to be without the images."""
+        keys = {record.stages["mask"].key for record in self._records.values() if "mask" in record.stages}
+        self._masked = {key: stored_table(store, "mask", key) for key in keys}
+        """The items with generated masks, read before `empty_results` takes them."""
 
     def _items_lack_them(self, kind: str, key: str) -> bool:
-        items = stored_table(self._store, kind, key)
-        return items is not None and not has_any(items, self._images)
+        names = ["items.arrow", "dropped.arrow"] if kind == "curate" else ["items.arrow"]
+        tables = (stored_table(self._store, kind, key, name) for name in names)
+        return all(items is not None and not has_any(items, self._images) for items in tables)
 
     def _is_clean(self, record: RunRecord) -> bool:
         stages = record.stages
@@ -66,8 +70,9 @@ class _Traces:
         """An entry of a control or mask names only the image beside it, and release 0.1's name nothing."""
         runs = (record.stages for record in self._records.values())
         keys: set[str] = set()
-        for scan, bucket in {(s["scan"].key, s["bucket"].key) for s in runs if s.keys() >= _VIEWED}:
-            items = stored_table(self._store, "scan", scan)
+        viewed = (stages for stages in runs if stages.keys() >= _VIEWED)
+        for scan, mask, bucket in {tuple(s[n].key if n in s else "" for n in _VIEWING) for s in viewed}:
+            items = self._masked.get(mask) or stored_table(self._store, "scan", scan)
             views = stored_table(self._store, "bucket", bucket, "views.arrow")
             if not (items and views):
                 continue

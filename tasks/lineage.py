@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..configs.data import ALPHA
+from ..data.curation.masks import GENERATED
 from ..data.dataset import is_held_out
 from ..store.forgotten import forgotten_images
 from ..store.keys import digest
@@ -17,7 +18,7 @@ from ..store.promotions import Promotions, Version, histories
 from ..store.results import Result, Store
 from ..store.run_records import Stages, records
 from ..store.tables import table_bytes, table_from
-from .run_images import is_among, stored_table
+from .run_images import ITEM_STAGES, is_among, stored_table
 
 _IMAGES = pa.schema(
     {
@@ -79,14 +80,15 @@ def _with(items: pa.Table, name: str, column: Any) -> pa.Table:
 def used_items(items: pa.Table, views: pa.Table, share: float) -> pa.Table:
     """The items of a scan that have a bucket."""
     columns = [items[name] for name in ("path", "image", "caption", "is_class", "control")]
-    columns += [pc.if_else(pc.equal(items["mask"], ALPHA), "", items["mask"]), is_held_out(items, share)]
+    is_no_file = pc.or_(pc.equal(items["mask"], ALPHA), pc.starts_with(items["mask_blob"], GENERATED))
+    columns += [pc.if_else(is_no_file, "", items["mask"]), is_held_out(items, share)]
     table = pa.table([*columns, pa.repeat(False, len(items))], schema=_IMAGES)
     return table.filter(pc.is_in(items["image"], views["image"].combine_chunks()))
 
 
 def recorded_items(store: Store, stages: Stages) -> pa.Table | None:
     """`used_items` of a run's record, if the store still has its tables."""
-    kinds = ["select"] if "select" in stages else [kind for kind in ("caption", "scan") if kind in stages]
+    kinds = ["select"] if "select" in stages else [kind for kind in ITEM_STAGES if kind in stages]
     if not stages.keys() >= {"bucket", "train"}:
         return None
     items = next(filter(None, (stored_table(store, kind, stages[kind].key) for kind in kinds)), None)

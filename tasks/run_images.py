@@ -19,6 +19,8 @@ from ..store.folder import Folder
 from ..store.results import Store
 from ..store.run_records import records
 
+ITEM_STAGES = ("select", "mask", "curate", "caption", "scan")
+"""The stages whose results hold items. Of those that a run has had, the first gave what it trained on."""
 ROLES = ("image", "control", "mask")
 """The columns of a scan that hold images' digests."""
 

@@ -39,7 +39,8 @@ def test_the_reference_is_that_of_the_schema():
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            assert (file := page.parent / (target or page.name)).exists(), (page, target)
+            file = page.parent / (target or page.name)
+            assert file.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
                 assert anchor in (re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings), page

@@ -10,7 +10,18 @@ from contextvars import ContextVar
 
 START_UP, OTHER = "start-up", "other"
 _ORDER = (
-    *(START_UP, "loading", "class images", "scanning", "captioning", "caching", "checks", "autotuning"),
+    *(
+        START_UP,
+        "loading",
+        "class images",
+        "scanning",
+        "captioning",
+        "curating",
+        "masking",
+        "caching",
+        "checks",
+        "autotuning",
+    ),
     *("steps", "previews", "evaluation", "export", OTHER),
 )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import tempfile
@@ -11,12 +12,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import pyarrow as pa
+
 from ...configs import Recipe, UserError, load_recipe
 from ...configs.data import Captions
 from ...configs.loading import Overrides, RecipeSource
 from ...configs.locations import absolute, is_url
-from ...data.captions import alternatives, cached_variants, triggered
-from ...data.dataset import Example
+from ...data.captions import alternatives, cached_variants, mentions, triggered
+from ...data.curation.findings import Flag
+from ...data.dataset import Example, rows_of
 from ...data.item_captions import TO_GENERATE
 from ...store.events import Listener, ignore
 from ...store.folder import Folder
@@ -30,6 +34,7 @@ from ...tasks.stages.scan import ScanStage
 from ..opening import opened
 from .caption_files import write_captions
 from .items import BucketCount, DatasetProblem, InspectedItem, Inspection, NoItems
+from .mask_files import write_masks
 from .page import write_page
 from .previews import write_previews
 
@@ -38,17 +43,30 @@ _ARCHIVES = (".zip", ".tar", ".parquet", ".arrow")
 _WITHOUT_MODEL = "These are SDXL's buckets, and the tokens are estimated. For a model's own, give --model."
 
 
-def usual_caption(photos: str, trigger: str = "sks") -> str:
-    """For images without one. The folder's name stands for the subject."""
+def noun_of(photos: str) -> str:
+    """The folder's name, where it may stand for the subject."""
     noun = " ".join(re.findall(r"[^\W\d_]+", Path(photos).stem)).lower()
-    return f"a photo of a {trigger} {'subject' if noun in _NO_NOUNS else noun}"
+    return "subject" if noun in _NO_NOUNS else noun
+
+
+def usual_caption(photos: str, trigger: str = "sks", class_word: str | None = None) -> str:
+    """For images without one."""
+    noun = class_word or noun_of(photos)
+    return f"a photo of a {trigger}" if mentions(trigger, noun) else f"a photo of a {trigger} {noun}"
 
 
 def scanned(session: Session, *, compare_all: bool = False) -> tuple[ScanStage, StageContext]:
-    """Scan and bucket without judging or storing anything. The context sees both, and cached captions."""
+    """Scan and bucket without judging or storing anything. The context sees both, and what the store has of
+    the stages between them. Its items end with those that curation drops.
+    """
     stage = ScanStage(StageContext.of(session, "scan", [plan_stage(session, "priors")]))
     stage.list_files(compare_all=compare_all)
-    items = plan_stage(session, "caption", [stage.reference("pending", None, Work(), None)])
+    items = stage.reference("pending", None, Work(), None)
+    for name in ("caption", "curate", "mask"):
+        items = plan_stage(session, name, [items])
+    if (context := StageContext.of(session, "bucket", [items])).has("curate"):
+        everything = pa.concat_tables([context.items(), context.table("curate", "dropped")])
+        items = items.model_copy(update={"unsaved": {**items.unsaved, "scan/items": everything}})
     buckets = BucketStage(StageContext.of(session, "bucket", [items])).reference(
         "pending", None, Work(), None
     )
@@ -87,12 +105,14 @@ def inspect(
     previews: str | os.PathLike[str] | None = None,
     page: str | os.PathLike[str] | None = None,
     save_captions: bool = False,
+    save_masks: str | os.PathLike[str] | None = None,
     listener: Listener = ignore,
 ) -> Inspection:
     """What the model will be shown, even of a dataset that a run would refuse.
 
     `source` is a recipe, or a dataset without one, for which `model` may be given. `previews` is a folder for
-    the crops, and `page` an HTML file. `save_captions` writes generated captions beside their images.
+    the crops, and `page` an HTML file. `save_captions` writes generated captions beside their images,
+    and `save_masks` is a folder for all the masks, to edit and then to name as a dataset's `mask`.
     """
     is_dataset = _is_dataset(source)
     if model and not is_dataset:
@@ -108,6 +128,9 @@ def inspect(
             found.page = str(Path(page).absolute())
         if save_captions:
             found.caption_files, notes = write_captions(stage)
+            found.notes += notes
+        if save_masks:
+            found.mask_files, notes = write_masks(context, Path(save_masks).absolute())
             found.notes += notes
         try:
             stage.check_data()
@@ -133,16 +156,42 @@ def described(
     examples = zip(context.dataset(), context.dataset().held_out.tolist(), strict=True)
     items = [_item(example, held_out, context.recipe.captions, count) for example, held_out in examples]
     _mark_near_duplicates(items, [example.item.image for example in context.dataset()], scan)
-    histogram = Counter(item.bucket for item in items)
+    _mark_flags(items, context)
+    histogram = Counter(item.bucket for item in items if item.split != "dropped")
     problems = problems_of_stages(context) if estimates else all_problems(context)
     return Inspection(
         layouts=[dataset["layout"] for dataset in context.summary["datasets"]],
-        notes=[*scan.findings(), _WITHOUT_MODEL] if estimates else scan.findings(),
+        notes=[*scan.findings(), *([_WITHOUT_MODEL] if estimates else _notes_of_looks(context))],
         items=items,
         problems=[DatasetProblem(p["dataset"], p["path"], p["message"], p["skipped"]) for p in problems],
         buckets=[BucketCount(size, number) for size, number in histogram.most_common()],
         contact_sheet=write_previews(context, previews.absolute(), items) if previews and items else None,
     )
+
+
+def _notes_of_looks(context: StageContext) -> list[str]:
+    notes = context.result("curate").info["sets"] if context.has("curate") else []
+    lacking = [
+        name for name in ("curate", "mask") if name in context.upstream.lineage and not context.has(name)
+    ]
+    if lacking:
+        what = " and ".join({"curate": "flags", "mask": "masks"}[name] for name in lacking)
+        return [*notes, f"The {what} are not up to date, and so not shown. Run with --until {lacking[-1]}."]
+    return notes
+
+
+def _mark_flags(items: list[InspectedItem], context: StageContext) -> None:
+    if not context.has("curate"):
+        return
+    flags = defaultdict(list)
+    for flag in itertools.starmap(Flag, rows_of(context.table("curate", "flags"), Flag._fields)):
+        flags[flag.dataset, flag.path].append(flag)
+    # Rows of a table can share a path, so the dropped ones go by their place.
+    kept = len(context.items()) - len(context.table("curate", "dropped"))
+    for item, row in zip(items, context.dataset().column("item").tolist(), strict=True):
+        item.flags = [flag.flag for flag in flags.get((item.dataset, item.path), ())]
+        item.reasons = [flag.reason for flag in flags.get((item.dataset, item.path), ())]
+        item.split = item.split if row < kept else "dropped"
 
 
 def _mark_near_duplicates(items: list[InspectedItem], digests: list[str], scan: ScanStage) -> None:

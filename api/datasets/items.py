@@ -22,7 +22,11 @@ class InspectedItem:
     enlarged: bool
     repeats: int
     split: str
-    """`train`, `validation` or `class`."""
+    """`train`, `validation`, `class`, or `dropped` for one that `curate.drop` leaves out."""
+    flags: list[str] = field(default_factory=list)
+    """After the curate stage: `stranger` and `mismatch`."""
+    reasons: list[str] = field(default_factory=list)
+    """One for each flag. It goes on from the path."""
     duplicate_group: int | None = None
     preview: str | None = None
     control_preview: str | None = field(default=None, metadata=OPTIONAL)
@@ -60,6 +64,7 @@ class Inspection:
     contact_sheet: str | None
     page: str | None = field(default=None, metadata=OPTIONAL)
     caption_files: list[str] | None = field(default=None, metadata=OPTIONAL)
+    mask_files: list[str] | None = field(default=None, metadata=OPTIONAL)
     refusal: str | None = field(default=None, metadata=OPTIONAL)
     """Why a run would be refused."""
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+import numpy as np
+import pyarrow.compute as pc
+
 from ...configs.errors import UserError
 from ...data.cache_entries import PixelReader
 from ...data.dataset import Example
@@ -17,11 +20,14 @@ from .previews import make_folder
 
 _SHOWN = 1000
 _MUCH_CROPPED = 0.2
+_DIMMEST = 0.2
+_FLAGS = {"stranger": "stranger", "mismatch": "wrong caption"}
 
 
 def _marks(item: InspectedItem, has_own_crop: bool) -> dict[str, str]:
     scale = max(new / old for new, old in zip(item.bucket, item.size, strict=True))
     marks = {
+        **{flag: _FLAGS[flag] for flag in item.flags},
         "duplicate": item.duplicate_group and f"near-duplicate, group {item.duplicate_group}",
         "cropped": item.cropped >= _MUCH_CROPPED and not has_own_crop and f"{item.cropped:.0%} cut off",
         "upscaled": item.enlarged and ("upscaled" if has_own_crop else f"upscaled {scale:.2f}×"),
@@ -37,13 +43,20 @@ def write_page(context: StageContext, found: Inspection, path: Path) -> None:
     own = {(index, name) for index, dataset in enumerate(context.recipe.datasets) for name in dataset.crops}
     items = found.items
     marks = [_marks(item, (item.dataset, item.path) in own) for item in items]
-    rows = sorted(range(len(items)), key=lambda r: (items[r].duplicate_group or len(items), not marks[r]))[
-        :_SHOWN
-    ]
+
+    def urgency(row: int) -> tuple[bool, int, bool]:
+        return not items[row].flags, items[row].duplicate_group or len(items), not marks[row]
+
+    rows = sorted(range(len(items)), key=urgency)[:_SHOWN]
     pixels = PixelReader(context.recipe, context.sources(), context.model.vae_scale_factor)
 
     def thumbnail(example: Example) -> str:
-        return thumbnail_url(pixels.of(example))
+        crop = pixels.of(example)
+        if example.item.mask:  # dimmed as far as it counts less
+            scale = context.model.vae_scale_factor
+            weights = pixels.of(example, "mask")[0].repeat(scale, 0).repeat(scale, 1)[..., None]
+            crop = (crop * (_DIMMEST + (1 - _DIMMEST) * weights)).astype(np.uint8)
+        return thumbnail_url(crop)
 
     in_order = sorted(rows)  # archives are read from front to back
     thumbnails = prefetch(thumbnail, context.dataset().take(in_order), min(8, os.cpu_count() or 1))
@@ -56,7 +69,11 @@ def write_page(context: StageContext, found: Inspection, path: Path) -> None:
         name=context.recipe.name,
         found=found,
         shown=[(items[row], marks[row], urls[row]) for row in rows],
-        counts={kind: sum(kind in own for own in marks) for kind in ("duplicate", "cropped", "upscaled")},
+        counts={
+            kind: sum(kind in own for own in marks) for kind in (*_FLAGS, "duplicate", "cropped", "upscaled")
+        },
+        is_curated=context.has("curate"),
+        has_masks=bool(pc.any(pc.not_equal(context.items()["mask"], "")).as_py()),
         much=_MUCH_CROPPED,
     )
     path.write_text(page, "utf-8")

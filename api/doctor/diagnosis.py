@@ -149,10 +149,6 @@ def needs_hub(location: str, overrides: Overrides) -> bool:
             session = Session(given, planning=True)
     except SafelightError:
         return True  # perhaps for want of the hub
-    recipe, others = session.recipe, []
-    if recipe.evaluate.prompts != ():
-        others += [recipe.evaluate.subject_model, recipe.evaluate.prompt_model]
-    if recipe.autocaption and not recipe.autocaption.endpoint:
-        others.append(recipe.autocaption.local_model)
-    lacking = (name for name in others if name and find_scorer(name, "", session.store.digests, None).missing)
+    models, digests = session.recipe.vision_models.items(), session.store.digests
+    lacking = (name for setting, name in models if find_scorer(name, setting, digests, None).missing)
     return not session.model.is_fetched or any(map(is_hub_id, lacking))

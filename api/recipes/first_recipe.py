@@ -17,9 +17,10 @@ import tomlkit
 from tomlkit.items import AoT, InlineTable, Table
 
 from ...configs import load_recipe
-from ...configs.data import Autocaption, Captions
+from ...configs.data import Autocaption, Captions, Curate
 from ...configs.loading import apply_overrides, checked_recipe
 from ...data.captions import triggered
+from ...data.curation.classes import class_of_names
 from ...data.readers.folders import REPEATS
 from ...models.families.spec import Vram
 from ...models.info import BaseModelInfo
@@ -31,7 +32,8 @@ from ...tasks.reporting.problems import all_problems
 from ...tasks.stages.scan import ScanStage
 from ...trainer.checkpoint_manager import usual_save_every
 from ...trainer.protocol.requests import DescribeDevice, DeviceInfo, Job
-from ..datasets.inspection import scanned, usual_caption
+from ..datasets.inspection import noun_of, scanned, usual_caption
+from .first_look import FirstLook, first_look, photo_of, prompts_in_new_places, subject_phrase
 
 _UNCAPTIONED = "\ue001uncaptioned"  # a private-use character, which no real caption starts with
 _MANY = 60  # from here on, a tenth held out is enough to judge by
@@ -86,8 +88,8 @@ def _scanned(settings: Mapping[str, Any], scratch: str, listener: Listener) -> t
 
 def _look(
     photos: str, model: Mapping[str, Any], scan: Callable[[Mapping[str, Any]], tuple[ScanStage, StageContext]]
-) -> tuple[ScanStage, StageContext, DeviceInfo]:
-    """Scan the photos, and find the GPU's name and size."""
+) -> tuple[ScanStage, StageContext]:
+    """Scan the photos, with the captions and masks that they seem to have."""
 
     def look(**given: Any) -> tuple[ScanStage, StageContext]:
         return scan({"model": dict(model), "datasets": [{"path": photos, "caption": _UNCAPTIONED, **given}]})
@@ -101,9 +103,7 @@ def _look(
         if masked[0].summary["items"] == stage.summary["items"]:  # every image has one that fits
             stage, context = masked
     stage.check_data()
-    job = Job(recipe=context.recipe, model=context.model)
-    with contextlib.closing(context.session.worker) as worker:
-        return stage, context, worker.call(DescribeDevice(), job, lambda _: None)
+    return stage, context
 
 
 def _table(**settings: Any) -> Table:
@@ -143,6 +143,8 @@ class Wishes:
     trigger: str | None = None
     export_to: str | None = None
     overrides: Sequence[str] = ()
+    curate: bool | None = None
+    """Whether a vision model looks at the photos. None: unless the model is a miniature."""
 
 
 def first_recipe(
@@ -155,7 +157,14 @@ def first_recipe(
     """The recipe's text, and what was found. `files` is its `[model]`; `spell` writes a location for it."""
     with tempfile.TemporaryDirectory() as scratch:
         scan = functools.partial(_scanned, scratch=scratch, listener=listener)
-        text, found = _written(*_look(photos, files, scan), photos, files, wishes, spell)
+        stage, context = _look(photos, files, scan)
+        with contextlib.closing(context.session.worker) as worker:
+            gpu = worker.call(
+                DescribeDevice(), Job(recipe=context.recipe, model=context.model), lambda _: None
+            )
+            curates = not context.model.is_toy if wishes.curate is None else wishes.curate
+            seen = first_look(context, wishes.trigger, wishes.overrides) if curates else FirstLook()
+        text, found = _written(stage, context, gpu, seen, photos, files, wishes, spell)
         recipe = checked_recipe(tomllib.loads(text), "init", str(wishes.file.absolute().parent))
         check_destinations(recipe)
         # Counted as the recipe stands, since its captions, masks and resolution decide what is one.
@@ -182,6 +191,7 @@ def _written(
     scan: ScanStage,
     context: StageContext,
     gpu: DeviceInfo,
+    seen: FirstLook,
     photos: str,
     files: Mapping[str, Any],
     wishes: Wishes,
@@ -210,7 +220,11 @@ def _written(
     if resolution > largest:
         resolution, why = largest, f"{model.resolution} would not fit this GPU"
     is_unused = bool(caption) and not bare
-    caption, is_large = caption or usual_caption(photos, wishes.trigger or "sks"), count >= _MANY
+    class_word = seen.class_word or class_of_names().get(noun_of(photos))
+    caption, is_large = (
+        caption or usual_caption(photos, wishes.trigger or "sks", seen.class_word),
+        count >= _MANY,
+    )
     batch_size = 4 if model.is_toy else max_batch_size if is_large else 1
     steps = 300 if model.is_toy else int(min(10_000, max(600, round(40 * count / batch_size, -2))))
 
@@ -218,7 +232,7 @@ def _written(
     found = [f"{count:,} images, {count - bare:,} with captions; {model.family.title}; {hardware}."]
     applied = {"trigger", "unescape", "keep_separator", *(["masks"] if "mask" in offers else [])}
     found += [note for topic, note in dataset["notes"].items() if topic not in applied]
-    found += scan.summary["notes"]
+    found += scan.summary["notes"] + seen.notes
     if "mask" in offers:
         found.append("The -masklabel files are used as loss masks. Remove mask to train on whole images.")
     if column := looked_at.columns.caption:
@@ -268,7 +282,13 @@ def _written(
             trigger=(trigger, "in every caption; prompt with it"), keep_separator=separator
         )
     if generates:
-        recipe["autocaption"] = _table(model=(Autocaption().local_model, "for images without a .txt file"))
+        recipe["autocaption"] = _table(
+            model=(Autocaption().local_model, "for images without a .txt file"),
+            rewrite=(True, 'without openings such as "In this image"'),
+            class_word=(class_word, "the trigger goes where a caption names this"),
+        )
+    if seen.has_looked:
+        recipe["curate"] = _table(drop=([], 'it only reports; ["stranger", "mismatch"] leaves those out'))
     why = "the model's own" if resolution == model.resolution else why
     recipe["buckets"] = _table(resolution=(resolution, why))
     cache: dict[str, Any] = {"precision": precision}
@@ -300,9 +320,16 @@ def _written(
         precision=(precision, "half the memory of this GPU's default"),
         quantize=(quantize, "shrinks the frozen weights, to fit this GPU"),
     )
-    prompt = triggered(caption, Captions(trigger=trigger), False)
+    own_captions = [text for text in items["caption"][:1000] if text != _UNCAPTIONED]
+    plain = None
+    if bare == count and not generates:
+        plain = triggered(caption, Captions(trigger=trigger), False)
+    elif seen.class_word:
+        plain = photo_of(subject_phrase(own_captions, trigger, seen.class_word))
+    prompts = tomlkit.item(prompts_in_new_places(plain, own_captions)).multiline(True) if plain else None
     recipe["evaluate"] = _table(
-        prompts=[prompt, f"{prompt} on a beach"] if bare == count and not generates else None,
+        prompts=prompts,
+        prompt_model=(Curate().model if seen.has_looked else None, "scores how well samples follow them"),
         steps=(_judging_steps(context.recipe.evaluate.steps or 0), "enough to choose a checkpoint by"),
         adaptive=(True, "fewer samples of checkpoints that fall behind"),
     )
@@ -319,6 +346,8 @@ def _written(
     if prior := offers.get("prior"):
         table = {"path": spell(f"{photos}/{prior['path']}"), "prompt": prior["prompt"]}
         offered.append(("To train on the class images too", {"prior": table}))
+    if seen.class_word and not looked_at.mask:
+        offered.append(("To learn less of the photos' backgrounds", {"automask": {}}))
     if bare and not generates:
         offered.append(
             ("To have the missing captions written (then set captions.trigger)", {"autocaption": {}})

@@ -55,6 +55,7 @@ def init(
     *,
     caption: str | None = None,
     autocaption: bool = False,
+    curate: bool | None = None,
     text_encoders: Sequence[str] = (),
     vae: str | None = None,
     name: str | None = None,
@@ -84,7 +85,9 @@ def init(
     if export_to and not is_url(export_to):
         export_to = relative_to(absolute(export_to, setting="--export-to"), recipe.parent)
     others = [override for override in overrides if override not in of_model]
-    wishes = Wishes(recipe, caption, autocaption, name, trigger and trigger.strip(), export_to, others)
+    wishes = Wishes(
+        recipe, caption, autocaption, name, trigger and trigger.strip(), export_to, others, curate
+    )
     try:
         text, found = first_recipe(photos, model, spell, wishes, listener)
     except IncompleteModel as error:

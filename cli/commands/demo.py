@@ -13,9 +13,9 @@ from rich.text import Text
 from ...api.demo import grade_demo, prepare_demo
 from ...api.running import run_here
 from ...configs import load_recipe
+from ...configs.shell import quoted
 from ..output.answers import Answer
 from ..output.display import Display
-from ..output.shell import quoted
 from ..output.terminal import out, say, table
 from .run import conclude
 

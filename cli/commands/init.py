@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ...api.recipes import files
 from ...configs.errors import some
+from ...configs.shell import quoted
 from ..output.answers import Answer
-from ..output.shell import quoted
 from ..output.terminal import out, say, table
 
 if TYPE_CHECKING:

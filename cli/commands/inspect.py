@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...api.datasets import inspection
-from ...api.datasets.items import Inspection, NoItems
+from ...api.datasets.items import InspectedItem, Inspection, NoItems
 from ..output.answers import Answer
 from ..output.display import Display
 from ..output.terminal import out, say, table
@@ -23,6 +23,7 @@ def inspect(
     previews: Path | None,
     page: Path | None,
     captions: bool,
+    masks: Path | None,
     answer: Answer,
 ) -> None:
     def show(found: Inspection) -> None:
@@ -39,6 +40,7 @@ def inspect(
                 previews=previews,
                 page=page,
                 save_captions=captions,
+                save_masks=masks,
                 listener=display,
             )
     except NoItems as error:
@@ -57,12 +59,16 @@ def _size(size: tuple[int, int]) -> str:
     return "×".join(map(str, size))
 
 
+def _split(item: InspectedItem) -> str:
+    return "" if item.split == "train" else f" ({item.split})"
+
+
 def _show(found: Inspection) -> None:
     items = found.items
-    if items:
+    if found.buckets:
         rows = [
             (
-                item.path + ("" if item.split == "train" else f" ({item.split})"),
+                item.path + _split(item),
                 _size(item.bucket),
                 f"{item.cropped:.0%}",
                 item.tokens,
@@ -79,6 +85,7 @@ def _show(found: Inspection) -> None:
         ]
         say()
         out.print(table(("Bucket", "Images", ""), bars, ["Images"]))
+        items = [item for item in items if item.split != "dropped"]
         cropped = [item.cropped for item in items]
         say(
             f"\n{len(items):,} examples (layout: {', '.join(found.layouts)}). Cropping takes "
@@ -87,7 +94,12 @@ def _show(found: Inspection) -> None:
         )
     for note in found.notes:
         say(note, "yellow")
-    if items or found.problems:
+    flagged = {f"{i.path} {reason}{_split(i)}": None for i in found.items for reason in i.reasons}
+    if flagged:
+        say(f"\nFlags: {len(flagged):,}", "bold")
+        for line in flagged:
+            say(line, "yellow")
+    if found.problems or (items and not flagged):
         say(f"\nProblems: {len(found.problems):,}" if found.problems else "No problems.", "bold")
     for problem in found.problems:
         say(problem, "yellow")
@@ -97,3 +109,5 @@ def _show(found: Inspection) -> None:
         say(f"\nPage: {found.page}")
     if found.caption_files is not None:
         say(f"\nWrote {len(found.caption_files):,} caption files beside their images.")
+    if found.mask_files is not None:
+        say(f"\nWrote {len(found.mask_files):,} masks.")

@@ -12,9 +12,9 @@ from ...api.run import RunSummary, list_runs, stop_runs
 from ...api.running import Attempt, Selection, in_turn
 from ...api.values import Outcome
 from ...configs.errors import SafelightError, is_stop, some
+from ...configs.shell import Invocation, quoted
 from ..output.answers import Answer
 from ..output.display import Display
-from ..output.shell import quoted
 from ..output.summary import show_outcome
 from ..output.terminal import err, out, plain, say, table
 
@@ -24,17 +24,17 @@ _SHOWN_RUNS = 20
 
 def _ways_on(location: str, overrides: Sequence[str], run: RunSummary) -> list[str]:
     """How to use what a stopped run has saved, and how to go on."""
-    recipe = " ".join([quoted(location), *(f"--set {quoted(override)}" for override in overrides)])
-    lines = []
+    command, lines = Invocation.of(location, overrides).command, []
     if run.checkpoints:
-        chosen = f"{recipe} --checkpoint {(step := run.checkpoints[-1])}"
+        step = run.checkpoints[-1]
+        chosen = "--checkpoint", step
         lines = [
             f"It has checkpoints of step {some(list(map(str, run.checkpoints)), 12)}.",
-            f'  Try one:      safelight sample {chosen} --prompt "..." --out try.png',
-            f"  Get its file: safelight export {chosen} --out step-{step}.safetensors",
-            f"  See the run:  safelight report {recipe}",
+            f'  Try one:      {command("sample", *chosen)} --prompt "..." --out try.png',
+            f"  Get its file: {command('export', *chosen)} --out step-{step}.safetensors",
+            f"  See the run:  {command('report')}",
         ]
-    return [*lines, f"  Go on:        safelight run {recipe}"]
+    return [*lines, f"  Go on:        {command('run')}"]
 
 
 def conclude(attempt: Attempt, location: str, overrides: Sequence[str], answer: Answer) -> Outcome:

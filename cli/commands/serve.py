@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...api import serving
-from ..output.shell import assignment
+from ...configs.shell import assignment
 from ..output.terminal import say
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from ...api.sweeping import Sweep, SweepRun
 from ...configs import SafelightError
+from ...configs.shell import quoted
 from ..output.answers import Answer
 from ..output.display import Display
-from ..output.shell import quoted
 from ..output.terminal import err, out, say, table
 
 

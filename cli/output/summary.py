@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from rich.padding import Padding
 from rich.text import Text
 
 from ...api.planning import score_titles, training_figures
-from ...api.values import STOPPED, Evaluation, Outcome, StageReport
-from ...configs.errors import some
+from ...api.values import STOPPED, Conclusion, Evaluation, Outcome, StageReport
 from .terminal import out, plain, say, size_text, table, time_text
 
 _MEMORIES = {"card": "VRAM", "host": "RAM"}
@@ -43,14 +43,17 @@ def show_outcome(outcome: Outcome) -> None:
         parts = [f"{name} {time_text(own)}" for name, own in outcome.timeline.items() if own >= total / 100]
         say(f"{time_text(total)} in all: {', '.join(parts)}.")
     if evaluation := outcome.evaluation:
-        _show_judgement(evaluation)
+        _show_scores(evaluation)
     if places := {**outcome.exports, **outcome.files}:
         say()
         for name, location in places.items():
             out.print(plain(f"{name:<11}", "bold") + plain(location), soft_wrap=True)
+    if evaluation and evaluation.conclusion:
+        style = "bold red" if evaluation.failed_gates else _QUALITIES[evaluation.quality]
+        _show_conclusion(evaluation.conclusion, style)
 
 
-def _show_judgement(evaluation: Evaluation) -> None:
+def _show_scores(evaluation: Evaluation) -> None:
     titles, is_uneven = score_titles(evaluation), len(set(evaluation.samples.values())) > 1
     heads, rows = [title.replace("_", "\n") for title in titles.values()], []
     for label, found in evaluation.scores.items():
@@ -62,12 +65,15 @@ def _show_judgement(evaluation: Evaluation) -> None:
         heads.append("samples")
     say()
     out.print(table(("Model", *heads), rows, right=heads))
-    say(f"* is the checkpoint to keep: {evaluation.rule}.", "dim")
-    if evaluation.verdict == "learned":  # anything else has had its warning, or gets its error
-        say(evaluation.message, "green" if evaluation.quality == "good" else "")
-    say(f"{evaluation.quality.capitalize()}. {evaluation.advice}", _QUALITIES[evaluation.quality])
-    if paths := [suspect.path for suspect in evaluation.suspects]:
-        say(f"These do not seem to fit their captions: {some(paths, 6)}. The report shows them.", "yellow")
+    say("* is the checkpoint to keep.", "dim")
+
+
+def _show_conclusion(conclusion: Conclusion, style: str) -> None:
+    say(f"\n{conclusion.headline}", style)
+    for line in conclusion.evidence:
+        out.print(Padding(plain(line), (0, 0, 0, 2), expand=False))
+    say(f"Next: {conclusion.next_step}", "bold")
+    out.print(plain(f"  {conclusion.command}"), soft_wrap=True)
 
 
 def _training_lines(outcome: Outcome) -> Iterable[str]:

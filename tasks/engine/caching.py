@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 from rich.filesize import decimal
@@ -42,16 +42,20 @@ class CacheRequest:
     def estimate(self) -> Work:
         return self._work(self._cache.index(self._min_generation))[0]
 
-    def fill_missing(self, fill: Fill, draft: Draft) -> tuple[Work, pa.Table]:
-        """Have `fill` make the missing entries. Returns the index of all of them, which `draft` then uses."""
+    def fill_missing(self, fill: Fill, draft: Draft, shared: Sequence[str] = ()) -> tuple[Work, pa.Table]:
+        """Have `fill` make the missing entries. Returns the index of all of them, which `draft` then uses.
+
+        The `shared` entries belong to no item, and so are not counted.
+        """
         found = self._cache.repair(self._min_generation)
         for damage in found.damage:
             self._context.note(f"{damage}; what it lost is made again.")
         work, missing = self._work(found)
+        missing += sorted(set(shared) - set(found.select(shared)["key"].to_pylist()))
         if missing:
             fill(missing)
             found = self._cache.index(self._min_generation)
-        keys = {key for entries in self._items for key in entries}
+        keys = {key for entries in (*self._items, shared) for key in entries}
         index = found.select(keys)
         if len(index) != len(keys):
             raise self._context.store.stale(self._cache.prefix)
@@ -62,6 +66,16 @@ class CacheRequest:
         work, index = self.fill_missing(fill, draft)
         draft.entries.update(index["key"].to_pylist())
         return work, ItemReader(self._context.store, index)
+
+
+def check_room(context: StageContext, least_bytes: Callable[[], int]) -> None:
+    if not context.store.folder.is_local:
+        return
+    if (free := shutil.disk_usage(context.recipe.store).free) < (needed := least_bytes()):
+        raise UserError(
+            f"store: the caches need at least {decimal(needed)} more, and {decimal(free)} is free. "
+            "Make room, for instance with `safelight gc`, or set store to a larger disk."
+        )
 
 
 class CacheStage(Stage):
@@ -93,17 +107,8 @@ class CacheStage(Stage):
             self.estimate().details["bytes"] // 2
         )  # a GPU's text takes half, and a PNG less than its pixels
 
-    def _check_room(self) -> None:
-        if self.store.folder.is_local and (free := shutil.disk_usage(self.recipe.store).free) < (
-            needed := self.least_bytes()
-        ):
-            raise UserError(
-                f"store: the caches need at least {decimal(needed)} more, and {decimal(free)} is free. "
-                "Make room, for instance with `safelight gc`, or set store to a larger disk."
-            )
-
     def build(self, draft: Draft) -> Work:
-        self._check_room()
+        check_room(self.context, self.least_bytes)
         work, index = self.request.fill_missing(self.fill, draft)
         (draft.folder / "index.arrow").write_bytes(table_bytes(index))
         return work

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...configs.errors import UserError
+from ...configs.locations import is_hub_id
 from ...configs.recipe import Recipe
 from ...data.captions import triggered
 from ...data.dataset import BucketedDataset, wordiest
@@ -16,6 +17,7 @@ from ...data.readers.source import Source
 from ...data.scan import sources_of
 from ...models.files.weights import component_digest
 from ...models.info import BaseModelInfo
+from ...models.scorers import Scorer, find_scorer
 from ...models.sources import find_model
 from ...store.events import Event, Note, Progress
 from ...store.results import Result, Store
@@ -24,7 +26,7 @@ from ...trainer.protocol.requests import CheckDevice, Job, Reply, Request, Train
 from ...trainer.timeline import timed
 from ..workers.process import WorkerFailed
 from ..workers.ranks import call_on_all_ranks
-from ..workers.shards import CacheEntries, sharded
+from ..workers.shards import MakeRequest, sharded
 from .references import Reference, ReferenceLike, merged
 from .session import Session
 
@@ -92,6 +94,16 @@ class StageContext:
             self.check_device()
             model = find_model(self.recipe.model, self)
         return model, {name: component_digest(c, self.store.digests) for name, c in model.components.items()}
+
+    def vision_model(self, setting: str) -> Scorer:
+        """A model that the stage cannot do without. A run downloads it."""
+        location, planning = self.recipe.vision_models[setting], self.session.planning
+        found = find_scorer(location, setting, self.store.digests, None if planning else self)
+        if found.missing and planning and is_hub_id(location):
+            raise Pending(f"{setting} has yet to be downloaded")
+        if found.missing:
+            raise UserError(found.missing)
+        return found
 
     # Upstream results.
 
@@ -204,7 +216,7 @@ class StageContext:
         return self.call(request, listener)
 
     def encode(
-        self, kind: type[CacheEntries], namespace: str, entries: Iterable[tuple[str, Any]], total: int
+        self, kind: MakeRequest, namespace: str, entries: Iterable[tuple[str, Any]], total: int
     ) -> None:
         """Add entries to this stage's cache, in shards."""
         self.prepare_worker()

@@ -48,6 +48,18 @@ class Suspect:
 
 
 @dataclass(frozen=True)
+class Conclusion:
+    """What a run has come to, in the words that the terminal and the report show."""
+
+    headline: str
+    evidence: list[str]
+    next_step: str
+    """What `command` is for."""
+    command: str
+    """For a shell. It has `RECIPE` in the place of a recipe that was not given as a file."""
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Whether the run learned, and which checkpoint to keep."""
 
@@ -68,13 +80,14 @@ class Evaluation:
     best: int | None = None
     """The step that `export.checkpoint = "best"` takes."""
     quality: str = ""
-    """Of `checkpoint`: `undertrained`, `good`, `overtrained` or `burnt`."""
+    """Of `checkpoint`: `undertrained`, `good`, `overtrained` or `burnt`. Too early to tell is the first."""
     advice: str = ""
-    """Why, and which setting to change."""
+    """Why, and which setting to change. `conclusion` has that and more."""
     suspects: list[Suspect] = field(default_factory=list)
     """The worst first."""
     samples: dict[str, int] = field(default_factory=dict)
     """By model, how many samples its scores are of. With `evaluate.adaptive` some have fewer."""
+    conclusion: Conclusion | None = None
 
     @property
     def failed_gates(self) -> list[GateReport]:

@@ -10,6 +10,9 @@ from .references import Reference
 from .session import Session
 from .stage import Work
 
+# By each stage that changes the items, those whose keys are known before it has run.
+_UNAFFECTED = {"caption": ("caption", "bucket", "latents"), "curate": (), "mask": ("bucket", "text")}
+
 
 def plan_stage(session: Session, name: str, references: Sequence[Reference] = ()) -> Reference:
     context = StageContext.of(session, name, references)
@@ -17,8 +20,10 @@ def plan_stage(session: Session, name: str, references: Sequence[Reference] = ()
     if reason := stage.skip_reason():
         return stage.skipped(reason)
     try:
-        if context.summary.get("uncaptioned") and name not in ("caption", "bucket", "latents"):
-            raise Pending("follows caption")
+        awaited = ["caption"] if context.summary.get("uncaptioned") else []
+        for other in (*awaited, *context.summary.get("awaits", ())):
+            if name not in _UNAFFECTED[other]:
+                raise Pending(f"follows {other}")
         stage.prepare()
         decision = stage.decide()
         # Class images that have yet to be generated leave every later key open.

@@ -21,6 +21,8 @@ from .references import Reference, ReferenceLike
 from .session import Session
 from .stage import Decision, Stage, Work
 
+_TABLES = {"caption": "autocaption", "curate": "curate", "mask": "automask"}
+
 
 def run_stage(
     session: Session, name: str, references: Sequence[ReferenceLike] = (), force: bool = False, **options: Any
@@ -86,6 +88,9 @@ def _check_upstream(context: StageContext, unchecked: list[str]) -> None:
             f"{context.stage} was given items whose captions have yet to be generated. "
             "Pass them through `caption` first, or remove [autocaption]."
         )
+    for name in ("curate", "mask"):
+        if context.stage == "bucket" and name not in lineage and not STAGES[name](context).skip_reason():
+            context.note(f"These items have not been through `{name}`, so [{_TABLES[name]}] has no effect.")
     for name in unchecked:
         result = context.result(name)
         session.journal.keep(result)
@@ -116,8 +121,8 @@ def _build(stage: Stage, decision: Decision, lease: Lease) -> tuple[Result, Work
 def memory_advice(context: StageContext, error: WorkerFailed) -> str:
     """What to change. If it was the GPU's memory, a new worker tries settings until some fit."""
     stage, train, method = context.stage, context.recipe.train, context.recipe.method
-    if stage == "caption":
-        return "caption ran out of memory. Choose a smaller autocaption.model, or close other programs."
+    if table := _TABLES.get(stage):
+        return f"{stage} ran out of memory. Choose a smaller {table}.model, or close other programs."
     if error.maybe_gpu:
         with contextlib.suppress(WorkerFailed):
             advice = context.session.worker.call(

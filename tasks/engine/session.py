@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from ...configs.errors import RESUMES, Stale, Stopped
 from ...configs.recipe import Recipe
+from ...configs.shell import Invocation
 from ...data.scan import distrust, sources_of
 from ...models.defaults import with_defaults
 from ...models.sources import find_model
@@ -53,6 +54,8 @@ class Session:
         self.history = journal.record.name if journal else history_name(self.store, recipe)
         """The name that its runs and published versions are filed under."""
         self.journal = journal or Journal(self.store, self.history, recipe)
+        self.invocation = Invocation()
+        """For the command that a verdict ends with."""
         self.listeners = [listener]
         self.outcome: Outcome | None = None
         """It fills as the run goes on, and so tells how far one got that fails."""

@@ -6,6 +6,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ...configs.errors import some
 from ...configs.recipe import Recipe
 from ...store.keys import changes, key_of
@@ -186,3 +189,28 @@ class Stage(ABC):
         if previous.key == key:
             return "the last run did not finish"
         return some(changes(previous.inputs, inputs), 4) or "its inputs changed"
+
+
+class ItemsStage(Stage):
+    """An optional stage that changes the items. Downstream, its result stands for the scan's."""
+
+    reads = ("scan",)
+    slot = "scan"
+
+    def skipped(self, reason: str) -> Reference:
+        return self.context.upstream.model_copy(update={"state": "skipped", "reason": reason})
+
+    def _own_items(self) -> pa.Table:
+        """Without the class images."""
+        items = self.context.items()
+        return items.filter(pc.invert(items["is_class"])) if pc.any(items["is_class"]).as_py() else items
+
+    def new_items(self, result: Result | None, *, is_open: bool) -> dict[str, Any]:
+        """The `outputs`. Until it has run, a plan has the old items, and `is_open` if they may change."""
+        upstream = self.context.upstream
+        if not result:
+            awaited = [*upstream.summary.get("awaits", ()), *([self.name] if is_open else [])]
+            summary = upstream.summary | {"awaits": awaited}
+            return {"summary": summary, "lineage": {**upstream.lineage, self.name: None}}
+        lineage = {**upstream.lineage, "scan": result.manifest, self.name: result.manifest}
+        return {"summary": upstream.summary | result.info["summary"], "unsaved": {}, "lineage": lineage}

@@ -17,6 +17,7 @@ from prefect.states import Cancelled, Completed, State
 
 from ...configs import Recipe, load_recipe
 from ...configs.errors import Stale, Stopped
+from ...configs.shell import Invocation
 from ...store.results import generation_at
 from ...trainer.timeline import in_order
 from ..reporting.report import write_report
@@ -97,6 +98,7 @@ def session_for(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Iterator[S
             loaded = load_recipe(recipe, overrides)
             stack.enter_context(block_credentials(loaded.credentials))
             session = Session(loaded)
+            session.invocation = Invocation.of(recipe, overrides)
         session.listeners.append(PrefectListener(session.recipe.name))
         session.encode_shards, session.journal.record.flow_run = encode_as_tasks, flow_run.id
         yield session

@@ -4,31 +4,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...trainer.validation.statistics import Difference, recommended, verdict
+from ...configs.errors import counted
+from ...trainer.validation.statistics import SETTLED_STEPS, Difference, recommended, verdict
 from .samples import BASE, step_of
 
 _LIKENESSES = ("subject_similarity", "color_similarity")
 _ONE_SUBJECT = 0.4  # the least cosine among training images. DreamBooth's have 0.6 to 0.8, and two of them 0
 _MOST_IMAGES = 256  # of one subject, where no model can tell
 _LEAST_HEADROOM = 0.05
-_IGNORED_PROMPT = 0.25  # losing this share of the CLIP score costs all that one likeness can gain
+# Losing this share of the prompt score costs all that one likeness can gain. It is about three fifths of the
+# way from a right caption's cosine to a wrong one's.
+_IGNORED_PROMPT = {"clip": 0.25, "siglip": 0.45}
 _TOO_NEAR = 0.5  # of the distance between neighbouring training images
 _NEGLIGIBLE, _LARGE = 0.03, 0.15  # differences in merit
 _ENOUGH_PROGRESS = {"subject_similarity": 0.25, "color_similarity": 0.5}  # colours come first, and go further
 _FULL_PROGRESS = 0.6
 _BURNT_LOSS = {False: 0.02, True: 0.25}  # its rise above the base model's, by whether it is held out
 
-_LONGER = "Raise train.learning_rate or train.steps."
-_LOWER = "Lower train.learning_rate, to about a third."
+
+class Remedy(Enum):
+    NONE = auto()
+    WAIT = auto()
+    """It is too early to tell, and so it should go on."""
+    LONGER = auto()
+    SHORTER = auto()
+    HIGHER_RATE = auto()
+    LOWER_RATE = auto()
+    BEST = auto()
+    """Another checkpoint of the run is better."""
 
 
 class Quality(NamedTuple):
     name: str
-    advice: str
+    reasons: list[str]
+    remedy: Remedy = Remedy.NONE
 
 
 class Evidence:
@@ -44,6 +58,7 @@ class Evidence:
         self._losses = {step_of(label): found for label, found in measured["losses"].items()}
         self._steps, self._held_out = sorted(self._scores)[1:], held_out
         self._images = measured.get("training images", {})
+        self._ignored_prompt = _IGNORED_PROMPT[measured.get("prompt scale", "clip")]
         self._has_controls = "wrong" in measured["losses"][BASE]
         likeness, count = self._images.get("subject_similarity"), self._images.get("count", 0)
         self._is_one_subject = count <= _MOST_IMAGES if likeness is None else likeness >= _ONE_SUBJECT
@@ -76,7 +91,7 @@ class Evidence:
         if "prompt_following" not in self._scores[0]:
             return 0.0
         base, found = (self._values(each, "prompt_following") for each in (0, step))
-        return (found - base[: len(found)]) / (_IGNORED_PROMPT * max(base.mean(), 0.1))
+        return (found - base[: len(found)]) / (self._ignored_prompt * max(base.mean(), 0.1))
 
     def _merits(self, step: int) -> np.ndarray:
         likeness = np.sum([self._progress(step, name) for name in self._likenesses], 0)
@@ -122,14 +137,14 @@ class Evidence:
             return self._best_by_loss(sound)
         top = self._top
         step = next(s for s in sound if (lead := self._lead(top, s)).mean <= max(lead.error / 2, _NEGLIGIBLE))
-        weighed = ["likeness" if "subject_similarity" in self._likenesses else "colours"]
+        look = "look most like the training images"
+        if "subject_similarity" not in self._likenesses:
+            look += " in their colours"
         if "prompt_following" in self._scores[0]:
-            weighed.append("prompt following")
-        weighed += ["copying", "collapse"][: len(self._faults(top))]
-        place = "the top one" if step == top else f"the earliest that is not clearly worse than step {top:,}"
-        lacking = [name for name in ("subject_similarity", "prompt_following") if name not in self._scores[0]]
-        without = f" ({' and '.join(lacking)} could not be scored)" if lacking else ""
-        return step, f"{place} by its samples' {', '.join(weighed)}{without}"
+            look += " while they follow their prompts"
+        if step == top:
+            return step, f"its samples {look}"
+        return step, f"it is the earliest that is not clearly worse than step {top:,}, whose samples {look}"
 
     def _best_by_loss(self, sound: list[int]) -> tuple[int, str]:
         if self._has_controls:
@@ -149,50 +164,73 @@ class Evidence:
         ], f"by the loss, as {why}; {rule if self._held_out else 'the last one that is not burnt'}"
 
     def quality(self, step: int) -> Quality:
-        if sign := self._burn(step):
-            return Quality("burnt", f"{sign} {self._instead(step)}{_LOWER}")
-        burnt = next((later for later in self._steps if later > step and self._burn(later)), None)
-        found = self._by_samples(step, bool(burnt)) if self._likenesses else self._by_loss(step)
-        if burnt and found.name != "overtrained":
-            return found._replace(
-                advice=f"{found.advice.removesuffix(_LONGER)} By step {burnt:,} it burnt. {_LOWER}".replace(
-                    "  ", " "
-                )
+        found, last = self._as_it_stands(step), self._steps[-1]
+        if found.name == "burnt":
+            return self._or_best(step, found)
+        if burnt := next((later for later in self._steps if later > step and self._burn(later)), None):
+            reasons = [
+                *found.reasons,
+                f"By step {burnt:,} the run had burnt, so its learning rate is too high.",
+            ]
+            is_stuck = found.name == "undertrained" and found.remedy is not Remedy.BEST
+            return Quality(found.name, reasons, Remedy.LOWER_RATE if is_stuck else found.remedy)
+        if last < SETTLED_STEPS and not any(map(self._has_come_far, self._steps)):
+            steps = counted(last, "step")
+            reason = (
+                f"It has trained for only {steps}. Before {SETTLED_STEPS}, chance outweighs what is learned."
             )
-        return found
+            return Quality("undertrained", [reason], Remedy.WAIT)
+        if found.remedy is Remedy.LONGER and step < last:
+            if self.best()[0] > step:
+                return Quality(found.name, [*found.reasons, "A later checkpoint is better."], Remedy.BEST)
+            reason = f"Up to step {last:,} it got no better, so more steps alone are unlikely to help."
+            return Quality(found.name, [*found.reasons, reason], Remedy.HIGHER_RATE)
+        return self._or_best(step, found) if found.name == "overtrained" else found
 
-    def _instead(self, step: int) -> str:
+    def _as_it_stands(self, step: int) -> Quality:
+        if sign := self._burn(step):
+            return Quality("burnt", [sign], Remedy.LOWER_RATE)
+        return self._by_samples(step) if self._likenesses else self._by_loss(step)
+
+    def _or_best(self, step: int, found: Quality) -> Quality:
+        """Where the run has a good checkpoint already, nothing has to be trained again."""
         best = self.best()[0]
-        if best == step or self._burn(best):
-            return ""
-        return f'Set export.checkpoint = "best" for step {best:,}. '
+        if best == step or self._as_it_stands(best).name != "good":
+            return found
+        return found._replace(remedy=Remedy.BEST)
 
-    def _by_samples(self, step: int, burns_later: bool) -> Quality:
-        shorter = f"{self._instead(step)}Lower train.steps, or add images."
+    def _shares(self, step: int) -> dict[str, float]:
+        return {name: float(self._progress(step, name).mean()) for name in self._likenesses}
+
+    def _has_come_far(self, step: int) -> bool:
+        return max(self._shares(step).values(), default=0) >= _FULL_PROGRESS
+
+    def _by_samples(self, step: int) -> Quality:
         for fault, samples in self._faults(step).items():
             if samples.mean() >= 0.5:
-                return Quality(
-                    "overtrained", f"{samples.sum()} of its {len(samples)} samples {fault}. {shorter}"
-                )
+                reason = f"{samples.sum()} of its {len(samples)} samples {fault}."
+                return Quality("overtrained", [reason], Remedy.SHORTER)
         if np.mean(self._prompt_change(step)) < -1:
-            return Quality("overtrained", f"Its samples no longer follow their prompts. {shorter}")
+            return Quality("overtrained", ["Its samples no longer follow their prompts."], Remedy.SHORTER)
         lead = self._lead(top := self._top, step)
         if lead.mean > max((2 if top < step else 1) * lead.error, _LARGE):
-            name = "overtrained" if top < step else "undertrained"
-            return Quality(
-                name,
-                f"Step {top:,} has better samples. {shorter if top < step else self._instead(step)}".strip(),
-            )
-        shares = {name: float(self._progress(step, name).mean()) for name in self._likenesses}
+            reason = f"Step {top:,} has better samples."
+            if top < step:
+                return Quality("overtrained", [reason], Remedy.SHORTER)
+            return Quality("undertrained", [reason], Remedy.BEST if self.best()[0] != step else Remedy.LONGER)
+        shares, burns_later = self._shares(step), any(s > step for s in {*self._steps} - {*self._sound})
         progress, is_enough = max(shares.values()), any(shares[n] >= _ENOUGH_PROGRESS[n] for n in shares)
-        told = f"Its samples have come {min(max(progress, 0), 1):.0%} of the way to the training images"
+        told = (
+            f"Its samples have come {min(max(progress, 0), 1):.0%} of the way from the base model's to the "
+            "look of the training images"
+        )
         if not is_enough or (burns_later and progress < _FULL_PROGRESS) or self._learning(step) == "none":
-            return Quality("undertrained", f"{told}. {_LONGER}")
+            return Quality("undertrained", [f"{told}."], Remedy.LONGER)
         if step == self._sound[-1] and len(self._steps) > 1 and (progress < _FULL_PROGRESS or burns_later):
             rise = self._lead(step, [0, *self._sound][-2])
             if rise.mean > max(rise.error, _LARGE):
-                return Quality("undertrained", f"{told}, and were still improving. {_LONGER}")
-        return Quality("good", f"{told}.")
+                return Quality("undertrained", [f"{told}, and were still improving."], Remedy.LONGER)
+        return Quality("good", [f"{told}."])
 
     def _learning(self, step: int) -> str:
         return verdict(self._losses[0], self._losses[step], self._steps[-1], self._held_out).state
@@ -201,13 +239,10 @@ class Evidence:
         lowest = min([0, *self._steps], key=lambda other: self._loss_rise(other, 0).mean)
         rise = self._loss_rise(step, lowest)
         if 0 < lowest < step and rise.low > 0 and (self._held_out or self._learning(step) != "learned"):
-            name, fix = (
-                ("overtrained", "Lower train.steps, or add images.") if self._held_out else ("burnt", _LOWER)
-            )
-            return Quality(
-                name,
-                f"Its loss is up {rise.percent()[1:]} on step {lowest:,}. {self._instead(step)}{fix}",
-            )
+            reasons = [f"Its loss is up {rise.percent()[1:]} on step {lowest:,}."]
+            if self._held_out:
+                return Quality("overtrained", reasons, Remedy.SHORTER)
+            return Quality("burnt", reasons, Remedy.LOWER_RATE)
         if self._learning(step) != "learned":
-            return Quality("undertrained", f"It shows no clear gain on the base model. {_LONGER}")
-        return Quality("good", "That is by its loss alone, so look at its samples.")
+            return Quality("undertrained", ["It shows no clear gain on the base model."], Remedy.LONGER)
+        return Quality("good", ["That is by its loss alone, so look at its samples."])

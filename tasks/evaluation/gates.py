@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from ..engine.context import StageContext
 from ..engine.outcomes import Evaluation, GateReport
 from . import suspects
 from .choice import Evidence
+from .conclusion import conclude
 from .samples import BASE, label_of
 from .scores import Values, overall
 
@@ -71,6 +73,8 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
         return "passed", "This is the published model."
     if not (old := promoted["scores"].get(gate.score)):
         return "inconclusive", f"The published model has no {gate.score}."
+    if len({name.rpartition(":")[0] for name in (*values, *old)}) > 1:
+        return "inconclusive", f"The published model's {gate.score} was scored in another way."
     if shared := values.keys() & old.keys():
         change = Difference.of([values[name] - old[name] for name in sorted(shared)])
     else:  # other prompts or other images: nothing to pair
@@ -85,7 +89,7 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
 
 
 def judge(
-    context: StageContext, result: Result, measured: Mapping[str, Any], missing: dict[str, str]
+    context: StageContext, result: Result, measured: Mapping[str, Any], missing: dict[str, str], prompt: str = ""
 ) -> Evaluation:
     """Judge the chosen checkpoint by the recipe's gates. `refuse_failed` acts on the answer."""
     evidence, info = Evidence(measured, result.info["held_out"]), result.info
@@ -105,7 +109,8 @@ def judge(
     scores = {
         model: {n: overall(n, v) for n, v in found.items()} for model, found in measured["scores"].items()
     }
-    return Evaluation(
+    quality = evidence.quality(step)
+    found = Evaluation(
         learning.state,
         learning.message,
         step,
@@ -116,10 +121,13 @@ def judge(
         missing,
         info["held_out"],
         evidence.best()[0],
-        *evidence.quality(step),
+        quality.name,
+        "",
         suspects.named(context, result),
         {model: sum(name.startswith(f"{model}/") for name in result.files) for model in scores},
     )
+    advice, conclusion = conclude(context, found, quality, learning, prompt)
+    return dataclasses.replace(found, advice=advice, conclusion=conclusion)
 
 
 def refuse_failed(recipe: Recipe, evaluation: Evaluation) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...configs.quality import ScoreName
 from ...data.cache_entries import LatentKeys, PixelReader
-from ...models.scorers import Scorer
+from ...models.scorers import SIGLIPS, Scorer
 from ...store.keys import key_of
 from ...store.packs import Arrays, ItemCache
 from ...store.results import Draft
@@ -174,9 +174,11 @@ class Scoring:
         texts = {s: readable(s.prompt) for s in self._subject_samples(BASE)}
         vectors = self._vectors(scorer, {key_of(text): text for text in texts.values()})
 
+        scale = "siglip:" if scorer.model_type in SIGLIPS else ""  # so that no gate compares them with others
+
         def cosines(label: str) -> Values:
             return {
-                _id(s): float(vectors[self._set.key(label, s)] @ vectors[key_of(texts[s])])
+                scale + _id(s): float(vectors[self._set.key(label, s)] @ vectors[key_of(texts[s])])
                 for s in self._subject_samples(label)
             }
 

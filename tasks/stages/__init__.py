@@ -5,9 +5,11 @@ from __future__ import annotations
 from ..engine.stage import Stage
 from .bucket import BucketStage
 from .caption import CaptionStage
+from .curate import CurateStage
 from .evaluate import EvaluateStage
 from .export import ExportStage
 from .latents import LatentsStage
+from .mask import MaskStage
 from .priors import PriorsStage
 from .scan import ScanStage
 from .select import SelectStage
@@ -19,9 +21,11 @@ STAGES: dict[str, type[Stage]] = {
     for stage in (
         BucketStage,
         CaptionStage,
+        CurateStage,
         EvaluateStage,
         ExportStage,
         LatentsStage,
+        MaskStage,
         PriorsStage,
         ScanStage,
         SelectStage,

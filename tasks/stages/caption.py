@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
+from collections import defaultdict
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...configs.errors import SafelightError, UserError, some
-from ...configs.locations import is_hub_id
+from ...configs.errors import SafelightError, some
 from ...configs.recipe import Recipe
-from ...data import autocaption
-from ...data.autocaption import NoCaption, Uncaptioned
+from ...data import autocaption, caption_rewriting, tags
+from ...data.autocaption import NoCaption
+from ...data.cache_entries import ScannedImage, scanned_images
 from ...data.item_captions import TO_GENERATE
 from ...data.scan import table_digests
-from ...models.scorers import find_scorer
 from ...store.background import in_threads
 from ...store.keys import changes, key_of
-from ...store.packs import ItemCache, ItemReader
+from ...store.packs import Arrays, ItemCache, ItemReader
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
-from ...trainer.protocol.requests import CaptionImages
+from ...trainer.protocol.requests import CaptionImages, TagImages
 from ..engine.caching import CacheRequest
-from ..engine.context import Pending
-from ..engine.references import Reference
-from ..engine.stage import Stage, Work
+from ..engine.stage import ItemsStage, Work
 
 _CAPTION_BYTES = 300
+_computed = operator.attrgetter("computed")
 
 
-class CaptionStage(Stage):
+class CaptionStage(ItemsStage):
     name = task = "caption"
     activity = "captioning"
-    reads = ("scan",)
-    slot = "scan"
     _rules: dict[str, Any] | None = None
+    _sentences: ItemCache | None = None
+    _tags: ItemCache | None = None
 
     @staticmethod
     def is_listed(recipe: Recipe) -> bool:
@@ -48,64 +48,82 @@ class CaptionStage(Stage):
         is_needed = self.context.summary.get("uncaptioned") or "caption" in self.context.upstream.lineage
         return None if is_needed else "every image has a caption of its own"
 
-    def skipped(self, reason: str) -> Reference:
-        return self.context.upstream.model_copy(update={"state": "skipped", "reason": reason})
-
     def prepare(self) -> None:
         settings = self.recipe.autocaption
         assert settings
-        model: Any = [settings.endpoint, settings.model]
-        if not settings.endpoint:
-            planning, location = self.context.session.planning, settings.local_model
-            found = find_scorer(
-                location, "autocaption.model", self.store.digests, None if planning else self.context
+        rules: dict[str, Any] = {}
+        if settings.writes_sentences:
+            model: Any = [settings.endpoint, settings.model]
+            if not settings.endpoint:
+                self._captioner = self.context.vision_model("autocaption.model")
+                model = self._captioner.digest
+            rules = {
+                "version": autocaption.VERSION,
+                "captioning model": model,
+                "prompt": settings.prompt,
+                "max_new_tokens": settings.max_new_tokens,
+            }
+            self._sentences = ItemCache(self.store, "captions", key_of(rules))
+        if settings.tagger:
+            self._tagger = self.context.vision_model("autocaption.tagger")
+            self._tags = ItemCache(self.store, "captions", key_of([tags.VERSION, self._tagger.digest]))
+            rules["tagger"] = self._tags.namespace
+            rules |= settings.model_dump(
+                mode="json", include={"tag_threshold", "character_threshold", "exclude_tags"}
             )
-            if found.missing and planning and is_hub_id(location):
-                raise Pending("the captioning model has yet to be downloaded")
-            if found.missing:
-                raise UserError(found.missing)
-            model, self._folder = found.digest, found.folder
-        self._rules = {
-            "version": autocaption.VERSION,
-            "captioning model": model,
-            "prompt": settings.prompt,
-            "max_new_tokens": settings.max_new_tokens,
-        }
-        self._cache = ItemCache(self.store, "captions", key_of(self._rules))
+        if settings.rewrite:  # the cache has the model's own words, so this generates nothing again
+            subject = settings.class_word and [self.recipe.captions.trigger, settings.class_word]
+            rules["rewrite"] = [caption_rewriting.VERSION, subject]
+        self._rules = rules
 
     def inputs(self) -> dict[str, Any]:
         return {**(self._rules or {}), "items": self.context.summary["files"]}
 
     def changes_since(self, result: Result) -> list[str]:
         self.prepare()
-        return changes(result.inputs, result.inputs | (self._rules or {}))
+        return changes(result.inputs, {**(self._rules or {}), "items": result.inputs["items"]})
+
+    @property
+    def _caches(self) -> list[ItemCache]:
+        return [cache for cache in (self._tags, self._sentences) if cache]
 
     def gc_roots(self) -> list[str]:
-        return [self._cache.prefix]
+        return [cache.prefix for cache in self._caches]
 
     @functools.cached_property
-    def uncaptioned(self) -> list[Uncaptioned]:
+    def uncaptioned(self) -> list[ScannedImage]:
         items = self.context.items()
-        rows = items.filter(pc.match_substring(items["caption"], TO_GENERATE)).select(Uncaptioned._fields)
-        return list(map(Uncaptioned, *(column.to_pylist() for column in rows.columns)))
+        return list(scanned_images(items.filter(pc.match_substring(items["caption"], TO_GENERATE))))
 
-    @functools.cached_property
-    def _request(self) -> CacheRequest:
+    def _request(self, cache: ItemCache) -> CacheRequest:
         """An entry's key is its image's digest; the namespace stands for the model and the prompt."""
-        return CacheRequest(
-            self.context, self._cache, ({each.image: _CAPTION_BYTES} for each in self.uncaptioned)
-        )
+        return CacheRequest(self.context, cache, ({each.image: _CAPTION_BYTES} for each in self.uncaptioned))
 
     def estimate(self) -> Work:
-        return self._request.estimate()
+        return max((self._request(cache).estimate() for cache in self._caches), key=_computed)
+
+    def _text(self, cache: ItemCache, entry: Arrays) -> str:
+        settings = self.recipe.autocaption
+        assert settings
+        if cache is self._tags:
+            return tags.caption_of_tags(entry, settings)
+        text = autocaption.from_entry(entry)
+        if settings.rewrite:
+            return caption_rewriting.rewritten(text, self.recipe.captions.trigger, settings.class_word)
+        return text
 
     def generated(self) -> dict[str, str]:
-        """The captions that the cache has for these items, by digest."""
+        """The captions that the caches have for these items, by digest. Tags come before sentences."""
         if not self._rules:
             return {}
-        index = self._cache.index(self.context.min_generation).select(each.image for each in self.uncaptioned)
-        reader = ItemReader(self.store, index)
-        return {image: autocaption.from_entry(reader.read(image)) for image in index["key"].to_pylist()}
+        parts = defaultdict(list)
+        for cache in self._caches:
+            index = cache.index(self.context.min_generation).select(each.image for each in self.uncaptioned)
+            keys = index["key"].to_pylist()
+            for image, entry in ItemReader(self.store, index).read_many(keys):
+                parts[image].append(self._text(cache, entry))
+        whole = {image: own for image, own in parts.items() if len(own) == len(self._caches)}
+        return {image: ", ".join(filter(None, own)) for image, own in whole.items()}
 
     def _captioned(self) -> tuple[pa.Table, dict[str, Any]]:
         """The items with the captions that there are, and what that changes in the summary."""
@@ -118,7 +136,7 @@ class CaptionStage(Stage):
         lacking = sum(each.image not in generated for each in self.uncaptioned)
         return items, {**table_digests(items, self.recipe), "uncaptioned": lacking}
 
-    def _ask_endpoint(self, entries: list[Uncaptioned]) -> list[str]:
+    def _ask_endpoint(self, cache: ItemCache, entries: list[ScannedImage]) -> list[str]:
         """Returns a line for each image that got no caption."""
         from ..workers.endpoint import Endpoint
 
@@ -127,13 +145,13 @@ class CaptionStage(Stage):
         sources, batch = self.context.sources(), max(settings.batch_size, settings.concurrency)
         failures, in_a_row = list[str](), 0
 
-        def ask(entry: Uncaptioned) -> str | NoCaption:
+        def ask(entry: ScannedImage) -> str | NoCaption:
             try:
                 return endpoint.caption(entry.picture(sources))
             except NoCaption as why:
                 return why
 
-        with contextlib.closing(Endpoint(settings)) as endpoint, self._cache.writer(batch) as writer:
+        with contextlib.closing(Endpoint(settings)) as endpoint, cache.writer(batch) as writer:
             endpoint.choose_model()
             with in_threads(
                 ask, entries, settings.concurrency, self.context.session.end_if_stopped
@@ -149,14 +167,17 @@ class CaptionStage(Stage):
                         break
         return sorted(failures)
 
-    def _fill(self, missing: list[str]) -> None:
+    def _fill(self, cache: ItemCache, missing: list[str]) -> None:
         assert self.recipe.autocaption
         known = {each.image: each for each in reversed(self.uncaptioned)}
         entries = {image: known[image] for image in missing}
+        if cache is self._tags:
+            self.context.call(TagImages(self._tagger.folder, cache.namespace, entries))
+            return
         if self.recipe.autocaption.endpoint:
-            failures = self._ask_endpoint(list(entries.values()))
+            failures = self._ask_endpoint(cache, list(entries.values()))
         else:
-            failures = self.context.call(CaptionImages(self._folder, key_of(self._rules), entries))
+            failures = self.context.call(CaptionImages(self._captioner.folder, cache.namespace, entries))
         if failures:
             raise SafelightError(
                 "autocaption: these got no caption. Those that did are kept; run again, or give these a .txt "
@@ -164,12 +185,18 @@ class CaptionStage(Stage):
             )
 
     def build(self, draft: Draft) -> Work:
-        work, _ = self._request.reader(self._fill, draft)
+        works = [self._request(c).reader(functools.partial(self._fill, c), draft)[0] for c in self._caches]
         items, draft.info["summary"] = self._captioned()
+        if self._tags:
+            generated = self.generated()
+            if bare := [each.path for each in self.uncaptioned if not generated[each.image]]:
+                draft.info["notes"] = [
+                    f"No tag is sure enough for {some(bare)}. Lower autocaption.tag_threshold."
+                ]
         draft.info["entries"] = sorted(draft.entries)
         (draft.folder / "items.arrow").write_bytes(table_bytes(items))
         (draft.folder / "problems.arrow").write_bytes(table_bytes(self.context.table("scan", "problems")))
-        return work
+        return max(works, key=_computed)
 
     def outputs(self, result: Result | None) -> dict[str, Any]:
         manifest, unsaved = result and result.manifest, {}

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
+from ...data.cache_entries import PixelReader
 from ...data.images import png_bytes, thumbnail_url
-from ...models.scorers import find_scorer
+from ...models.scorers import SIGLIPS, find_scorer
 from ...store.keys import key_of
 from ...store.packs import Arrays
 from ...store.results import Draft, Result
@@ -21,6 +24,7 @@ from ..evaluation.gates import judge
 from ..evaluation.samples import BASE, SampleSet, grid_name, identities_of, label_of, step_of
 
 VERSION = 1
+_PHOTOS = 64
 
 
 class EvaluateStage(Stage):
@@ -119,7 +123,8 @@ class EvaluateStage(Stage):
             found = {
                 label: {n: v for part in parts for n, v in part.get(label, {}).items()} for label in losses
             }
-            return {"losses": losses, "scores": found, "training images": scoring.training_images}
+            scale = {"prompt scale": "siglip"} if self._scorers["prompt"].model_type in SIGLIPS else {}
+            return {"losses": losses, "scores": found, "training images": scoring.training_images, **scale}
 
         def so_far() -> dict[str, Any]:
             return measured(tuple(sample_set.row_counts.values()))
@@ -173,7 +178,7 @@ class EvaluateStage(Stage):
 
     def _write_samples(self, draft: Draft) -> list[dict[str, Any]]:
         """Write each sample as a PNG, and return the thumbnails for the report."""
-        rows = []
+        rows, photos = [], self._training_photos()
         for number, row in enumerate(self._sample_set.rows):
             thumbnails = {} if row.control is None else {"control": [thumbnail_url(row.control)]}
             for label in self._sample_set.manifests:
@@ -186,7 +191,15 @@ class EvaluateStage(Stage):
                     (draft.folder / label / f"{number}-{sample.seed}.png").write_bytes(png_bytes(pixels))
                     thumbnails[label].append(thumbnail_url(pixels))
             rows.append({"prompt": row.samples[0].prompt, "is_class": row.is_class, "thumbnails": thumbnails})
+            rows[-1]["photos"] = [] if row.is_class else list(itertools.islice(photos, len(row.samples)))
         return rows
+
+    def _training_photos(self) -> Iterator[str]:
+        """Thumbnails to stand beside the samples. They begin again when all have been shown."""
+        context, dataset = self.context, self.context.dataset()
+        pixels = PixelReader(self.recipe, context.sources(), context.model.vae_scale_factor)
+        examples = dataset.take(dataset.training_rows[:_PHOTOS].tolist())
+        return itertools.cycle(thumbnail_url(pixels.of(example)) for example in examples)
 
     def outputs(self, result: Result | None) -> dict[str, Any]:
         if not result:
@@ -199,7 +212,8 @@ class EvaluateStage(Stage):
         for scorer in self._scorers.values():
             if scorer.missing and not scorer.is_off:
                 self.context.note(f"{scorer.missing} Its scores are missing.")
-        evaluation = judge(self.context, result, measured, missing)
+        prompts = [row.samples[0].prompt for row in self._sample_set.rows if not row.is_class]
+        evaluation = judge(self.context, result, measured, missing, prompts[-1] if prompts else "")
         for gate in evaluation.gates:
             if gate.state == "inconclusive":
                 self.context.note(f"Warning: {gate.message}")

@@ -11,10 +11,19 @@ from ...store.events import Progress
 from ...store.packs import ItemCache
 from ...store.results import Store
 from ...trainer.protocol.messages import Message, Receiver
-from ...trainer.protocol.requests import CacheLatents, CacheText, Job
+from ...trainer.protocol.requests import (
+    CacheLatents,
+    CacheText,
+    EmbedItems,
+    EncodeForMasks,
+    Job,
+    OutlineSubjects,
+)
 from .process import WorkerProcess
 
-CacheEntries = CacheLatents | CacheText
+CacheEntries = CacheLatents | CacheText | EmbedItems | EncodeForMasks | OutlineSubjects
+MakeRequest = Callable[[str, dict[str, Any]], CacheEntries]
+"""From a namespace and a shard's entries."""
 
 
 class Shard:
@@ -40,7 +49,7 @@ ShardRunner = Callable[[Iterable[Shard], int, WorkerProcess, Receiver], None]
 
 
 def sharded(
-    kind: type[CacheEntries],
+    kind: MakeRequest,
     cache: str,
     namespace: str,
     entries: Iterable[tuple[str, Any]],

@@ -23,8 +23,7 @@ from project import ask
 from servers import wait_for
 
 from safelight.api.proxy import bypass_proxy_for_loopback
-from safelight.cli.output import shell
-from safelight.configs import UserError
+from safelight.configs import UserError, shell
 from safelight.store import leases, windows
 from safelight.store.folder import Folder, _remote_stat
 from safelight.store.results import Store

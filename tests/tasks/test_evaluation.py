@@ -19,7 +19,7 @@ from safelight.configs.errors import Stopped
 from safelight.demo import subject
 from safelight.store import gc
 from safelight.store.results import Store
-from safelight.trainer.validation.scoring import Embedder
+from safelight.trainer.encoding.embedder import Embedder
 
 pytestmark = pytest.mark.usefixtures("on_flux")
 
@@ -48,7 +48,9 @@ def test_every_score_is_what_its_model_gives_for_the_pictures(filled, scorers):
     cosines = clip(**inputs).logits_per_image / clip.logit_scale.exp()
     assert scores["prompt_following"] == pytest.approx(cosines.mean().item(), abs=1e-5)
 
-    embed = Embedder(scorers["subject_model"], torch.device("cpu")).image
+    def embed(image):
+        return Embedder(scorers["subject_model"], torch.device("cpu")).images([image])[0]
+
     drawn = np.stack([embed(image) for image in samples])
     photos = np.stack([embed(picture(n)) for n in range(4)])
     drift = [
@@ -80,8 +82,9 @@ def test_a_missing_score_fails_only_its_gate_and_is_made_once_its_model_is_there
 
 
 def test_a_model_of_the_wrong_kind_is_named(filled, scorers):
-    with pytest.raises(UserError, match=r"evaluate\.prompt_model: .*no text encoder"):
+    with pytest.raises(UserError, match=r"evaluate\.prompt_model: .* of the type dinov2, which cannot"):
         filled.run(evaluate={"prompts": ["a"], "prompt_model": scorers["subject_model"]})
+    assert not filled.store.exists()
 
 
 @pytest.mark.slow
@@ -295,7 +298,7 @@ def test_the_report_in_a_browser(report):
         assert MARKUP in page.inner_text("body")
         assert page.title() == "test: Safelight report"
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert widths[2:] == [64, 64]
+        assert widths[2:] == [64, 64, 64]  # a training image, the base model's sample and the tuned one
         assert all(widths[:2])  # the charts
     assert errors == []
     assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]

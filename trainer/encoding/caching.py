@@ -27,10 +27,14 @@ class _Decoded(NamedTuple):
     pixels: np.ndarray
 
 
-def _fill(
-    context: WorkerContext, cache: ItemCache, made: Iterable[tuple[str, Arrays]], sources: dict[str, str]
+def fill_cache(
+    context: WorkerContext,
+    cache: ItemCache,
+    made: Iterable[tuple[str, Arrays]],
+    sources: dict[str, str],
+    items_a_pack: int | None = None,
 ) -> None:
-    with cache.writer() as writer:
+    with cache.writer(items_a_pack) as writer:
         for done, (key, arrays) in enumerate(made, 1):
             writer.add(key, arrays, sources[key])
             context.progress(done, len(sources))
@@ -62,7 +66,7 @@ def cache_latents(context: WorkerContext, request: CacheLatents) -> None:
     sources = {key: entry.item.image for key, entry in entries.items()}
     threads = min(_MOST_READERS, os.cpu_count() or 1) if pixels.are_local else _MOST_READERS
     with contextlib.closing(prefetch(read, entries, threads)) as decoded:
-        _fill(context, ItemCache(context.store, "latents", namespace), made(decoded), sources)
+        fill_cache(context, ItemCache(context.store, "latents", namespace), made(decoded), sources)
 
 
 def cache_text(context: WorkerContext, request: CacheText) -> None:
@@ -76,4 +80,4 @@ def cache_text(context: WorkerContext, request: CacheText) -> None:
             yield from zip(keys, encoder.encode([entries[key] for key in keys]), strict=True)
 
     sources = {key: entry.source for key, entry in request.entries.items()}
-    _fill(context, ItemCache(context.store, "text", request.namespace), made(), sources)
+    fill_cache(context, ItemCache(context.store, "text", request.namespace), made(), sources)

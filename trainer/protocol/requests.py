@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args
 from pydantic import BaseModel, TypeAdapter
 
 from ...configs.recipe import Recipe
-from ...data.autocaption import Uncaptioned
+from ...data.cache_entries import ScannedImage
 from ...data.images import Geometry
 from ...data.items import Item
 from ...models.info import BaseModelInfo
@@ -96,7 +96,14 @@ class FindFit(Request[str]):
 class CaptionImages(Request[list[str]]):
     folder: str
     namespace: str
-    entries: dict[str, Uncaptioned]
+    entries: dict[str, ScannedImage]
+
+
+@dataclass
+class TagImages(Request[None]):
+    folder: str
+    namespace: str
+    entries: dict[str, ScannedImage]
 
 
 class LatentEntry(NamedTuple):
@@ -122,6 +129,41 @@ class TextEntry(NamedTuple):
 class CacheText(Request[None]):
     namespace: str
     entries: dict[str, TextEntry]
+
+
+@dataclass
+class EmbedItems(Request[None]):
+    """Cache `curate.model`'s vectors of images and captions. None stands for all the class prompts."""
+
+    namespace: str
+    entries: dict[str, ScannedImage | TextEntry | None]
+    folder: str
+
+
+@dataclass
+class EncodeForMasks(Request[None]):
+    """Cache the features that masks are made from."""
+
+    namespace: str
+    entries: dict[str, ScannedImage]
+    folder: str
+    subject_folder: str
+
+
+class OutlineEntry(NamedTuple):
+    image: str
+    size: tuple[int, int]
+    others: list[str]
+    """The digests of the images that it is compared with."""
+
+
+@dataclass
+class OutlineSubjects(Request[None]):
+    """Cache each image's outline, from the features that `EncodeForMasks` has cached."""
+
+    namespace: str
+    entries: dict[str, OutlineEntry]
+    folder: str
 
 
 @dataclass
@@ -295,6 +337,10 @@ AnyRequest = (
     | CheckDevice
     | FindFit
     | CaptionImages
+    | TagImages
+    | EmbedItems
+    | EncodeForMasks
+    | OutlineSubjects
     | CacheLatents
     | CacheText
     | EncodePrompts

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
-import torch
-import transformers
 from PIL import Image
 
-from ...configs.errors import UserError
 from ...store.packs import ItemCache, ItemReader, all_finite
 from ...store.results import Result
 from ..checkpoints import read_tensors
 from ..context import WorkerContext
 from ..device import device_of, free_memory, is_out_of_memory
+from ..encoding.embedder import Embedder
+from ..encoding.vision import blaming
 from ..export.formats import as_exported
 from ..loaded import DENOISER, SCORER
 from ..loading.collator import Collator
 from ..model import TunedModel
 from ..protocol.requests import Embed, MeasureLosses
 from ..step import diverged
-from ..timeline import timed
 from .caption_fit import measure_caption_fit
 from .loss import ValidationLoss
 
@@ -58,40 +55,6 @@ def measure_losses(context: WorkerContext, request: MeasureLosses) -> None:
             context.end_if_stopped()
 
 
-class Embedder:
-    """Unit vectors from DINOv2 or its like, or from CLIP, with the model's own preprocessing."""
-
-    @timed("loading")
-    def __init__(self, folder: str, device: torch.device) -> None:
-        options = {"local_files_only": True, "trust_remote_code": False}
-        model = transformers.AutoModel.from_pretrained(
-            folder, use_safetensors=True, dtype=torch.float32, **options
-        )
-        self._model, self._device = model.eval().to(device), device
-        self._images = transformers.AutoImageProcessor.from_pretrained(folder, **options)
-        self._is_clip = hasattr(model, "get_text_features")
-        self._tokenizer = None
-        if self._is_clip:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
-
-    @torch.no_grad()
-    def image(self, image: Image.Image) -> np.ndarray:
-        inputs = self._images(images=image, return_tensors="pt").to(self._device)
-        return _unit((self._model.get_image_features if self._is_clip else self._model)(**inputs))
-
-    @torch.no_grad()
-    def text(self, text: str) -> np.ndarray:
-        if self._tokenizer is None:
-            raise ValueError("it has no text encoder")
-        length = self._model.config.text_config.max_position_embeddings
-        inputs = self._tokenizer(text, truncation=True, max_length=length, return_tensors="pt")
-        return _unit(self._model.get_text_features(**inputs.to(self._device)))
-
-
-def _unit(output: Any) -> np.ndarray:
-    return torch.nn.functional.normalize(output.pooler_output.flatten(), dim=0).cpu().numpy()
-
-
 def embed(context: WorkerContext, request: Embed) -> None:
     """Beside the denoiser, which further samples may need, unless there is no room for both."""
     try:
@@ -107,26 +70,21 @@ def embed(context: WorkerContext, request: Embed) -> None:
 def _embed(context: WorkerContext, request: Embed) -> None:
     store, index = context.store, ItemCache(context.store, "samples", request.samples_namespace).index()
     samples = ItemReader(store, index.select(request.inputs))
-    try:
+    with blaming(request.setting):
         load = functools.partial(Embedder, request.folder, device_of(context.recipe))
         embedder = context.loaded.get(f"{SCORER} {request.setting}", request.namespace, load)
-        embedder.image(Image.new("RGB", (64, 64)))
+        embedder.images([Image.new("RGB", (64, 64))])
         if any(isinstance(given, str) for given in request.inputs.values()):
-            embedder.text("")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise UserError(
-            f'{request.setting}: this model cannot be used ({cause}). Choose another, or "".'
-        ) from None
+            embedder.texts([""])
 
     def vector(key: str, given: int | str | None) -> tuple[np.ndarray, str]:
         """The features, and the digest of the dataset's image that they are of."""
         if isinstance(given, str):
-            return embedder.text(given), ""
+            return embedder.texts([given])[0], ""
         if given is None:
-            return embedder.image(Image.fromarray(samples.read(key)["image"])), ""
+            return embedder.images([Image.fromarray(samples.read(key)["image"])])[0], ""
         (example,) = context.dataset.take([given])
-        return embedder.image(Image.fromarray(context.pixels.of(example))), example.item.image
+        return embedder.images([Image.fromarray(context.pixels.of(example))])[0], example.item.image
 
     with ItemCache(store, "features", request.namespace).writer() as writer:
         for done, (key, given) in enumerate(request.inputs.items(), 1):

@@ -15,7 +15,7 @@ from ...data.dataset import BucketedDataset, Example
 _CONFIDENCE = 0.99  # one-sided
 RESOLUTION = 1e-6  # a relative change of the loss below this is float32's rounding
 _LARGE_EFFECT = 0.8  # Cohen's convention, in standard deviations
-_SETTLED_STEPS = 100  # before this, one unlucky batch can outweigh all that was learnt
+SETTLED_STEPS = 100  # before this, one unlucky batch can outweigh all that was learnt
 
 Losses = Mapping[str, Sequence[float]]
 """For each measured item its `loss`; with controls, also its loss with the `right` one and a `wrong` one."""
@@ -68,7 +68,12 @@ class Difference:
 @dataclass(frozen=True)
 class Verdict:
     state: Literal["learned", "inconclusive", "none"]
-    message: str
+    finding: str
+    causes: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{self.finding} {self.causes}".strip()
 
 
 NOT_MOVING = (
@@ -93,21 +98,21 @@ def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
     side = "below" if gain.mean > 0 else "above"
     told = f"The loss on {where} is {gain.percent(-1)[1:]} {side} the base model's."
     if gain.is_nothing:
-        return Verdict("none", f"No learning. {NOT_MOVING}")
+        return Verdict("none", "No learning.", NOT_MOVING)
     if "wrong" in tuned:
         control = Difference.of_ratios(tuned["wrong"], tuned["right"])
         told = f"A wrong control changes the loss on {where} by {control.percent()}."
         # A model that follows its controls does better with the right one on nearly every image.
-        if steps >= _SETTLED_STEPS and control.high < _LARGE_EFFECT * control.spread + RESOLUTION:
-            return Verdict("none", f"No control gain. {told} {_CONTROL_CAUSES}")
+        if steps >= SETTLED_STEPS and control.high < _LARGE_EFFECT * control.spread + RESOLUTION:
+            return Verdict("none", f"No control gain. {told}", _CONTROL_CAUSES)
         if control.low > RESOLUTION:
             return Verdict("learned", f"It follows its controls. {told}")
-        return Verdict("inconclusive", f"No clear control gain. {told} {_CONTROL_CAUSES}")
+        return Verdict("inconclusive", f"No clear control gain. {told}", _CONTROL_CAUSES)
     if gain.low > 0:
         return Verdict("learned", f"It learned. {told}")
-    if gain.high < 0 and steps >= _SETTLED_STEPS:
-        return Verdict("none", f"No gain. {told} {_OVERFITTED if held_out else _LOSS_CAUSES}")
-    return Verdict("inconclusive", f"No clear gain. {told} {_LOSS_CAUSES}")
+    if gain.high < 0 and steps >= SETTLED_STEPS:
+        return Verdict("none", f"No gain. {told}", _OVERFITTED if held_out else _LOSS_CAUSES)
+    return Verdict("inconclusive", f"No clear gain. {told}", _LOSS_CAUSES)
 
 
 def recommended(losses: Sequence[Sequence[float]], held_out: bool) -> tuple[int, str]:

@@ -12,7 +12,7 @@ from ...store.events import Note
 from .. import fitting, loop, timeline, trackers
 from ..context import WorkerContext
 from ..device import device_of, free_memory
-from ..encoding import caching, captioning
+from ..encoding import caching, captioning, curating, masking, tagging
 from ..export import exporter
 from ..gpu_checks import gpu_names
 from ..loaded import DENOISER, SCORER, TEXT, VAE, LoadedModels
@@ -28,6 +28,10 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.CheckDevice: device_checks.check_device,
     requests.FindFit: fitting.fitting_advice,
     requests.CaptionImages: captioning.caption_images,
+    requests.TagImages: tagging.tag_images,
+    requests.EmbedItems: curating.embed_items,
+    requests.EncodeForMasks: masking.encode_for_masks,
+    requests.OutlineSubjects: masking.outline_subjects,
     requests.CacheLatents: caching.cache_latents,
     requests.CacheText: caching.cache_text,
     requests.EncodePrompts: sampler.encode_prompts,
@@ -45,6 +49,7 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
 # What may stay in memory beside a request. Any other starts with nothing loaded.
 _ALL = (VAE, TEXT, DENOISER, SCORER)
 _KEEPS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys([requests.EmbedItems, requests.EncodeForMasks, requests.OutlineSubjects], (SCORER,)),
     requests.CacheLatents: (VAE,),
     requests.CacheText: (VAE, TEXT),
     requests.TrainRequest: (VAE, TEXT),

@@ -1,0 +1,104 @@
+"""The one verdict of a run: what happened, the evidence, and the command to go on with."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...configs.errors import counted, some
+from ...configs.method import KINDS
+from ...trainer.validation.statistics import NOT_MOVING, SETTLED_STEPS, Verdict
+from ..engine.context import StageContext
+from ..engine.outcomes import Conclusion, Evaluation
+from .choice import Quality, Remedy
+
+_HEADLINES = {
+    "good": "Good: it has learned from the images.",
+    "undertrained": "Undertrained: it has not learned enough.",
+    "overtrained": "Overtrained: it has trained for too long.",
+    "burnt": "Burnt: training has damaged the model.",
+}
+_TOO_EARLY = "Too early to tell."
+_WORTH_JUDGING = 3 * SETTLED_STEPS
+
+
+class _Next(NamedTuple):
+    purpose: str
+    command: str
+
+
+def _with_rate(context: StageContext, factor: float) -> _Next:
+    rate = f"{(context.recipe.train.learning_rate or 0) * factor:.2g}"
+    purpose = f"{'Raise' if factor > 1 else 'Lower'} train.learning_rate to {rate}, and train again."
+    return _Next(purpose, context.session.invocation.command("run", set=f"train.learning_rate={rate}"))
+
+
+def _with_steps(context: StageContext, total: int, purpose: str) -> _Next:
+    steps = max(1, total // context.recipe.train.cycles)
+    return _Next(purpose.format(steps), context.session.invocation.command("run", set=f"train.steps={steps}"))
+
+
+def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Verdict, prompt: str) -> _Next:
+    recipe, command = context.recipe, context.session.invocation.command
+    last = context.result("train").info["checkpoints"][-1]["step"]
+    if learning.causes == NOT_MOVING:
+        usual = 1.0 if recipe.train.optimizer == "prodigy" else KINDS[recipe.method.kind].learning_rate
+        return _with_rate(context, max(10, usual / (recipe.train.learning_rate or usual)))
+    if learning.state == "none" and recipe.method.needs_control:
+        return _Next(
+            "Check that each control belongs to its image.", command("inspect", "--previews", "crops")
+        )
+    match remedy:
+        case Remedy.WAIT:
+            return _with_steps(context, _WORTH_JUDGING, "Raise train.steps to {:,}, and look again.")
+        case Remedy.LONGER:
+            return _with_steps(context, 2 * last, "Raise train.steps to {:,}.")
+        case Remedy.SHORTER:
+            return _with_steps(context, found.checkpoint // 2, "Add images, or lower train.steps to {:,}.")
+        case Remedy.HIGHER_RATE:
+            return _with_rate(context, 2)
+        case Remedy.LOWER_RATE:
+            return _with_rate(context, 1 / 3)
+        case Remedy.BEST:
+            purpose = f'Take step {found.best:,} with export.checkpoint = "best". Nothing is trained again.'
+            return _Next(purpose, command("run", set="export.checkpoint=best"))
+    if found.failed_gates and not recipe.export.despite_gates:
+        return _Next("If the samples are good enough for you, publish it.", command("run", "--export-anyway"))
+    if recipe.method.needs_control:
+        return _Next("Look at its samples.", command("report"))
+    options = "--checkpoint", found.checkpoint, "--prompt", prompt or "YOUR PROMPT", "--out", "try.png"
+    return _Next("Try it, and change the prompt.", command("sample", *options))
+
+
+def _about_the_dataset(context: StageContext, found: Evaluation) -> list[str]:
+    lines = []
+    if context.has("curate"):
+        details = context.result("curate").info["details"]
+        if trained := details["flagged"] - details["dropped"]:
+            lines.append(f"It was trained on {counted(trained, 'flagged image')}; see `safelight inspect`.")
+    if paths := [suspect.path for suspect in found.suspects]:
+        lines.append(f"These do not seem to fit their captions: {some(paths, 6)}. The report shows them.")
+    return lines
+
+
+def conclude(
+    context: StageContext, found: Evaluation, quality: Quality, learning: Verdict, prompt: str
+) -> tuple[str, Conclusion]:
+    """The advice, and the conclusion. `prompt` is one to try, if there is any."""
+    is_still = learning.causes == NOT_MOVING
+    is_early = quality.remedy is Remedy.WAIT and not is_still
+    headline, reasons = _TOO_EARLY if is_early else _HEADLINES[quality.name], quality.reasons
+    if is_still:
+        headline, reasons = "It has learned nothing.", [NOT_MOVING]
+    evidence = list(reasons)
+    if not (is_early or is_still):
+        evidence.append(learning.finding.partition(". ")[2])
+    if len(found.scores) > 2:  # there was a choice
+        chosen = f"Step {found.checkpoint:,} is the checkpoint to keep: {found.rule}."
+        evidence.append(f"{chosen} This early, that choice says little." if is_early else chosen)
+    if failed := [gate for gate in found.failed_gates if not context.recipe.export.despite_gates]:
+        headline += f" It was not published, as the {failed[0].name} gate failed."
+    evidence += [f"Gate {gate.state}: {gate.message}" for gate in found.gates if gate.name != "learning"]
+    evidence += _about_the_dataset(context, found)
+    purpose, command = _next(context, found, quality.remedy, learning, prompt)
+    advice = " ".join([*([_TOO_EARLY] if is_early else []), *reasons, purpose])
+    return advice, Conclusion(headline, evidence, purpose, command)
