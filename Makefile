@@ -44,4 +44,6 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(PIP) --no-compile --editable ".[dev]"
+	# Apart from the rest: a torchvision that does not fit its torch would break transformers for every test.
+	$(PIP) --no-compile --no-deps --upgrade --target $(VENV)/tagger timm torchvision
 	touch $@

@@ -101,6 +101,13 @@ def scorers(tmp_path_factory):
     return save_scorers(tmp_path_factory.mktemp("scorers"))
 
 
+@pytest.fixture(scope="session")
+def lookers(tmp_path_factory):
+    from scorers import save_lookers
+
+    return save_lookers(tmp_path_factory.mktemp("lookers"))
+
+
 @pytest.fixture
 def plug_in():
     """Gives torch a simulated GPU with `Card`'s arguments, in the place of any earlier one."""

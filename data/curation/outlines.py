@@ -6,6 +6,7 @@ The thresholds are from half of DreamBooth's subjects; `benchmarks/masks.py` sho
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,9 +15,11 @@ from scipy import ndimage
 
 VERSION = 1
 _LEAST_OVERLAP = 0.5
+_LEAST_MATCH = 0.5  # the mean cosine of its patches with their nearest in each other image
+_RIDGE = 10
 _LEAST_AREA, _MOST_AREA = 0.01, 0.9
 _SPECK = 0.1  # of the largest part
-_CRACK = 3  # pixels
+_CRACK, _BLUR = 3, 6  # pixels: of gaps that are closed, and by which the rough region may be too wide
 
 
 class Doubtful(Exception):
@@ -32,16 +35,34 @@ def _standardised(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / max(values.std(), 1e-6)
 
 
+def _smoothed(scores: np.ndarray) -> np.ndarray:
+    return ndimage.gaussian_filter(scores.reshape(-1, math.isqrt(len(scores))), 0.7)
+
+
 def subject_scores(own: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
     """A square grid. Each image is given as its class token, followed by its patches."""
     if not others:
         raise Doubtful("has no other image in its set to be compared with")
-    own, others = _unit(own), [_unit(other) for other in others]
-    matches = np.mean([(own[1:] @ other[1:].T).max(1) for other in others], 0)
-    likeness = own[1:] @ np.mean([each[0] for each in (own, *others)], 0)
-    side = round((len(own) - 1) ** 0.5)
-    return ndimage.gaussian_filter(
-        (_standardised(matches) + _standardised(likeness)).reshape(side, side), 0.7
+    everyone, side = [_unit(each) for each in (own, *others)], math.isqrt(len(own) - 1)
+    patches, is_rim = everyone[0][1:], np.pad(np.zeros((side - 2,) * 2, bool), 1, constant_values=1).ravel()
+    matches = np.mean([(patches @ other[1:].T).max(1) for other in everyone[1:]], 0)
+    signs = (
+        matches,
+        patches @ np.mean([each[0] for each in everyone], 0),
+        # The images may share their background too. What tells it apart is that it reaches their rims.
+        -patches @ np.mean([each[1:][is_rim] for each in everyone], (0, 1)),
+        -np.quantile(patches @ patches[is_rim].T, 0.6, axis=1),
+    )
+    first = _smoothed(np.sum(list(map(_standardised, signs)), 0)).ravel()
+    if not (is_high := first > _otsu(first)).any():
+        raise Doubtful("has no part that stands out")
+    if matches[is_high].mean() < _LEAST_MATCH:
+        raise Doubtful("shows nothing that the other images share")
+    # A ridge regression on that guess takes in the parts that are like it, such as feet and tails.
+    centred = patches - patches.mean(0)
+    gram = centred.T @ centred + _RIDGE * np.eye(centred.shape[1])
+    return _smoothed(centred @ np.linalg.solve(gram, centred.T @ (is_high - is_high.mean()))).astype(
+        np.float32
     )
 
 
@@ -79,15 +100,16 @@ def _filled(outline: np.ndarray) -> np.ndarray:
     return ndimage.binary_fill_holes(_without_specks(closed))
 
 
-def _overlap(first: np.ndarray, second: np.ndarray) -> float:
-    return float((first & second).sum() / (first | second).sum())
+def _overlap(outline: np.ndarray, region: np.ndarray) -> float:
+    grown = ndimage.binary_dilation(outline, iterations=_BLUR)
+    return float((grown & region).sum() / (grown | region).sum())
 
 
 def chosen_outline(candidates: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """The one that agrees most with the rough region."""
+    """The one that agrees most with the rough region, and any part well inside that which it has missed."""
     outline = max(map(_filled, candidates), key=lambda each: _overlap(each, region))
     if (overlap := _overlap(outline, region)) < _LEAST_OVERLAP:
         raise Doubtful(f"has no outline that agrees with what the images share (only {overlap:.0%})")
     if not _LEAST_AREA <= outline.mean() <= _MOST_AREA:
         raise Doubtful(f"has a subject that would take {outline.mean():.0%} of it")
-    return outline
+    return _filled(outline | ndimage.binary_erosion(region, iterations=_BLUR, border_value=1))

@@ -89,7 +89,11 @@ def _judged(gate: Gate, values: Values, promoted: Mapping[str, Any] | None, weig
 
 
 def judge(
-    context: StageContext, result: Result, measured: Mapping[str, Any], missing: dict[str, str], prompt: str = ""
+    context: StageContext,
+    result: Result,
+    measured: Mapping[str, Any],
+    missing: dict[str, str],
+    prompt: str = "",
 ) -> Evaluation:
     """Judge the chosen checkpoint by the recipe's gates. `refuse_failed` acts on the answer."""
     evidence, info = Evidence(measured, result.info["held_out"]), result.info

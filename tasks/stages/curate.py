@@ -154,7 +154,11 @@ class CurateStage(ItemsStage):
         }
         for name, table in tables.items():
             (draft.folder / f"{name}.arrow").write_bytes(table_bytes(table))
-        details = {"flagged": flagged, "dropped": len(dropped), "class_word": words.pop() if len(words) == 1 else None}
+        details = {
+            "flagged": flagged,
+            "dropped": len(dropped),
+            "class_word": words.pop() if len(words) == 1 else None,
+        }
         remark = f"{work.remark}; {flagged:,} flagged" + (f", {len(dropped):,} dropped" if summary else "")
         return Work(work.computed, work.reused, remark, work.details | details)
 

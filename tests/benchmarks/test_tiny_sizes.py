@@ -22,6 +22,8 @@ LAST_LINES = {
     "ceiling encode --miniature": r"bfloat16 compiled +\d",
     "checkpoints --seeds 6 --steps 1 --pictures 1 --adaptive": r"Within 2 pictures of the best: 3 of 3",
     "cpu_step --miniature --rounds 1 --steps 1": r"mean: \d.* a step against",
+    "curation photos subjects --model SIGLIP": r"Reported:\n(.*\n)*  the class word is right: \d of 2",
+    "curation vectors --images 50": r"0 new, 50 cached; 1 flagged: \d",
     "faults kills --kills 1 --steps 2": r"kills: the same weights",
     "faults two_at_once gc_beside restarted_prefect full_disk --steps 20": r"full_disk: the same weights",
     "gates --seeds 1 --steps 1 --pairs 4": r"\d of 4 judged wrongly",
@@ -29,18 +31,22 @@ LAST_LINES = {
     "job previews log --steps 6 --rounds 1": r"previews: \d.*\nlog: \d",
     f"job start-up passes --steps 2 --rounds 1 --against {SAFELIGHT}": r"passes: [1-9].* loads against",
     "loader --miniature": r"text: [1-9].* bytes an entry",
+    "masks --model SAM --subject-model DINO sheet subjects": r"\d of 4 withheld",
+    "masks --model SAM --subject-model DINO background --seeds 0 --steps 1 --pictures 2 --samples 1": (
+        r"seed 0, masks: brown in \d of 1"
+    ),
     "memory sd15": r"sd15 +256² nf4 .*train \d",
     "object_storage --images 4": r"1% changed: 1 objects of the dataset downloaded, 1 encoded",
     "operators sd15": r"fused, checkpointing +[1-9].* operators",
     "quantization sdxl": r"sdxl .*int8 [01]\.\d",
     "scale --images 20 --rows 100": r"0 dataset files opened",
     "scanning --images 200 --rows 20": r"one changed caption: .* 0 images decoded",
-    "similarity data --model SCORER": r"data and data: -?[01]\.\d",
+    "similarity data --model DINO": r"data and data: -?[01]\.\d",
     "speed sd15 --miniature --steps 4": r"sd15: \d.* a step against",
     "speed latents 6-gib --miniature --steps 4": r"an image against.*\n(.*\n)*6-gib: 4 steps in",
     "suspects --seeds 0 --sets colour": r"seed 0, colour: \d+ suspects",
 }
-LONG = ("faults two", "job start-up", "speed latents")
+LONG = ("faults two", "job start-up", "speed latents", "masks --model SAM --subject-model DINO background")
 """Further rows of benchmarks that have a daily case."""
 
 
@@ -56,8 +62,13 @@ def test_none_is_left_out():
 )
 def test_it_runs(line, filled, request, monkeypatch, capsys):
     name, *arguments = line.split()
-    if "SCORER" in arguments:
-        arguments[-1] = request.getfixturevalue("scorers")["subject_model"]
+    if name in ("curation", "masks", "similarity"):
+        curate, automask = request.getfixturevalue("lookers").values()
+        models = {"SIGLIP": curate["model"], "SAM": automask["model"], "DINO": automask["subject_model"]}
+        arguments = [models.get(argument, argument) for argument in arguments]
+        for seed in range(16):
+            filled.add_image(f"../subjects/s{seed // 4}/{seed}.jpg", seed)
+        (filled.root / "subjects/prompts_and_classes.txt").write_text("s0,dog\ns1,dog\ns2,cat\ns3,cat\n")
     if name == "ceiling":
         request.getfixturevalue("plug_in")()
         monkeypatch.setattr(baselines, "DEVICE", "cuda")
@@ -68,7 +79,7 @@ def test_it_runs(line, filled, request, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     monkeypatch.chdir(filled.root)
     with mock.patch.dict(os.environ):
-        if name in ("speed", "cpu_step"):  # they pass their functions on by name
+        if name in ("speed", "cpu_step", "curation"):  # they pass their functions on by name
             __import__(name).main()
         else:
             runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")

@@ -35,8 +35,9 @@ def caches(call, items, **changes):
 
 def test_until_and_only_follow_the_graph(filled, monkeypatch):
     recipe = load_recipe(filled.write())
-    assert selection.chosen_stages(recipe, only="text") == ["priors", "scan", "caption", "text"]
-    assert selection.chosen_stages(recipe, until="bucket") == ["priors", "scan", "caption", "bucket"]
+    items = ["priors", "scan", "caption", "curate", "mask"]
+    assert selection.chosen_stages(recipe, only="text") == [*items, "text"]
+    assert selection.chosen_stages(recipe, until="bucket") == [*items, "bucket"]
     monkeypatch.setattr(
         selection, "pipeline", lambda r, tasks: tasks.cache_text(r, tasks.bucket(r, tasks.scan(r)))
     )

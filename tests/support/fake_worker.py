@@ -19,16 +19,22 @@ import httpx
 import numpy as np
 import pyarrow as pa
 from PIL import Image
+from safetensors.numpy import save_file
 
 from safelight.configs.data import ALPHA
 from safelight.configs.errors import Stale, UserError
 from safelight.configs.method import export_path, formats_for_uis
 from safelight.data.captions import triggered
+from safelight.data.curation import masks
+from safelight.data.curation.classes import class_of_names
+from safelight.data.curation.mismatches import named_in
 from safelight.data.dataset import Example
 from safelight.data.images import thumbnail_url
+from safelight.data.scan import sources_of
+from safelight.data.tags import Tag, tags_entry
 from safelight.store.events import Step
 from safelight.store.keys import digest, key_of, seed_of
-from safelight.store.packs import ItemCache
+from safelight.store.packs import ItemCache, ItemReader
 from safelight.store.results import Result
 from safelight.store.tables import table_bytes
 from safelight.tasks.workers import endpoint
@@ -39,6 +45,7 @@ from safelight.trainer.protocol import messages, requests
 from safelight.trainer.validation.statistics import measured_examples
 from safelight.trainer.worker.server import import_libraries
 
+TEAPOT_RED = 48
 seen_by: dict[str, set[str]] = {}
 """By the digest of some weights, the digests of all the images that they have learnt from."""
 
@@ -61,6 +68,74 @@ def _cache_text(context: WorkerContext, request: requests.CacheText) -> None:
     with ItemCache(context.store, "text", request.namespace).writer() as writer:
         for key, (text, source) in request.entries.items():
             writer.add(key, {"states": np.frombuffer(text.encode().ljust(4096), np.uint8)}, source)
+
+
+def _embed_items(context: WorkerContext, request: requests.EmbedItems) -> None:
+    """An image shows a teapot if its first pixel has little red, and a dog otherwise."""
+    names = list(class_of_names())
+    axes = np.eye(len(names) + 2, len(names) + 66, dtype=np.float16)
+
+    def of_image(picture: Image.Image) -> np.ndarray:
+        is_teapot = np.asarray(picture)[0, 0, 0] < TEAPOT_RED
+        vector = 0.14 * axes[names.index("teapot" if is_teapot else "dog")] + 0.93 * axes[-1 - is_teapot]
+        own = np.random.default_rng(seed_of(digest(picture.tobytes()))).standard_normal(64)
+        vector[-64:] = 0.33 * own / np.linalg.norm(own)
+        return vector
+
+    with ItemCache(context.store, "curate", request.namespace).writer() as writer:
+        for key, entry in request.entries.items():
+            if entry is None:
+                writer.add(key, {"vector": axes[: len(names)]})
+            elif isinstance(entry, requests.TextEntry):
+                named = named_in(entry.text).subject
+                writer.add(key, {"vector": axes[0] * 0 if named is None else axes[named]}, entry.source)
+            else:
+                writer.add(key, {"vector": of_image(entry.picture(_sources(context)))}, entry.image)
+
+
+def _sources(context: WorkerContext) -> list[Any]:
+    return sources_of(context.recipe, None)
+
+
+def _encode_for_masks(context: WorkerContext, request: requests.EncodeForMasks) -> None:
+    with ItemCache(context.store, "mask", request.namespace).writer() as writer:
+        for key, entry in request.entries.items():
+            writer.add(key, {"tokens": np.asarray(entry.picture(_sources(context)))}, entry.image)
+
+
+def _outline(context: WorkerContext, request: requests.OutlineSubjects) -> None:
+    """The left of the image, as far as it and the others decide. A teapot is doubtful."""
+    cache = ItemCache(context.store, "mask", request.namespace)
+    reader = ItemReader(context.store, (index := cache.index()).select(index.keys()))
+    with cache.writer() as writer:
+        for key, entry in request.entries.items():
+            pictures = [reader.read(image)["tokens"] for image in (entry.image, *entry.others)]
+            outline = np.zeros((masks.SIDE, masks.SIDE), bool)
+            outline[:, : 64 + seed_of([digest(each.tobytes()) for each in pictures]) % 64] = True
+            name, data = "png", masks.outline_png(outline)
+            if pictures[0][0, 0, 0] < TEAPOT_RED:
+                name, data = "doubt", b"shows a teapot"
+            writer.add(key, {name: np.frombuffer(data, np.uint8)}, entry.image)
+
+
+def _tag(context: WorkerContext, request: requests.TagImages) -> None:
+    tags = [Tag("general", 9, 0.9), Tag("long_hair", 0, 0.5), Tag("^_^", 0, 0.8), Tag("rex_(toy)", 4, 0.7)]
+    with ItemCache(context.store, "captions", request.namespace).writer() as writer:
+        for key, entry in request.entries.items():
+            writer.add(key, tags_entry(tags), entry.image)
+
+
+def save_stand_ins(folder: Path) -> dict[str, dict[str, str]]:
+    """Folders that pass for the models of `[curate]` and `[automask]`, as far as this worker cares."""
+    for kind in ("siglip", "sam", "dinov2", "tagger"):
+        (own := folder / kind).mkdir(parents=True)
+        (own / "config.json").write_text(json.dumps({"model_type": kind}))
+        (own / ("selected_tags.csv" if kind == "tagger" else "preprocessor_config.json")).write_text("{}")
+        save_file({"weight": np.zeros(1)}, own / "model.safetensors")
+    return {
+        "curate": {"model": str(folder / "siglip")},
+        "automask": {"model": str(folder / "sam"), "subject_model": str(folder / "dinov2")},
+    }
 
 
 def _generate(context: WorkerContext, request: requests.GenerateSamples) -> None:
@@ -93,7 +168,8 @@ def _shown(context: WorkerContext) -> tuple[str, set[str]]:
         found.append(
             [text.strip(), *(digest(context.reader("latents").read(k)[r].tobytes()) for r, k in keys)]
         )
-        images.update(filter(None, [item.image, item.control, item.mask]))
+        is_generated = item.mask_blob.startswith(masks.GENERATED)
+        images.update(filter(None, [item.image, item.control, "" if is_generated else item.mask]))
     return key_of(found), images - {ALPHA}
 
 
@@ -170,6 +246,10 @@ def _export(context: WorkerContext, request: requests.ExportRequest) -> requests
 _HANDLERS: dict[type, Any] = {
     requests.CheckDevice: lambda *_: None,
     requests.EncodePrompts: lambda *_: None,
+    requests.TagImages: _tag,
+    requests.EmbedItems: _embed_items,
+    requests.EncodeForMasks: _encode_for_masks,
+    requests.OutlineSubjects: _outline,
     requests.CacheLatents: _cache_latents,
     requests.CacheText: _cache_text,
     requests.GenerateSamples: _generate,

@@ -20,7 +20,7 @@ from unittest import mock
 import hypothesis
 import numpy as np
 import tomlkit
-from fake_worker import AUTOCAPTION, Captioner, FakeWorker, RealWorker, seen_by
+from fake_worker import AUTOCAPTION, Captioner, FakeWorker, RealWorker, save_stand_ins, seen_by
 from hypothesis import stateful
 from hypothesis import strategies as st
 from PIL import Image
@@ -90,6 +90,8 @@ CHANGES = {
     "captions.trigger": ["sks", None],
     "autocaption": [AUTOCAPTION, None],
     "evaluate.prompts": [[], ["a star"], None],
+    "curate": [{"model": "../../siglip"}, {"model": "../../siglip", "drop": ["stranger"]}, None],
+    "automask": [{"model": "../../sam", "subject_model": "../../dinov2"}] * 2 + [None],
     "masked": [True, True, False],
     "export.snapshots": [True, True, False],
     "export.checkpoint": ["recommended", "last", 2],
@@ -453,9 +455,11 @@ class Histories(stateful.RuleBasedStateMachine):
         maintenance.collect(self.store(), 1, 0)
         with contextlib.suppress(UserError):
             stages = execute(recipe, "text").stages
-            assert not [s for s in stages if s.name in ("caption", "latents", "text") and s.computed], (
-                "work lost"
-            )
+            # Without the image, others may be strangers no more, and their masks are drawn anew.
+            changed = {"mask", "latents", "text"} if recipe.curate and recipe.curate.drop else set()
+            changed |= {"latents"} if recipe.automask else set()
+            cached = {"caption", "curate", "mask", "latents", "text"} - changed
+            assert not [stage for stage in stages if stage.name in cached and stage.computed], "work lost"
 
     @stateful.rule(project=PROJECTS, name=st.sampled_from(["recipe.safetensors", "recipe.md", "notes.txt"]))
     def put_a_foreign_file(self, project: str, name: str) -> None:
@@ -561,5 +565,12 @@ def try_histories(count: int, seed: int, fault: str | None = None, *, real: bool
             stack.enter_context(mock.patch(target, value))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(mock.patch.dict("os.environ", XDG_CACHE_HOME=str(scratch / "cache")))
+        if real:
+            from scorers import save_lookers
+
+            save_lookers(scratch)
+            (scratch / "dino").rename(scratch / "dinov2")
+        else:
+            save_stand_ins(scratch)
         machine = hypothesis.seed(seed)(lambda: Histories(scratch))
         stateful.run_state_machine_as_test(machine, settings=settings)

@@ -170,3 +170,33 @@ def test_a_local_model_captions_each_image_as_it_would_alone(project):
     assert project.plan().counts("caption") == (3, 0)
     with pytest.raises(UserError, match=r"autocaption\.model: .* lacks"):
         project.plan(autocaption={"model": "data"})
+
+
+def test_rewriting_generates_nothing_again_and_leaves_own_captions_alone(fake, api):
+    fake.run("caption")
+    fake.set(autocaption={"rewrite": True, "class_word": "picture"})
+    assert fake.run("caption").counts("caption") == (0, 6)
+    captions = fake.captions()
+    assert (captions["w65.png"], captions["00.png"]) == (
+        "a sks picture 65 wide.",
+        "sks, a red star, number 0",
+    )
+    assert fake.run("caption", captions={"trigger": "zwx"})["caption"].state == "ran"
+    with pytest.raises(UserError, match="class_word is only used with rewrite"):
+        fake.plan(autocaption={"rewrite": False})
+
+
+def test_tags_follow_their_thresholds_with_no_further_pass(fake, api):
+    from fake_worker import save_stand_ins
+
+    def caption(**settings):
+        fake.set(autocaption=settings)
+        return fake.run("caption")["caption"].computed, fake.captions()["w65.png"]
+
+    save_stand_ins(fake.root)
+    assert caption(tagger="tagger") == (6, "sks, ^_^, long hair, A picture 65 wide.")
+    assert caption(endpoint=None, character_threshold=0.6) == (0, "sks, rex (toy), ^_^, long hair")
+    assert caption(exclude_tags=["* Hair", r"rex_\(toy\), other"]) == (0, "sks, ^_^")
+    assert caption(tag_threshold=0.9) == (0, "sks")
+    assert "No tag is sure enough for w65.png" in fake.run("caption").notes
+    assert len(api.asked) == 6

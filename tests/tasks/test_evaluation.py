@@ -1,8 +1,10 @@
 """Whether a run learned, which checkpoint it keeps, and what is published."""
 
 import hashlib
+import html
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from PIL import Image
 from project import picture, same
 from safetensors import safe_open
 
+from safelight.api import runs
 from safelight.configs import GateFailed, UserError
 from safelight.configs.errors import Stopped
 from safelight.demo import subject
@@ -302,3 +305,28 @@ def test_the_report_in_a_browser(report):
         assert all(widths[:2])  # the charts
     assert errors == []
     assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+
+
+@pytest.mark.slow
+def test_the_verdict_is_one_everywhere_and_its_command_runs(filled, served):
+    filled.write(evaluate={"prompts": ["a star"]}, train={"save_every": 1})
+    shown = " ".join(
+        filled.cli("run", "recipe.toml", "--set", "train.steps=2", "--set", "seed=1").stdout.split()
+    )
+    outcome = runs(filled.root / "recipe.toml")[0].result()
+    conclusion, page = outcome.evaluation.conclusion, html.unescape(Path(outcome.files["report"]).read_text())
+    assert (conclusion.headline, outcome.evaluation.quality) == ("Too early to tell.", "undertrained")
+    assert conclusion.command == "safelight run recipe.toml --set seed=1 --set train.steps=300"
+    for line in (conclusion.headline, *conclusion.evidence, conclusion.next_step, conclusion.command):
+        assert line in shown
+        assert line in page
+    planned = filled.json("plan", *shlex.split(conclusion.command)[2:])["stages"]
+    assert [(s["computed"], s["reused"]) for s in planned if s["name"] == "train"] == [(298, 2)]
+
+
+def test_a_prompt_score_of_siglip_is_not_compared_with_one_of_clip(filled, scorers, lookers):
+    filled.set(evaluate={"prompts": ["a star"], "prompt_model": scorers["prompt_model"]})
+    filled.run()
+    filled.set(gates=[{"score": "prompt_following", "min": 0, "against": "promoted"}], seed=1)
+    (gate,) = filled.run(evaluate={"prompt_model": lookers["curate"]["model"]}).outcome.evaluation.gates
+    assert (gate.state, "scored in another way" in gate.message) == ("inconclusive", True)

@@ -94,9 +94,12 @@ KEYED = {
 KEYED_BY_CONTENT = """model.text_encoders model.configs model.revision model.variant method.tokens.file
 model.training_adapter model.evaluate_on
 evaluate.subject_model evaluate.prompt_model evaluate.prompts.control train.start_from compare_with""".split()
-# Their own tests show these to change a key: they need a captioner, a second dataset, copies or a past.
+# Their own tests show these to change a key: they need a vision model, a second dataset, copies or a past.
 KEYED_ELSEWHERE = """autocaption.model autocaption.endpoint autocaption.prompt autocaption.max_new_tokens
-datasets.held_out validation.group_duplicates train.resume_from""".split()
+autocaption.rewrite autocaption.class_word autocaption.tagger autocaption.tag_threshold
+autocaption.character_threshold autocaption.exclude_tags curate.model curate.drop automask.model
+automask.subject_model automask.background datasets.held_out validation.group_duplicates
+train.resume_from""".split()
 ROUNDING_ONLY = each(
     "train",
     executor="eager",
