@@ -28,6 +28,7 @@ _EXTRAS = {
     "heic": "pillow_heif",
     "8bit": "bitsandbytes",
     "prodigy": "prodigyopt",
+    "tagger": "timm",
     "tensorboard": "tensorboard",
 }
 

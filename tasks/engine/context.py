@@ -98,9 +98,12 @@ class StageContext:
     def vision_model(self, setting: str) -> Scorer:
         """A model that the stage cannot do without. A run downloads it."""
         location, planning = self.recipe.vision_models[setting], self.session.planning
-        found = find_scorer(location, setting, self.store.digests, None if planning else self)
-        if found.missing and planning and is_hub_id(location):
-            raise Pending(f"{setting} has yet to be downloaded")
+        found = find_scorer(location, setting, self.store.digests, None)
+        if found.missing and is_hub_id(location):
+            if planning:
+                raise Pending(f"{setting} has yet to be downloaded")
+            self.check_device()
+            found = find_scorer(location, setting, self.store.digests, self)
         if found.missing:
             raise UserError(found.missing)
         return found

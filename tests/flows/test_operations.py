@@ -74,7 +74,7 @@ def test_a_full_disk_publishes_no_part_and_the_same_command_goes_on(filled, monk
 
     monkeypatch.setattr(Folder, "write", filling)
     # A full disk cannot release a lease.
-    monkeypatch.setattr("safelight.store.leases._has_died", lambda holder: True)
+    monkeypatch.setattr("safelight.store.leases.has_died", lambda *_: True)
     failures = 0
     for budget[0] in range(3, 200, 7):
         try:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import csv
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +29,18 @@ from .vision import blaming, of_pictures
 _SETTING = "autocaption.tagger"
 
 
+def import_timm() -> Any:
+    try:
+        return importlib.import_module("timm")
+    except (ImportError, RuntimeError):  # the second, from a torchvision that was built for another torch
+        raise UserError(
+            f"{_SETTING} needs timm, and the torchvision that goes with your torch: {install_extra('tagger')}"
+        ) from None
+
+
 class Tagger:
     def __init__(self, folder: str, device: torch.device) -> None:
-        try:
-            import timm
-        except (ImportError, RuntimeError):  # the second, from a torchvision that was built for another torch
-            raise UserError(
-                f"{_SETTING} needs timm, and the torchvision that goes with your torch: "
-                f"{install_extra('tagger')}"
-            ) from None
+        timm = import_timm()
         with blaming(_SETTING):
             with Path(folder, TAG_LIST).open(encoding="utf-8-sig", newline="") as file:
                 self._tags = [(row["name"], int(row["category"])) for row in csv.DictReader(file)]

@@ -11,6 +11,7 @@ from ...configs.recipe import Recipe
 from ...models.files.weights import on_this_machine, parameter_count
 from ..context import WorkerContext
 from ..device import GIB, Runtime
+from ..encoding.tagging import import_timm
 from ..families import family_of
 from ..families.base import Family
 from ..fitting import fitting_advice
@@ -120,6 +121,8 @@ def check_device(context: WorkerContext, request: CheckDevice) -> None:
             context.alert(f"torch finds no GPU, so this runs on the CPU{slow}.")
     family = family_of(model, recipe, torch.device("cpu"))
     _check_files(context, family)
+    if recipe.autocaption and recipe.autocaption.tagger:
+        import_timm()
     if request.will_train:
         _check_training(recipe, runtime)
         if runtime.memory:
