@@ -168,7 +168,9 @@ def first_recipe(
         recipe = checked_recipe(tomllib.loads(text), "init", str(wishes.file.absolute().parent))
         check_destinations(recipe)
         # Counted as the recipe stands, since its captions, masks and resolution decide what is one.
-        if problems := len(all_problems(scan(recipe.model_dump(mode="json", exclude_unset=True))[1])):
+        settings = recipe.model_dump(mode="json", exclude_unset=True, exclude={"curate", "automask"})
+        settings["model"] = dict(files)  # without a training adapter, which would be asked of the hub
+        if problems := len(all_problems(scan(settings)[1])):
             count = "1 problem" if problems == 1 else f"{problems:,} problems"
             found.append(f"{count} in the images; see `safelight inspect`.")
     return text, found

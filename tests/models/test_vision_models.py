@@ -52,7 +52,8 @@ def test_cosines_are_those_of_the_models_own_logits(kind, tmp_path):
     texts, images = ["A red star", "a blue circle on a white background"], [picture(0), picture(1, (48, 80))]
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     if kind in scorers.SIGLIPS:
-        padded = tokenizer(texts, padding="max_length", max_length=64, return_tensors="pt")
+        own = transformers.AutoTokenizer.from_pretrained(tmp_path)  # siglip2 has a class of its own
+        padded = own(list(map(str.lower, texts)), padding="max_length", max_length=64, return_tensors="pt")
         inputs = {"input_ids": padded["input_ids"]}
     logits = model(**inputs, **processor(images=images, return_tensors="pt")).logits_per_image
     expected = (logits - getattr(model, "logit_bias", 0)) / model.logit_scale.exp()

@@ -244,7 +244,7 @@ def test_init_reports_strangers_and_writes_prompts_with_the_class_word(dogs, ini
 def test_init_does_without_for_a_miniature_or_when_the_download_fails(initialised):
     recipe, notes = initialised(None)
     assert (recipe.curate, "looked at" in notes) == (None, False)
-    recipe, notes = initialised(None, curate=True)  # the tests are offline
+    recipe, notes = initialised("owner/unreachable", curate=True)
     assert (recipe.curate, "were not looked at" in notes) == (None, True)
 
 
