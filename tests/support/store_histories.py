@@ -401,8 +401,11 @@ class Histories(stateful.RuleBasedStateMachine):
             return
         if not outcome:
             assert self.expected(project) is None or (is_continued and self.has_lost_files), "refused"
-        elif outcome.exports:
-            assert is_continued or weights_in(Path(recipe.export.to)) == self.expected(project), "stale"
+        elif outcome.exports and not is_continued:
+            found, expected = weights_in(Path(recipe.export.to)), self.expected(project)
+            if recipe.export.side_copy_of:  # both recipes copy there, and neither removes the other's files
+                found = {name: found.get(name) for name in expected}
+            assert found == expected, "stale"
         if outcome:
             self.check_shown(recipe, outcome)
         if outcome and not recipe.export.side_copy_of:

@@ -245,7 +245,7 @@ def test_init_does_without_for_a_miniature_or_when_the_download_fails(initialise
     recipe, notes = initialised(None)
     assert (recipe.curate, "looked at" in notes) == (None, False)
     recipe, notes = initialised("owner/unreachable", curate=True)
-    assert (recipe.curate, "were not looked at" in notes) == (None, True)
+    assert ("siglip" in recipe.evaluate.prompt_model, "were not looked at" in notes) == (False, True)
 
 
 @pytest.mark.slow
