@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..configs import UserError
 from ..configs.errors import is_stop
+from ..configs.shell import Invocation
 from ..flows.sweeps import Variant, variants_of
 from ..store.events import Event, Listener
 from ..store.failures import message_of
@@ -44,6 +45,7 @@ class Sweep:
     def __init__(self, location: str, overrides: Sequence[str], score: str) -> None:
         if score not in SCORES:
             raise UserError(f"--rank-by: there is no score {score!r}. Choose from {', '.join(SCORES)}.")
+        self._location = location
         self._score, self._variants = score, variants_of(location, overrides)
         self.settings = [variant.settings for variant in self._variants]
         self.runs: list[SweepRun] = []
@@ -72,7 +74,10 @@ class Sweep:
         recipe = variant.recipe
         with contextlib.suppress(UserError), opened(recipe):  # the run then says what is wrong
             recipe = variant.in_store(Store(recipe.store))
-        attempt = run_here(recipe, listener=hear)
+        own = {"name": recipe.name, "history": recipe.history, "compare_with": recipe.compare_with}
+        own |= {"export.to": recipe.export.to, "export.side_copy_of": recipe.export.to}
+        overrides = [*variant.overrides, *Invocation.of("", {n: v for n, v in own.items() if v}).overrides]
+        attempt = run_here(recipe, listener=hear, invocation=Invocation.of(self._location, overrides))
         if attempt.error and is_stop(attempt.error):
             raise attempt.error
         outcome = attempt.outcome or Outcome()

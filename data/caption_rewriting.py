@@ -19,7 +19,7 @@ _OPENING = re.compile(
     r"|portrays|consists of|is of)"
     rf"|(?:this is|here is|it is) an? {_IMAGE} (?:of|showing)"
     rf"|(?:here,? )?{_SEEING}(?: {_SEEING})?|this is(?= an? )|here is"
-    r")(?: that(?= an? | the ))? (?P<next>\S)",
+    r")(?: that(?= an? | the ))? (?!not? )(?P<next>\S)",
     re.I,
 )
 _SEEN_THERE = re.compile(r" (?:we|i|you) can (?:also )?see\b", re.I)
@@ -45,9 +45,11 @@ def _with_trigger(text: str, trigger: str, class_word: str) -> str:
 
     def replacement(found: re.Match[str]) -> str:
         article = "an" if trigger[0].lower() in "aeiou" else "a"
+        article = article.title() if found.start() and found[0][0] == "A" else article
         return f"{article} {subject}" if found["article"] else subject
 
-    pattern = rf"(?<![\w-])(?P<article>an? )?{looks}{name}(?: {name})*(?![\w-])"
+    things = "|".join(sorted(class_of_names().keys() - {"can"}))  # "a dog bed" is no dog
+    pattern = rf"(?<![\w-])(?P<article>an? )?{looks}{name}(?: {name})*(?![\w-]| (?:{things})\b)"
     return re.sub(pattern, replacement, text, count=1, flags=re.I)
 
 

@@ -67,7 +67,7 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
     dataset = source.dataset
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
-    optional = ["mask"] if "mask" in pairs and source.shares_folder("mask") else []
+    optional = ["mask"] if "mask" in pairs and (source.shares_folder("mask") or recipe.automask) else []
     records, chosen = list(records), []
     names = (posixpath.basename(composed(record.path)) for record in records if pairs)
     bases = Counter(split_suffix(name)[0] for name in names)
@@ -80,7 +80,7 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
             record = Record(path, fault="has a name that is not valid Unicode; rename it")
         if record.image and not record.fault:
             for role, files in pairs.items():
-                # As in OneTrainer, an image without a mask beside it is trained whole.
+                # As in OneTrainer, an image without a mask beside it is trained whole, or else gets one.
                 _pair(record, role, files, bases, role in optional, source.base)
             if not recipe.method.needs_control:
                 record.control = None

@@ -73,6 +73,7 @@ def scan_rules(recipe: Recipe) -> dict[str, Any]:
     return {
         **({"validation": sides} if _decides_sides(recipe) else {}),
         **({"autocaption": True} if recipe.autocaption else {}),
+        **({"automask": True} if recipe.automask and any(each.mask for each in recipe.datasets) else {}),
         "version": VERSION,
         "decoding": images.VERSION,
         "max_pixels": recipe.scan.max_pixels,

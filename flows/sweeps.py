@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     """The history of the recipe that it varies."""
     released_name: str
     """What releases 0.1 and 0.2 called its files."""
+    overrides: Sequence[str]
 
     def in_store(self, store: Store) -> Recipe:
         """One that an earlier release has published keeps its files' names, and so stays cached."""
@@ -79,5 +80,5 @@ def variants_of(location: str, overrides: Sequence[str]) -> list[Variant]:
         )
         names = {"name": name, "history": history, "compare_with": recipe.promoted_name}
         own = recipe.model_copy(update={**names, "export": export})
-        variants.append(Variant(varied, own, recipe.history or recipe.name, f"{recipe.name}-{tag}"))
+        variants.append(Variant(varied, own, recipe.history or recipe.name, f"{recipe.name}-{tag}", chosen))
     return variants

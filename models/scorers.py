@@ -134,9 +134,14 @@ def find_scorer(location: str, setting: str, digests: Digests, listener: Downloa
 
 def check_model_type(location: str, setting: str) -> None:
     """Refuse a model on this machine that the setting cannot use. Nothing is downloaded or hashed."""
+    config: object = Path(location, "config.json")
+    if is_hub_id(location):
+        import huggingface_hub as hub
+
+        config = hub.try_to_load_from_cache(location, "config.json")
     try:
-        is_named = is_hub_id(location)
-        _model_type(_from_hub(location, setting, None) if is_named else Path(location), location, setting)
+        if isinstance(config, str | Path):
+            _model_type(Path(config).parent, location, setting)
     except WrongModel:
         raise
     except (UserError, OSError):

@@ -19,7 +19,7 @@ from .previews import make_folder
 
 
 def _png(item: Item) -> bytes:
-    """At the image's size. One that has no mask gets a white one, as a folder of masks must be complete."""
+    """At the image's size. One that has no mask gets a white one, to paint on."""
     mask = Image.fromarray(loss_weights(item.mask_blob)) if item.mask else Image.new("L", (1, 1), 255)
     size = item.original_width, item.original_height
     mask.resize(size, Image.Resampling.BILINEAR).save(buffer := io.BytesIO(), "PNG")
@@ -32,7 +32,8 @@ def write_masks(context: StageContext, place: Path) -> tuple[list[str], list[str
         raise UserError("--write-masks: the recipe generates none. Add [automask], and run it first.")
     if not context.has("mask"):
         raise UserError("--write-masks: the masks are not up to date. First run with --until mask.")
-    make_folder(context, place, "--write-masks")
+    if not any(Path(each.mask or "") == place != Path(each.path) for each in context.recipe.datasets):
+        make_folder(context, place, "--write-masks")  # but a dataset's own folder of masks is the right place
     items = [item for item in items_of(context.items()) if not item.is_class]
     with_own = {item.dataset for item in items if item.mask and not item.mask_blob.startswith(GENERATED)}
     stems = Counter((item.dataset, split_suffix(item.path)[0]) for item in items)
@@ -59,6 +60,7 @@ def write_masks(context: StageContext, place: Path) -> tuple[list[str], list[str
             else f"set datasets.{index}.mask to it."
         )
         for index, own in folders.items()
+        if Path(context.recipe.datasets[index].mask or "") != place / own
     ]
     if kept:
         notes.append(f"These are there already, and are left as they are: {some(kept)}.")

@@ -18,12 +18,14 @@ from ...tasks.engine.session import Session
 
 _MOST_IMAGES = 300
 _PLACES = ("on a beach", "in the snow", "in a library", "on a city street at night", "in a desert")
-_NO_TRIGGERS = ("a", "an", "the", "of", "one", "this")
+_ARTICLES = ("a", "an", "the", "A", "An", "The")
+_FILLERS = (",", "of", "on", "in", "at", "with", "and", "is")
 
 
 @dataclass(frozen=True)
 class FirstLook:
-    has_looked: bool = False
+    model: str | None = None
+    """The one that has looked, if any has."""
     class_word: str | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -57,31 +59,31 @@ def first_look(scanned: StageContext, trigger: str | None, overrides: Sequence[s
     except SafelightError as error:
         return FirstLook(notes=[f"The pictures were not looked at, so strangers are not marked. {error}"])
     notes += StageContext.of(session, "curate", [reference]).result("curate").info["notes"]
-    return FirstLook(True, reference.details["class_word"], notes)
+    return FirstLook(recipe.vision_models["curate.model"], reference.details["class_word"], notes)
 
 
-def subject_phrase(captions: Sequence[str], trigger: str | None, class_word: str) -> str:
-    """What to prompt with, such as `sks dog`. Without a trigger, it is what most of the captions have."""
-    if not trigger:
-        names = "|".join(name for name, word in class_of_names().items() if word == class_word)
-        phrases = (re.search(rf"[\w<>-]+ (?:{names})\b", caption) for caption in captions)
-        named = Counter(
-            found[0] for found in phrases if found and found[0].split()[0].lower() not in _NO_TRIGGERS
-        )
-        first_tags = Counter(caption.partition(",")[0].strip() for caption in captions if "," in caption)
-        usual = (
-            text for counts in (named, first_tags) for text, n in counts.items() if 2 * n > len(captions)
-        )
-        trigger = next(usual, "")
-    has_class = any(mentions(trigger, name) for name, word in class_of_names().items() if word == class_word)
-    return trigger if has_class else f"{trigger} {class_word}".strip()
+def _words(caption: str) -> list[str]:
+    return re.findall(r"[^\s,.]+|,", caption)
 
 
-def photo_of(phrase: str) -> str:
-    """A phrase that was a whole tag may have its article already."""
-    if re.match(r"an? (?:photo|picture) of ", phrase, re.I):
-        return phrase
-    return f"a photo of {phrase if re.match('an? |the ', phrase, re.I) else with_article(phrase)}"
+def plain_prompt(captions: Sequence[str], trigger: str | None, class_word: str) -> str | None:
+    """The subject alone. Without a trigger it is the words that most captions have, so any trigger too."""
+    names = [name for name, word in class_of_names().items() if word == class_word]
+    if trigger:
+        phrase = trigger if any(mentions(trigger, name) for name in names) else f"{trigger} {class_word}"
+        return f"a photo of {with_article(phrase)}"
+    counts = Counter(word for caption in captions for word in set(_words(caption)))
+    usual = {word for word, count in counts.items() if 2 * count > len(captions)}
+    if not usual - {*_FILLERS, *_ARTICLES, *names}:
+        return None
+    typical = max(sorted(captions, key=len), key=lambda caption: len(usual.intersection(_words(caption))))
+    words = [word for word in _words(typical) if word in usual]
+    while words[-1] in (*_FILLERS, *_ARTICLES):
+        words.pop()
+    # What remains of "a dog on a sofa with rex" would have "on a with" in it.
+    unfinished = rf"\b(?:{'|'.join(_FILLERS[1:])})(?: (?:an?|the))? (?=(?:{'|'.join(_FILLERS)})\W)"
+    text = re.sub(r"(?: ,)+", ",", re.sub(unfinished, "", " ".join(words))).lstrip(", ")
+    return text if any(mentions(text, name) for name in names) else f"{text} {class_word}"
 
 
 def prompts_in_new_places(plain: str, captions: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import statistics
 import tempfile
@@ -17,7 +18,7 @@ import tomlkit
 from tomlkit.items import AoT, InlineTable, Table
 
 from ...configs import load_recipe
-from ...configs.data import Autocaption, Captions, Curate
+from ...configs.data import Autocaption, Captions
 from ...configs.loading import apply_overrides, checked_recipe
 from ...data.captions import triggered
 from ...data.curation.classes import class_of_names
@@ -33,7 +34,7 @@ from ...tasks.stages.scan import ScanStage
 from ...trainer.checkpoint_manager import usual_save_every
 from ...trainer.protocol.requests import DescribeDevice, DeviceInfo, Job
 from ..datasets.inspection import noun_of, scanned, usual_caption
-from .first_look import FirstLook, first_look, photo_of, prompts_in_new_places, subject_phrase
+from .first_look import FirstLook, first_look, plain_prompt, prompts_in_new_places
 
 _UNCAPTIONED = "\ue001uncaptioned"  # a private-use character, which no real caption starts with
 _MANY = 60  # from here on, a tenth held out is enough to judge by
@@ -202,15 +203,16 @@ def _written(
     caption, autocaption = wishes.caption, wishes.autocaption
     model, items, gib = context.model, context.items().to_pydict(), gpu.gib or 0
     count, named_by_folder = len(items["path"]), context.summary["datasets"][0]["layout"] == "kohya"
-    bare, dataset = items["caption"].count(_UNCAPTIONED), scan.summary["datasets"][0]
-    looked_at = context.recipe.datasets[0]
-    if named_by_folder and not (autocaption or caption):
-        rows = zip(items["caption"], items["path"], strict=True)
-        is_own_folder = REPEATS.fullmatch(Path(photos).name)
-        bare = sum(
-            text == _UNCAPTIONED and not (is_own_folder or any(map(REPEATS.fullmatch, path.split("/")[:-1])))
-            for text, path in rows
-        )
+    dataset, looked_at = scan.summary["datasets"][0], context.recipe.datasets[0]
+    has_kohya_names = named_by_folder and not (autocaption or caption)
+
+    def from_folder(path: str) -> str | None:
+        """The caption that a folder such as `10_sks dog` gives."""
+        folders = map(REPEATS.fullmatch, [Path(photos).name, *path.split("/")[:-1]])
+        return next((found[2] for found in folders if found), None) if has_kohya_names else None
+
+    pairs = zip(items["caption"], items["path"], strict=True)
+    bare = sum(text == _UNCAPTIONED and from_folder(path) is None for text, path in pairs)
     offers, generates = dataset["offers"], autocaption and bare > 0
     sizes = zip(items["original_width"], items["original_height"], strict=True)
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
@@ -289,7 +291,7 @@ def _written(
             rewrite=(True, 'without openings such as "In this image"'),
             class_word=(class_word, "the trigger goes where a caption names this"),
         )
-    if seen.has_looked:
+    if seen.model:
         recipe["curate"] = _table(drop=([], 'it only reports; ["stranger", "mismatch"] leaves those out'))
     why = "the model's own" if resolution == model.resolution else why
     recipe["buckets"] = _table(resolution=(resolution, why))
@@ -322,16 +324,18 @@ def _written(
         precision=(precision, "half the memory of this GPU's default"),
         quantize=(quantize, "shrinks the frozen weights, to fit this GPU"),
     )
-    own_captions = [text for text in items["caption"][:1000] if text != _UNCAPTIONED]
+    rows = itertools.islice(zip(items["caption"], items["path"], strict=True), 1000)
+    fallback = "" if generates else caption
+    captions = [text if text != _UNCAPTIONED else from_folder(path) or fallback for text, path in rows]
     plain = None
     if bare == count and not generates:
         plain = triggered(caption, Captions(trigger=trigger), False)
     elif seen.class_word:
-        plain = photo_of(subject_phrase(own_captions, trigger, seen.class_word))
-    prompts = tomlkit.item(prompts_in_new_places(plain, own_captions)).multiline(True) if plain else None
+        plain = plain_prompt(captions, trigger, seen.class_word)
+    prompts = tomlkit.item(prompts_in_new_places(plain, captions)).multiline(True) if plain else None
     recipe["evaluate"] = _table(
         prompts=prompts,
-        prompt_model=(Curate().model if seen.has_looked else None, "scores how well samples follow them"),
+        prompt_model=(seen.model and _spelled(seen.model, spell), "scores how well samples follow them"),
         steps=(_judging_steps(context.recipe.evaluate.steps or 0), "enough to choose a checkpoint by"),
         adaptive=(True, "fewer samples of checkpoints that fall behind"),
     )

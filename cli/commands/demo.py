@@ -13,7 +13,7 @@ from rich.text import Text
 from ...api.demo import grade_demo, prepare_demo
 from ...api.running import run_here
 from ...configs import load_recipe
-from ...configs.shell import quoted
+from ...configs.shell import Invocation, quoted
 from ..output.answers import Answer
 from ..output.display import Display
 from ..output.terminal import out, say, table
@@ -44,7 +44,7 @@ def run_demo(folder: Path, overrides: Sequence[str], answer: Answer) -> None:
     )
     recipe = load_recipe(path, overrides)
     with Display("starting") as display:
-        attempt = run_here(recipe, listener=display)
+        attempt = run_here(recipe, listener=display, invocation=Invocation.of(path, overrides))
     if not (graded := grade_demo(folder, recipe, conclude(attempt, str(path), overrides, answer))):
         return
     answer.give(grid=graded.grid, scores=graded.scores)

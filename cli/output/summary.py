@@ -65,7 +65,7 @@ def _show_scores(evaluation: Evaluation) -> None:
         heads.append("samples")
     say()
     out.print(table(("Model", *heads), rows, right=heads))
-    say("* is the checkpoint to keep.", "dim")
+    say("* is the chosen checkpoint.", "dim")
 
 
 def _show_conclusion(conclusion: Conclusion, style: str) -> None:

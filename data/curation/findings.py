@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -43,8 +44,9 @@ class Findings:
     flags: dict[tuple[int, str], Flag] = field(default_factory=dict)
     """By the item's row and the flag."""
     class_words: list[str | None] = field(default_factory=list)
-    """For each set; None if it has no one subject."""
-    notes: list[str] = field(default_factory=list)
+    """For each set that has enough images; None if it has no one subject."""
+    notes: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """By dataset, one for each of its sets."""
 
 
 def shown_text(caption: str, trigger: str | None) -> str:
@@ -118,8 +120,10 @@ class Curator:
                 subject, word, strangers = None, None, {}
         for row, reason in strangers.items():
             self._flag(row, STRANGER, reason)
-        self._found.class_words.append(word)
-        self._found.notes.append(_set_note(own, subject, word, len(own.rows) - len(strangers)))
+        if (count := len(np.unique(self._digests[own.rows]))) >= FEWEST_IMAGES:
+            self._found.class_words.append(word)
+        count -= len({self._digests[row] for row in strangers})
+        self._found.notes[own.dataset].append(_set_note(own, subject, word, count))
 
     def _check_captions(self, rows: np.ndarray, vectors: np.ndarray, classes: np.ndarray) -> None:
         texts = self._texts(rows)
@@ -150,9 +154,9 @@ def _stranger_reason(seen: str, word: str, distance: float, subject: Subject) ->
 
 def _set_note(own: ImageSet, subject: Subject | None, word: str | None, count: int) -> str:
     """What the set shows, and what it lacks."""
-    images = counted(count, "image")
+    images = counted(count, "different image")
     if count < FEWEST_IMAGES and not subject:
-        return f"{own.name} has only {images}: too few to tell a stranger, and few to learn from."
+        return f"{own.name} has only {images}, which is too few to tell a stranger."
     if not (subject and word):
         return f"{own.name} shows a style or several subjects, so none of its {images} counts as a stranger."
     lines = [f"{own.name} shows {with_article(word)} in {images}."]

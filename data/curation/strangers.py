@@ -13,6 +13,7 @@ from .sets import FEWEST_IMAGES
 
 _WIDEST_SUBJECT = 0.3  # the usual distance within one subject is 0.02 to 0.25, and between two about 0.45
 _TIMES_USUAL, _MARGIN = 1.4, 0.08
+_LEAST_LIMIT = 0.15  # or a burst of near-copies would make strangers of the other photos
 _MOST_STRANGERS = 0.4
 _COMPANIONS = 2
 
@@ -32,7 +33,7 @@ class Subject:
     @property
     def limit(self) -> float:
         """An image that is farther is a stranger."""
-        return _TIMES_USUAL * self.usual + _MARGIN
+        return max(_TIMES_USUAL * self.usual + _MARGIN, _LEAST_LIMIT)
 
     def distances(self, vectors: np.ndarray) -> np.ndarray:
         return np.median(1 - vectors @ self.vectors.T, axis=1)

@@ -200,6 +200,31 @@ class ItemsStage(Stage):
     def skipped(self, reason: str) -> Reference:
         return self.context.upstream.model_copy(update={"state": "skipped", "reason": reason})
 
+    def _sides(self) -> dict[str, Any]:
+        """The settings by which the scan has held images out, if it has. The items carry its decision."""
+        sides = self.context.summary.get("rules", {}).get("validation")
+        return {"validation": sides} if sides else {}
+
+    def _items_inputs(self) -> dict[str, Any]:
+        """The scan counts too, as its problems are passed on."""
+        summary = self.context.summary
+        return {"items": summary["files"], "scan": summary.get("scan"), **self._sides()}
+
+    def spelled_inputs(self) -> dict[str, Any] | None:
+        """Release 0.2 keyed no `_sides`. Its result counts if it holds out the same images."""
+        if not self._sides():
+            return None
+        inputs = {name: value for name, value in self.inputs().items() if name != "validation"}
+        if not (result := self.store.latest(self.name, key_of([self.name, inputs]))) or self.store.damage(
+            result
+        ):
+            return None
+        stored, items = self.store.table(result, "items.arrow"), self.context.items()
+        if "held_out" not in stored.column_names:
+            return None
+        rows = pc.index_in(stored["image"], items["image"].combine_chunks())
+        return inputs if stored["held_out"].equals(items["held_out"].take(rows)) else None
+
     def _own_items(self) -> pa.Table:
         """Without the class images."""
         items = self.context.items()

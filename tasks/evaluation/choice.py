@@ -165,14 +165,16 @@ class Evidence:
 
     def quality(self, step: int) -> Quality:
         found, last = self._as_it_stands(step), self._steps[-1]
+        if found.name in ("burnt", "overtrained"):
+            found = self._or_best(step, found)
         if found.name == "burnt":
-            return self._or_best(step, found)
+            return found
         if burnt := next((later for later in self._steps if later > step and self._burn(later)), None):
             reasons = [
                 *found.reasons,
                 f"By step {burnt:,} the run had burnt, so its learning rate is too high.",
             ]
-            is_stuck = found.name == "undertrained" and found.remedy is not Remedy.BEST
+            is_stuck = found.name != "good" and found.remedy is not Remedy.BEST
             return Quality(found.name, reasons, Remedy.LOWER_RATE if is_stuck else found.remedy)
         if last < SETTLED_STEPS and not any(map(self._has_come_far, self._steps)):
             steps = counted(last, "step")
@@ -185,7 +187,7 @@ class Evidence:
                 return Quality(found.name, [*found.reasons, "A later checkpoint is better."], Remedy.BEST)
             reason = f"Up to step {last:,} it got no better, so more steps alone are unlikely to help."
             return Quality(found.name, [*found.reasons, reason], Remedy.HIGHER_RATE)
-        return self._or_best(step, found) if found.name == "overtrained" else found
+        return found
 
     def _as_it_stands(self, step: int) -> Quality:
         if sign := self._burn(step):

@@ -93,7 +93,7 @@ def conclude(
     if not (is_early or is_still):
         evidence.append(learning.finding.partition(". ")[2])
     if len(found.scores) > 2:  # there was a choice
-        chosen = f"Step {found.checkpoint:,} is the checkpoint to keep: {found.rule}."
+        chosen = f"Step {found.checkpoint:,} was chosen: {found.rule}."
         evidence.append(f"{chosen} This early, that choice says little." if is_early else chosen)
     if failed := [gate for gate in found.failed_gates if not context.recipe.export.despite_gates]:
         headline += f" It was not published, as the {failed[0].name} gate failed."

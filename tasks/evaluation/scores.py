@@ -12,6 +12,7 @@ import numpy as np
 
 from ...configs.quality import ScoreName
 from ...data.cache_entries import LatentKeys, PixelReader
+from ...data.curation.findings import shown_text
 from ...models.scorers import SIGLIPS, Scorer
 from ...store.keys import key_of
 from ...store.packs import Arrays, ItemCache
@@ -169,7 +170,9 @@ class Scoring:
         def readable(prompt: str) -> str:  # CLIP has never seen the new tokens
             for token in self._context.recipe.method.tokens:
                 prompt = prompt.replace(token.token, token.init or token.stem)
-            return prompt
+            # Nor has it seen the trigger, but leaving that out would change the scores that CLIP has given.
+            is_siglip = scorer.model_type in SIGLIPS
+            return shown_text(prompt, self._context.recipe.captions.trigger) if is_siglip else prompt
 
         texts = {s: readable(s.prompt) for s in self._subject_samples(BASE)}
         vectors = self._vectors(scorer, {key_of(text): text for text in texts.values()})

@@ -77,11 +77,12 @@ class CaptionStage(ItemsStage):
         self._rules = rules
 
     def inputs(self) -> dict[str, Any]:
-        return {**(self._rules or {}), "items": self.context.summary["files"]}
+        return {**(self._rules or {}), "items": self.context.summary["files"], **self._sides()}
 
     def changes_since(self, result: Result) -> list[str]:
         self.prepare()
-        return changes(result.inputs, {**(self._rules or {}), "items": result.inputs["items"]})
+        given = {name: result.inputs[name] for name in result.inputs.keys() & {"items", "validation"}}
+        return changes(result.inputs, (self._rules or {}) | given)
 
     @property
     def _caches(self) -> list[ItemCache]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...configs.errors import UserError, counted, some
 from ...configs.recipe import Recipe
@@ -17,7 +16,7 @@ from ...data.cache_entries import scanned_images
 from ...data.curation import findings
 from ...data.curation.classes import class_prompts
 from ...data.curation.findings import Curator, Findings, Flag, shown_text, text_key
-from ...data.dataset import MOST_SOURCES, rows_of
+from ...data.dataset import MOST_SOURCES, is_held_out, rows_of
 from ...data.scan import table_digests, table_of
 from ...store.keys import changes, key_of
 from ...store.packs import ItemCache, ItemReader
@@ -61,7 +60,7 @@ class CurateStage(ItemsStage):
         }
 
     def inputs(self) -> dict[str, Any]:
-        return {**self._rules(), "items": self.context.summary["files"]}
+        return {**self._rules(), **self._items_inputs()}
 
     def changes_since(self, result: Result) -> list[str]:
         self.prepare()
@@ -109,8 +108,13 @@ class CurateStage(ItemsStage):
         curator = Curator(self.context.items(), self.recipe.captions.trigger, vectors, classes)
         return curator.findings(lambda done, total: self.context.progress(done, total, "comparing"))
 
+    def _set_notes(self, found: Findings) -> list[str]:
+        """What a held-out dataset lacks does not matter."""
+        trained = (own for index, own in found.notes.items() if not self.recipe.datasets[index].held_out)
+        return [note for own in trained for note in own][:_NOTED]
+
     def _notes(self, found: Findings, dropped: int) -> list[str]:
-        notes = found.notes[:_NOTED]
+        notes = self._set_notes(found)
         for flag in list(found.flags.values())[:_NOTED]:
             notes.append(f"{flag.path} {flag.reason}{' (dropped)' if flag.flag in self._drop else ''}")
         if len(found.flags) > _NOTED:
@@ -124,10 +128,10 @@ class CurateStage(ItemsStage):
         return notes
 
     def _check_rest(self, kept: pa.Table, found: Findings) -> None:
-        if pc.all(kept["is_class"]).as_py() is not False:
+        if (kept["is_class"].to_numpy() | is_held_out(kept, 0)).all():
             flags = [f"{flag.path} {flag.reason}" for flag in found.flags.values()]
             raise UserError(
-                "curate.drop would leave no image. Correct the captions, or remove curate.drop.\n  "
+                "curate.drop would leave no image to train on. Correct the captions, or remove curate.drop.\n  "
                 + some(flags, 5, "\n  ")
             )
         check_tokens(self.recipe, lambda: kept)
@@ -144,7 +148,9 @@ class CurateStage(ItemsStage):
             self._check_rest(kept := items.filter(~is_dropped), found)
             summary = {"items": len(kept), **table_digests(kept, self.recipe)}
         flagged, words = len({row for row, _ in found.flags}), set(found.class_words)
-        draft.info.update(summary=summary, sets=found.notes[:_NOTED], notes=self._notes(found, len(dropped)))
+        draft.info.update(
+            summary=summary, sets=self._set_notes(found), notes=self._notes(found, len(dropped))
+        )
         tables = {
             "index": index,
             "items": kept,

@@ -60,7 +60,7 @@ class MaskStage(ItemsStage):
         }
 
     def inputs(self) -> dict[str, Any]:
-        return {**self._rules(), "items": self.context.summary["files"]}
+        return {**self._rules(), **self._items_inputs()}
 
     def changes_since(self, result: Result) -> list[str]:
         self.prepare()

@@ -126,4 +126,5 @@ class ScanStage(Stage):
             for found in self.summary["datasets"]
         ]
         unsaved = {} if result else {"scan/items": self.scan().items, "scan/problems": self.scan().problems}
-        return {"summary": {**self.summary, "datasets": datasets, "notes": []}, "unsaved": unsaved}
+        summary = {**self.summary, "datasets": datasets, "notes": [], "scan": self.summary["files"]}
+        return {"summary": summary, "unsaved": unsaved}

@@ -15,7 +15,7 @@ from ...data.scan import table_digests
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
 from ..engine.context import StageContext
-from ..engine.stage import Stage, Work
+from ..engine.stage import ItemsStage, Work
 from .scan import check_tokens
 
 _COLUMNS = {"caption": "caption", "original_width": "width", "original_height": "height", "image": "digest"}
@@ -39,10 +39,8 @@ def items_table(context: StageContext) -> pa.Table:
     return pa.table(columns | {"caption": pc.replace_substring(items["caption"], TO_GENERATE, "")})
 
 
-class SelectStage(Stage):
+class SelectStage(ItemsStage):
     name = task = "select"
-    reads = ("scan",)
-    slot = "scan"
 
     def __init__(self, context: StageContext, paths: Iterable[str] | pa.Table) -> None:
         super().__init__(context)
@@ -79,7 +77,7 @@ class SelectStage(Stage):
         self._summary = {**self.context.summary, "items": len(self._items), **digests}
 
     def inputs(self) -> dict[str, Any]:
-        return {"scan": self.context.summary["files"], "files": self._summary["files"]}
+        return {"scan": self.context.summary["files"], "files": self._summary["files"], **self._sides()}
 
     def estimate(self) -> Work:
         return Work(len(self._items), 0, f"{len(self._items):,} of {self.context.summary['items']:,} items")

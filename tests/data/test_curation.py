@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from safelight.api.recipes.first_look import photo_of, subject_phrase
+from safelight.api.recipes.first_look import plain_prompt
 from safelight.data.caption_rewriting import rewritten
 from safelight.data.curation import masks, mismatches, outlines
 from safelight.data.curation.classes import class_of_names
@@ -27,6 +27,11 @@ def photos(*subjects, spread=0.35):
 def test_strangers_do_not_hide_each_other(subjects, strangers):
     subject = find_subject(vectors := photos(*subjects))
     assert np.flatnonzero(subject.distances(vectors) > subject.limit).tolist() == strangers
+
+
+def test_a_burst_does_not_make_strangers_of_the_varied_photos():
+    vectors = np.concatenate([photos(*[1] * 6, spread=0.14), photos(*[1] * 10, spread=0.5)[6:]])
+    assert (subject := find_subject(vectors)).distances(vectors).max() < subject.limit
 
 
 @pytest.mark.parametrize("subjects", [[1, 1, 2], list(range(1, 12)), [1, 2, 3] * 5])
@@ -76,6 +81,8 @@ def test_the_model_does_not_read_the_trigger():
         ("This is a photo of a woman with her dog and a dog.", "a woman with her sks dog and a dog."),
         ("A hotdog on a dog-eared book.", "a hotdog on a dog-eared book."),
         ("A drawing of sks, the dog.", "a drawing of sks, the dog."),
+        ("A dog bed with a brown dog on it.", "a dog bed with a sks dog on it."),
+        ("There is no background. A dog sits.", "There is no background. A sks dog sits."),
         ("Ein Hund.", "Ein Hund."),
     ],
 )
@@ -93,13 +100,16 @@ def test_a_trigger_stays_text_and_may_have_the_class_word():
     ("captions", "trigger", "prompt"),
     [
         (["a dog"], "ohwx", "a photo of an ohwx dog"),
-        (["a zwx puppy runs", "the zwx puppy", "a dog"], None, "a photo of a zwx puppy"),
-        (["rex, outdoors", "rex, a dog"], None, "a photo of a rex dog"),
-        (["a dog runs", "a dog sits"], None, "a photo of a dog"),
+        (["a zwx puppy runs", "a zwx puppy", "a dog"], None, "a zwx puppy"),
+        (["rex, outdoors", "rex, indoors"], None, "rex dog"),
+        (["zwx lying on a sofa", "zwx running on a lawn"], None, "zwx dog"),
+        (["a dog on a sofa with rex", "a dog on a lawn with rex"], None, "a dog with rex"),
+        (["a photo of zwx, a dog, sitting", "a photo of zwx, a dog, asleep"], None, "a photo of zwx, a dog"),
+        (["a dog runs", "a dog sits"], None, None),
     ],
 )
 def test_the_test_prompt_has_the_word_that_the_captions_teach(captions, trigger, prompt):
-    assert photo_of(subject_phrase(captions, trigger, "dog")) == prompt
+    assert plain_prompt(captions, trigger, "dog") == prompt
 
 
 def tokens(seed, left, subject=1):

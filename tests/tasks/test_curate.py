@@ -119,8 +119,25 @@ def test_each_folder_is_a_set(dogs):
         add(dogs, f"pots/{index}.png", 10 + index, "teapot", "a teapot")
     add(dogs, "pots/dog.png", 15)
     dogs.set(curate=dogs.tables["curate"])
-    assert "datasets.0 (pots) shows a teapot in 4 images" in dogs.run("curate").notes
+    assert "datasets.0 (pots) shows a teapot in 4 different images" in dogs.run("curate").notes
     assert sorted(flags(dogs)) == ["pots/dog.png", "teapot.png", "wrong.png"]
+
+
+@pytest.mark.parametrize("table", ["curate", "automask", "autocaption"])
+def test_the_split_and_the_problems_are_todays(dogs, table):
+    def seen(share, **changes):
+        dogs.run("bucket", validation={"share": share}, **changes)
+        found = dogs.inspect(validation={"share": share}, **changes)
+        skipped = [problem["path"] for problem in found["problems"] if problem["skipped"]]
+        return dogs.last.dataset().held_out.tolist(), skipped
+
+    add(dogs, "bare.png", 9, caption=None)
+    dogs.set(validation={"group_duplicates": True}, dataset={"caption": "a dog"})
+    own = {"autocaption": {"tagger": "models/tagger"}} | {n: t for n, t in dogs.tables.items() if n == table}
+    for number, share in enumerate((0.1, 0.6, 0, 0.1)):
+        if number == 3:
+            (dogs.data / "bad.png").write_bytes(b"no image")
+        assert seen(share, **own) == seen(share)
 
 
 def test_dropping_everything_is_refused(dogs):
@@ -181,6 +198,12 @@ def test_written_masks_can_be_edited_and_take_the_place_of_the_generated(dogs):
     masks = dogs.previews("mask_preview")
     assert abs(masks["0.png"] - generated).max() <= 4
     assert (masks["1.png"].max(), masks["teapot.png"].min()) == (9, 255)
+    add(dogs, "new.png", 7)
+    assert dogs.run("mask")["mask"].details["masks"] == 1
+    assert inspect(dogs.write(), save_masks=dogs.root / "masks").mask_files == [
+        str(dogs.root / "masks/new.png")
+    ]
+    dogs.run("mask")
     with pytest.raises(UserError, match="inside a dataset"):
         inspect(dogs.write(), save_masks=dogs.data / "masks")
 
