@@ -53,7 +53,10 @@ def chosen_checkpoints(run: StoredRun, steps: Iterable[int]) -> dict[int, Result
     for step in steps:
         if step not in kept:
             choice = f"Choose from {some(list(map(str, kept)), 20)}" if kept else "This run has none"
-            raise UserError(f"--checkpoint: step {step} is not kept. {choice}.")
+            raise UserError(
+                f"--checkpoint: step {step} is not kept. {choice}. "
+                "For an earlier run's, give --run; and a snapshot of it may still lie in export.to."
+            )
     return {step: kept[step] for step in steps}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..configs import Recipe, UserError
 from ..configs.errors import Stale
+from ..configs.shell import Invocation
 from ..configs.summary import main_settings
 from ..data.images import decode_image, thumbnail_url
 from ..store.events import Checkpoint, Note, Step
@@ -33,7 +34,9 @@ class Report:
     run: str
 
 
-def report(recipe: Recipe, copy: Path | None = None, run_id: str | None = None) -> Report:
+def report(
+    recipe: Recipe, copy: Path | None = None, run_id: str | None = None, invocation: Invocation | None = None
+) -> Report:
     """Of that run, or else of the newest that has trained."""
     is_last = True
     for run in [named_run(recipe, run_id)] if run_id else stored_runs(recipe):
@@ -43,7 +46,8 @@ def report(recipe: Recipe, copy: Path | None = None, run_id: str | None = None) 
         if exists or ("train" in run.record.stages and (run.is_live or run.checkpoints())):
             path = (copy or Path(tempfile.mkdtemp(prefix="safelight-"), "report.html")).absolute()
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(folder.read(name) if exists else _progress_page(run).encode(errors="replace"))
+            page = None if exists else _progress_page(run, invocation or Invocation())
+            path.write_bytes(page.encode(errors="replace") if page else folder.read(name))
             return Report(str(path), is_last, run.id)
         is_last = False
     raise UserError(f"{recipe.name} has no report yet. Run the recipe, at least until it trains.")
@@ -60,7 +64,7 @@ def _previews(run: StoredRun) -> dict[int, str]:
     }
 
 
-def _progress_page(run: StoredRun) -> str:
+def _progress_page(run: StoredRun, invocation: Invocation) -> str:
     summary, checkpoints, curve = run.summary(), run.checkpoints(), LossCurve()
     losses, checks, snapshots, notes = [], [], {}, []
     saved = max(checkpoints, default=0)
@@ -80,6 +84,7 @@ def _progress_page(run: StoredRun) -> str:
         "progress.html",
         name=recipe.name,
         run=summary,
+        command=invocation.command,
         started=f"{run.started.astimezone():%Y-%m-%d %H:%M %Z}",
         settings=main_settings(recipe, summary.steps or summary.step) if run.record.recipe else {},
         charts={title: charts.chart_url(title, points, saved) for title, points in curves.items() if points},

@@ -269,7 +269,7 @@ def _grid(pictures: list[Picture], images: list[np.ndarray]) -> np.ndarray:
     strengths, blocks = len({picture.strength for picture in pictures}), []
     for first, picture in enumerate(pictures[:count]):
         numbers = range(first, len(pictures), count)
-        labels = [f"step {pictures[n].checkpoint} at {pictures[n].strength:g}" for n in numbers]
+        labels = [f"step {pictures[n].checkpoint}, strength {pictures[n].strength:g}" for n in numbers]
         title = f"seed {picture.seed}: {picture.prompt}" if seeds > 1 else picture.prompt
         blocks.append(block(numbers, strengths if strengths > 1 else len(numbers), labels, title))
     return np.concatenate(blocks)

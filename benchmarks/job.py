@@ -79,11 +79,11 @@ def start_up(folder: Path, args: argparse.Namespace) -> str:
     subject.write_pictures(folder / "photos")
     recipe = 'model.source = "miniature:sdxl"\ndatasets = [{path = "photos"}]\ntrain.steps = 2\n'
     (folder / "recipe.toml").write_text(recipe)
-    seconds: dict[str, list[float]] = {OURS: [], args.against: []}
-    for program in list(seconds) * (1 + args.rounds):  # the first round makes Prefect's database
+    sides: list[tuple[str, list[float]]] = [(OURS, []), (args.against, [])]
+    for program, seconds in sides * (1 + args.rounds):  # the first round makes Prefect's database
         began, events = time.time(), _watched(program, folder, "recipe.toml", "--until", "train")
-        seconds[program].append(next(value for name, value in events if name == "step") - began)
-    ours, theirs = (min(found[1:]) for found in seconds.values())
+        seconds.append(next(value for name, value in events if name == "step") - began)
+    ours, theirs = (min(seconds[1:]) for _, seconds in sides)
     return f"{ours:.1f} s against {theirs:.1f} s: {theirs / ours:.2f}×"
 
 

@@ -33,7 +33,8 @@ def replacement_note(session: Session, export: Reference) -> str | None:
     number = current["version"]
     return (
         f"A run that changes the result replaces {some(files, 2)}, which is version {number}. "
-        f"`safelight promote RECIPE --to {number}` brings that back. To keep both, set another name."
+        f"`{session.invocation.command('promote', '--to', number)}` brings that back. "
+        "To keep both, set another name."
     )
 
 

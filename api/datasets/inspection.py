@@ -176,7 +176,10 @@ def _notes_of_looks(context: StageContext) -> list[str]:
     ]
     if lacking:
         what = " and ".join({"curate": "flags", "mask": "masks"}[name] for name in lacking)
-        return [*notes, f"The {what} are not up to date, and so not shown. Run with --until {lacking[-1]}."]
+        return [
+            *notes,
+            f"To see the {what} of these images, first use `safelight run` with --until {lacking[-1]}.",
+        ]
     return notes
 
 

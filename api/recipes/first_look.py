@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...configs import load_recipe
+from ...configs import Recipe, load_recipe
 from ...configs.errors import SafelightError, Stopped
+from ...configs.locations import is_url
 from ...data.captions import mentions
 from ...data.curation.classes import class_of_names, with_article
 from ...store.events import Event, Note
+from ...store.results import Store
 from ...tasks.engine.context import StageContext
 from ...tasks.engine.runner import run_stage
 from ...tasks.engine.session import Session
@@ -59,6 +61,10 @@ def first_look(scanned: StageContext, trigger: str | None, overrides: Sequence[s
     except SafelightError as error:
         return FirstLook(notes=[f"The pictures were not looked at, so strangers are not marked. {error}"])
     notes += StageContext.of(session, "curate", [reference]).result("curate").info["notes"]
+    if reference.details["flagged"]:
+        notes.append(
+            "Correct or remove those, or list their flags in curate.drop. Otherwise they are trained."
+        )
     return FirstLook(recipe.vision_models["curate.model"], reference.details["class_word"], notes)
 
 
@@ -90,3 +96,14 @@ def prompts_in_new_places(plain: str, captions: Sequence[str]) -> list[str]:
     """Captions test only recall. These show whether the subject can be put where it has never been."""
     new = [place for place in _PLACES if not any(mentions(text, place.split()[-1]) for text in captions)]
     return [plain, *(f"{plain.rstrip('. ')} {place}" for place in (new or _PLACES)[:2])]
+
+
+def keep_vectors(scratch: Store, recipe: Recipe) -> None:
+    """Hand what the look has encoded to the recipe's store, so that its first run finds it cached."""
+    if is_url(recipe.store):  # its credentials may be another machine's
+        return
+    store = Store(recipe.store)
+    store.check_place()
+    store.create()
+    for name in sorted(scratch.folder.walk("packs/curate"), key=lambda name: name.endswith(".arrow")):
+        store.folder.write(name, scratch.folder.read(name))

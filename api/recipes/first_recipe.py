@@ -34,7 +34,7 @@ from ...tasks.stages.scan import ScanStage
 from ...trainer.checkpoint_manager import usual_save_every
 from ...trainer.protocol.requests import DescribeDevice, DeviceInfo, Job
 from ..datasets.inspection import noun_of, scanned, usual_caption
-from .first_look import FirstLook, first_look, plain_prompt, prompts_in_new_places
+from .first_look import FirstLook, first_look, keep_vectors, plain_prompt, prompts_in_new_places
 
 _UNCAPTIONED = "\ue001uncaptioned"  # a private-use character, which no real caption starts with
 _MANY = 60  # from here on, a tenth held out is enough to judge by
@@ -168,6 +168,10 @@ def first_recipe(
         text, found = _written(stage, context, gpu, seen, photos, files, wishes, spell)
         recipe = checked_recipe(tomllib.loads(text), "init", str(wishes.file.absolute().parent))
         check_destinations(recipe)
+        if seen.model:
+            keep_vectors(context.store, recipe)
+        elif wishes.curate is None and not curates:
+            found.append("For a miniature, no vision model looks at the photos. --curate has one do so.")
         # Counted as the recipe stands, since its captions, masks and resolution decide what is one.
         settings = recipe.model_dump(mode="json", exclude_unset=True, exclude={"curate", "automask"})
         settings["model"] = dict(files)  # without a training adapter, which would be asked of the hub

@@ -13,6 +13,7 @@ from ...api import comparing, reports, sampling
 from ...api.checkpoints import export_checkpoint, run_with_checkpoints
 from ...api.opening import Reporter, opened
 from ...configs.errors import UserError, some
+from ...configs.shell import Invocation
 from ..output.answers import Answer
 from ..output.display import Display
 from ..output.terminal import say
@@ -105,7 +106,7 @@ def report(
     answer: Answer,
 ) -> None:
     with opened(location, overrides) as recipe:
-        found = reports.report(recipe, copy, run_id)
+        found = reports.report(recipe, copy, run_id, Invocation.of(location, overrides))
     answer.give(found)
     if not found.of_last_run:
         say("The last run has no report, so this is that of an earlier one.", "yellow")

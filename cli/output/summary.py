@@ -91,6 +91,6 @@ def _training_lines(outcome: Outcome) -> Iterable[str]:
         yield f"{pace.waiting_share:.1%} of the time waiting for data{''.join(peaks)}."
         for each in pace.caches:
             yield (
-                f"Read {each.reads:,} entries from the {each.cache} cache; {each.compared} "
-                f"compared with a fresh encode differ by {each.difference:.2g}."
+                f"Read {each.reads:,} entries from the {each.cache} cache; as a check, "
+                f"{each.compared} were encoded again, and differ by {each.difference:.2g}."
             )

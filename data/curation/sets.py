@@ -22,7 +22,9 @@ class ImageSet(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"datasets.{self.dataset}" + (f" ({self.folder})" if self.folder else "")
+        if self.folder:
+            return f"The folder {self.folder}"
+        return f"datasets.{self.dataset}" if self.dataset else "The dataset"
 
 
 def image_sets(items: pa.Table) -> list[ImageSet]:

@@ -26,15 +26,21 @@ class _Next(NamedTuple):
     command: str
 
 
+def _changing(context: StageContext, purpose: str, setting: str) -> _Next:
+    """A later run without the override would publish the earlier result again."""
+    once = "Do that in the recipe, as this command does it for one run only."
+    return _Next(f"{purpose} {once}", context.session.invocation.command("run", set=setting))
+
+
 def _with_rate(context: StageContext, factor: float) -> _Next:
     rate = f"{(context.recipe.train.learning_rate or 0) * factor:.2g}"
-    purpose = f"{'Raise' if factor > 1 else 'Lower'} train.learning_rate to {rate}, and train again."
-    return _Next(purpose, context.session.invocation.command("run", set=f"train.learning_rate={rate}"))
+    purpose = f"{'Raise' if factor > 1 else 'Lower'} train.learning_rate to {rate}."
+    return _changing(context, purpose, f"train.learning_rate={rate}")
 
 
 def _with_steps(context: StageContext, total: int, purpose: str) -> _Next:
     steps = max(1, total // context.recipe.train.cycles)
-    return _Next(purpose.format(steps), context.session.invocation.command("run", set=f"train.steps={steps}"))
+    return _changing(context, purpose.format(steps), f"train.steps={steps}")
 
 
 def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Verdict, prompt: str) -> _Next:
@@ -49,7 +55,7 @@ def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Ve
         )
     match remedy:
         case Remedy.WAIT:
-            return _with_steps(context, _WORTH_JUDGING, "Raise train.steps to {:,}, and look again.")
+            return _with_steps(context, _WORTH_JUDGING, "Raise train.steps to {:,}.")
         case Remedy.LONGER:
             return _with_steps(context, 2 * last, "Raise train.steps to {:,}.")
         case Remedy.SHORTER:
@@ -59,8 +65,8 @@ def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Ve
         case Remedy.LOWER_RATE:
             return _with_rate(context, 1 / 3)
         case Remedy.BEST:
-            purpose = f'Take step {found.best:,} with export.checkpoint = "best". Nothing is trained again.'
-            return _Next(purpose, command("run", set="export.checkpoint=best"))
+            purpose = f'Set export.checkpoint = "best", which takes step {found.best:,} and trains nothing.'
+            return _changing(context, purpose, "export.checkpoint=best")
     if found.failed_gates and not recipe.export.despite_gates:
         return _Next("If the samples are good enough for you, publish it.", command("run", "--export-anyway"))
     if recipe.method.needs_control:
@@ -76,7 +82,7 @@ def _about_the_dataset(context: StageContext, found: Evaluation) -> list[str]:
         if trained := details["flagged"] - details["dropped"]:
             lines.append(f"It was trained on {counted(trained, 'flagged image')}; see `safelight inspect`.")
     if paths := [suspect.path for suspect in found.suspects]:
-        lines.append(f"These do not seem to fit their captions: {some(paths, 6)}. The report shows them.")
+        lines.append(f"The base model finds that the caption may not fit {some(paths, 6)}.")
     return lines
 
 

@@ -113,25 +113,30 @@ class CurateStage(ItemsStage):
         trained = (own for index, own in found.notes.items() if not self.recipe.datasets[index].held_out)
         return [note for own in trained for note in own][:_NOTED]
 
-    def _notes(self, found: Findings, dropped: int) -> list[str]:
+    def _findings_notes(self, found: Findings) -> list[str]:
         notes = self._set_notes(found)
         for flag in list(found.flags.values())[:_NOTED]:
             notes.append(f"{flag.path} {flag.reason}{' (dropped)' if flag.flag in self._drop else ''}")
         if len(found.flags) > _NOTED:
             notes.append(f"and {len(found.flags) - _NOTED:,} more; `safelight inspect` lists them all")
-        if still := len({row for row, _ in found.flags}) - dropped:
-            wanted = ", ".join(f'"{flag}"' for flag in sorted({*self._drop, *(f for _, f in found.flags)}))
-            notes.append(
-                f"{counted(still, 'flagged image')} will be trained. `safelight inspect --out FILE` "
-                f"shows which; then correct the dataset, or set curate.drop = [{wanted}]."
-            )
         return notes
+
+    def notes(self, result: Result) -> list[str]:
+        details, notes = result.info["details"], result.info["notes"]
+        if not (trained := details["flagged"] - details["dropped"]):
+            return notes
+        command = self.context.session.invocation.command("inspect", "--out", "dataset.html")
+        advice = (
+            f"{counted(trained, 'flagged image')} will be trained. Look with `{command}`. "
+            'Then correct the dataset, or set curate.drop = ["stranger", "mismatch"].'
+        )
+        return [*notes, advice]
 
     def _check_rest(self, kept: pa.Table, found: Findings) -> None:
         if (kept["is_class"].to_numpy() | is_held_out(kept, 0)).all():
             flags = [f"{flag.path} {flag.reason}" for flag in found.flags.values()]
             raise UserError(
-                "curate.drop would leave no image to train on. Correct the captions, or remove curate.drop.\n  "
+                "curate.drop would leave no image to train on. Correct the captions, or remove it.\n  "
                 + some(flags, 5, "\n  ")
             )
         check_tokens(self.recipe, lambda: kept)
@@ -148,9 +153,7 @@ class CurateStage(ItemsStage):
             self._check_rest(kept := items.filter(~is_dropped), found)
             summary = {"items": len(kept), **table_digests(kept, self.recipe)}
         flagged, words = len({row for row, _ in found.flags}), set(found.class_words)
-        draft.info.update(
-            summary=summary, sets=self._set_notes(found), notes=self._notes(found, len(dropped))
-        )
+        draft.info.update(summary=summary, sets=self._set_notes(found), notes=self._findings_notes(found))
         tables = {
             "index": index,
             "items": kept,

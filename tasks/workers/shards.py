@@ -71,7 +71,9 @@ def encode_in_turn(
     done = 0
 
     def hear(event: Message) -> None:
-        listener(Progress(done + event.done, total) if isinstance(event, Progress) else event)
+        if isinstance(event, Progress) and not event.detail:  # one with a detail counts something else
+            event = Progress(done + event.done, total)
+        listener(event)
 
     for shard in shards:
         encode(shard, worker, hear)

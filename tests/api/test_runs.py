@@ -8,7 +8,7 @@ import uuid
 
 import psutil
 import pytest
-from project import ask, same
+from project import ask, daily, same
 from safetensors.torch import load
 from servers import wait_for
 
@@ -57,7 +57,7 @@ def started(served):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize("where", daily(["disk", "s3"], "disk"))
 def test_a_stop_and_a_kill_leave_a_file_and_end_at_the_unbroken_weights(
     filled, where, started, served, in_process, request
 ):
@@ -193,5 +193,5 @@ def test_the_plan_names_the_file_that_a_run_would_replace(fake):
     fake.run()
     assert "replaces" not in " ".join(plan(fake.write()).notes)
     notes = " ".join(plan(fake.write(), set={"seed": 1}).notes)
-    assert "test.safetensors" in notes and "promote RECIPE --to 1" in notes
+    assert "test.safetensors" in notes and "--to 1`" in notes
     assert "replaces" not in " ".join(plan(fake.write(), set={"seed": 1, "name": "other"}).notes)

@@ -9,9 +9,11 @@ from unittest import mock
 
 import baselines
 import pytest
+import s3fs
 import speed
 import torch
 from project import InProcess, daily
+from quantized_blocks import ONE_BLOCK
 
 FOLDER = Path(speed.__file__).parent
 SAFELIGHT = Path(sys.executable).with_name("safelight")
@@ -46,14 +48,22 @@ LAST_LINES = {
     "speed latents 6-gib --miniature --steps 4": r"an image against.*\n(.*\n)*6-gib: 4 steps in",
     "suspects --seeds 0 --sets colour": r"seed 0, colour: \d+ suspects",
 }
-LONG = ("faults two", "job start-up", "speed latents", "masks --model SAM --subject-model DINO background")
-"""Further rows of benchmarks that have a daily case."""
+LONG = (
+    "ceiling buckets",
+    "checkpoints",
+    "faults",
+    "job start-up",
+    "memory",
+    "speed latents",
+    "masks --model SAM --subject-model DINO back",
+)
+"""These take a minute even so, or are further rows of a benchmark. They are left to `make test-all`."""
 
 
 def test_none_is_left_out():
     scripts = {path.stem for path in FOLDER.glob("*.py") if "__main__" in path.read_text("utf-8")}
     # `gpu.py` has test_gpu_command.py.
-    assert scripts == {"gpu", *(line.split()[0] for line in LAST_LINES if not line.startswith(LONG))}
+    assert scripts == {"gpu", *(line.split()[0] for line in LAST_LINES)}
 
 
 @pytest.mark.slow
@@ -69,6 +79,13 @@ def test_it_runs(line, filled, request, monkeypatch, capsys):
         for seed in range(16):
             filled.add_image(f"../subjects/s{seed // 4}/{seed}.jpg", seed)
         (filled.root / "subjects/prompts_and_classes.txt").write_text("s0,dog\ns1,dog\ns2,cat\ns3,cat\n")
+    if name == "quantization":
+        monkeypatch.setitem(
+            ONE_BLOCK, "sdxl", ONE_BLOCK["sdxl"] | {"block_out_channels": (64,), "attention_head_dim": 2}
+        )
+    # fsspec would keep a client of this test's S3 server, or hand it that of another's.
+    s3fs.S3FileSystem.clear_instance_cache()
+    request.addfinalizer(s3fs.S3FileSystem.clear_instance_cache)
     if name == "ceiling":
         request.getfixturevalue("plug_in")()
         monkeypatch.setattr(baselines, "DEVICE", "cuda")

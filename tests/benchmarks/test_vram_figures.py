@@ -10,7 +10,7 @@ CASES = {"unquantized": (None, 1), "eight_bits": ("int8", 1), "nf4": ("nf4", 1),
 
 
 @pytest.mark.parametrize(
-    "case", daily([f"{m} {c}" for m in memory.ARCHITECTURES for c in CASES], "anima nf4")
+    "case", daily([f"{m} {c}" for m in memory.ARCHITECTURES for c in CASES], "sd15 unquantized")
 )
 def test_a_declared_figure_covers_the_calculated_one_closely(case):
     name, field = case.split()

@@ -47,7 +47,7 @@ def test_reporting_changes_nothing_that_is_trained(dogs):
     assert not {"curate", "mask"} & plain.keys()
     dogs.set(curate=dogs.tables["curate"])
     assert dogs.plan().having("pending") == ["curate"]
-    assert "Run with --until curate" in dogs.inspect()["notes"][-1]
+    assert "with --until curate" in dogs.inspect()["notes"][-1]
     stages = dogs.run()
     assert (stages.having("ran"), stages.counts("curate")) == (["curate"], (7, 0))
     assert stages["curate"].details.items() >= {"flagged": 2, "dropped": 0, "class_word": "dog"}.items()
@@ -119,7 +119,7 @@ def test_each_folder_is_a_set(dogs):
         add(dogs, f"pots/{index}.png", 10 + index, "teapot", "a teapot")
     add(dogs, "pots/dog.png", 15)
     dogs.set(curate=dogs.tables["curate"])
-    assert "datasets.0 (pots) shows a teapot in 4 different images" in dogs.run("curate").notes
+    assert "The folder pots shows a teapot in 4 different images" in dogs.run("curate").notes
     assert sorted(flags(dogs)) == ["pots/dog.png", "teapot.png", "wrong.png"]
 
 
@@ -261,7 +261,7 @@ def test_init_reports_strangers_and_writes_prompts_with_the_class_word(dogs, ini
     assert initialised(curate=True, trigger="zwx")[0].datasets[0].caption == "a photo of a zwx dog"
     captioner = initialised(curate=True, autocaption=True)[0].autocaption
     assert (captioner.rewrite, captioner.class_word) == (True, "dog")
-    assert not dogs.store.exists()
+    assert dogs.plan(curate=dogs.tables["curate"], dataset={"caption": ""}).counts("curate") == (0, 7)
 
 
 def test_init_does_without_for_a_miniature_or_when_the_download_fails(initialised):

@@ -140,6 +140,7 @@ def test_the_check_can_end_a_run(filled, check, step, why):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_overfitted_run_does_not_recommend_its_last_checkpoint(project):
     subject.write_pictures(project.data)
     project.set(

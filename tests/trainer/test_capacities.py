@@ -40,12 +40,12 @@ def advised(message):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("recipe", "executor"),
     [
-        ("z-image", "auto"),
-        *(pytest.param(name, "auto", marks=pytest.mark.thorough) for name in OTHERS),
-        *(pytest.param(name, "graph", marks=pytest.mark.thorough) for name in ("z-image", "flux", "lora")),
+        *((name, "auto") for name in ("z-image", *OTHERS)),
+        *((name, "graph") for name in ("z-image", "flux", "lora")),
     ],
 )
 def test_no_run_dies_for_lack_of_memory_after_its_first_step(project, plug_in, monkeypatch, recipe, executor):

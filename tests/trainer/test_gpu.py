@@ -44,8 +44,9 @@ def test_previews_and_evaluation_replay_graphs_and_change_no_step(filled, gpu, r
 
 
 OPTIMIZERS = ["adamw", "adamw8bit", "adafactor", "prodigy"]
-DAILY = [("pivotal", "adamw"), ("z-image", "adamw8bit"), ("anima", "prodigy"), ("krea2 in int8", "adafactor")]
-PAIRS = [*DAILY, *((name, OPTIMIZERS[index % 4]) for index, name in enumerate(RECIPES))]
+DAILY = [("z-image", "adamw8bit"), ("anima", "prodigy")]
+PAIRS = [*DAILY, ("pivotal", "adamw"), ("krea2 in int8", "adafactor")]
+PAIRS += [(name, OPTIMIZERS[index % 4]) for index, name in enumerate(RECIPES)]
 PAIRS += [("full", name) for name in OPTIMIZERS]
 
 

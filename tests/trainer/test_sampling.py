@@ -57,9 +57,7 @@ def test_a_job_loads_each_model_once_and_a_stage_by_itself_gives_the_same(sample
     assert sampled.outcome.evaluation.scores == scores
 
 
-@pytest.mark.parametrize(
-    "recipe", daily(["lora", "pivotal", "lllite", "full", "flux", "z-image"], "lora", "pivotal")
-)
+@pytest.mark.parametrize("recipe", daily(["lora", "pivotal", "lllite", "full", "flux", "z-image"], "lora"))
 def test_previews_leave_the_weights_as_they_are_and_serve_the_evaluation(sampled, recipe, monkeypatch):
     record_with(monkeypatch)
     vary(sampled, recipe).set(train={"save_every": 2}, method={"ema": 0.5} if recipe == "pivotal" else {})

@@ -110,6 +110,7 @@ def _cuda_functions(card):
         "mem_get_info": lambda _=None: (card.seems_free, card.capacity),
         "memory_reserved": lambda _=None: card.reserved,
         "max_memory_reserved": lambda _=None: card.peak,
+        "reset_peak_memory_stats": lambda _=None: setattr(card, "peak", card.reserved),
         "get_per_process_memory_fraction": lambda _=None: card.fraction,
         "set_per_process_memory_fraction": lambda fraction, _=None: setattr(card, "fraction", fraction),
         "synchronize": lambda _=None: card.wait("synchronize"),
