@@ -16,6 +16,7 @@ import torch
 
 from safelight.configs.quality import Evaluate
 from safelight.data.images import decode_image
+from safelight.data.readers.source import is_image
 from safelight.models.scorers import find_scorer
 from safelight.store.results import Store
 from safelight.trainer.encoding.embedder import Embedder
@@ -33,7 +34,11 @@ def main() -> None:
     embedder = Embedder(scorer.folder, torch.device("cpu"))
     vectors = {
         folder.name: np.stack(
-            [embedder.images([decode_image(path.read_bytes(), "#ffffff")])[0] for path in folder.iterdir()]
+            [
+                embedder.images([decode_image(path.read_bytes(), "#ffffff")])[0]
+                for path in folder.iterdir()
+                if is_image(path.name)
+            ]
         )
         for folder in args.folders
     }

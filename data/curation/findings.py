@@ -116,7 +116,7 @@ class Curator:
             yield len(rows)
         if subject and strangers:
             compared = sorted({self._digests[row].decode() for row in strangers})[:_COMPARED_STRANGERS]
-            if hold_another_subject(self._vectors(compared), subject):
+            if hold_another_subject(self._vectors(compared), subject, len(strangers) / len(own.rows)):
                 subject, word, strangers = None, None, {}
         for row, reason in strangers.items():
             self._flag(row, STRANGER, reason)

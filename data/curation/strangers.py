@@ -15,7 +15,7 @@ _WIDEST_SUBJECT = 0.3  # the usual distance within one subject is 0.02 to 0.25, 
 _TIMES_USUAL, _MARGIN = 1.4, 0.08
 _LEAST_LIMIT = 0.15  # or a burst of near-copies would make strangers of the other photos
 _MOST_STRANGERS = 0.4
-_COMPANIONS = 2
+_FEWEST_OF_A_SUBJECT, _LEAST_SHARE_OF_A_SUBJECT = 3, 0.05
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,11 @@ def find_subject(vectors: np.ndarray) -> Subject | None:
     return subject if subject.usual <= _WIDEST_SUBJECT else None
 
 
-def hold_another_subject(strangers: np.ndarray, subject: Subject) -> bool:
-    """Whether three of them are as like each other as the subject's own images may be."""
+def hold_another_subject(strangers: np.ndarray, subject: Subject, share: float) -> bool:
+    """Whether enough of them are as like each other as the subject's own images may be.
+
+    `share` is that of the set which these stand for.
+    """
     are_near = 1 - strangers @ strangers.T < min(subject.limit, _WIDEST_SUBJECT)
-    return bool((are_near.sum(1) > _COMPANIONS).any())
+    alike = int(are_near.sum(1).max())
+    return alike >= _FEWEST_OF_A_SUBJECT and share * alike / len(strangers) >= _LEAST_SHARE_OF_A_SUBJECT

@@ -49,6 +49,7 @@ LAST_LINES = {
     "suspects --seeds 0 --sets colour": r"seed 0, colour: \d+ suspects",
 }
 LONG = (
+    "ceiling step",
     "ceiling buckets",
     "checkpoints",
     "faults",

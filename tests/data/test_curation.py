@@ -8,7 +8,7 @@ from safelight.data.caption_rewriting import rewritten
 from safelight.data.curation import masks, mismatches, outlines
 from safelight.data.curation.classes import class_of_names
 from safelight.data.curation.findings import shown_text
-from safelight.data.curation.strangers import find_subject
+from safelight.data.curation.strangers import find_subject, hold_another_subject
 
 NAMES = list(class_of_names())
 
@@ -27,6 +27,11 @@ def photos(*subjects, spread=0.35):
 def test_strangers_do_not_hide_each_other(subjects, strangers):
     subject = find_subject(vectors := photos(*subjects))
     assert np.flatnonzero(subject.distances(vectors) > subject.limit).tolist() == strangers
+
+
+def test_three_alike_are_a_second_subject_only_in_a_small_set():
+    subject, strangers = find_subject((vectors := photos(*[1] * 6, 2, 2, 2))[:6]), vectors[6:]
+    assert [hold_another_subject(strangers, subject, 3 / count) for count in (30, 100)] == [True, False]
 
 
 def test_a_burst_does_not_make_strangers_of_the_varied_photos():
