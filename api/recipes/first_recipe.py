@@ -356,7 +356,7 @@ def _written(
     if prior := offers.get("prior"):
         table = {"path": spell(f"{photos}/{prior['path']}"), "prompt": prior["prompt"]}
         offered.append(("To train on the class images too", {"prior": table}))
-    if seen.class_word and not looked_at.mask:
+    if seen.class_word and not looked_at.mask and "automask" not in recipe:
         offered.append(("To learn less of the photos' backgrounds", {"automask": {}}))
     if bare and not generates:
         offered.append(

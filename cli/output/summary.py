@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rich.padding import Padding
 from rich.text import Text
 
 from ...api.planning import score_titles, training_figures
@@ -71,7 +70,7 @@ def _show_scores(evaluation: Evaluation) -> None:
 def _show_conclusion(conclusion: Conclusion, style: str) -> None:
     say(f"\n{conclusion.headline}", style)
     for line in conclusion.evidence:
-        out.print(Padding(plain(line), (0, 0, 0, 2), expand=False))
+        say(f"- {line}")
     say(f"Next: {conclusion.next_step}", "bold")
     out.print(plain(f"  {conclusion.command}"), soft_wrap=True)
 

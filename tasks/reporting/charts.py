@@ -59,7 +59,7 @@ def chart_url(
     if base is not None:
         axes.axhline(base, color=_INK, linestyle="--", linewidth=1)
         axes.text(
-            0.97,
+            0.75,
             base,
             "base model",
             color=_INK,

@@ -50,7 +50,7 @@ class Graph:
         self._card, self._stream = CudaTensor.card, None
 
     @contextlib.contextmanager
-    def captured(self, pool=None, stream, **_):
+    def captured(self, pool=None, stream=None, **_):
         self._card.wait("a capture")
         self._card.counts["captures"] += 1
         self.pool = self._card.pool(pool)
