@@ -25,7 +25,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/typing && ln -sfn "$(CURDIR)" $(VENV)/typing/safelight
 	cd $(VENV)/typing && ../bin/mypy --config-file "$(CURDIR)/pyproject.toml" \
-		$(addprefix -p safelight.,api cli configs data demo flows models store tasks trainer)
+		$(addprefix -p safelight.,api cli configs data demo flows models store tasks trainer web)
 
 # Not bin/python, which a failed attempt leaves behind: `venv` writes this file last.
 $(BIN)/activate:

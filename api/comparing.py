@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -34,11 +34,13 @@ from ..tasks.reporting.comparison import (
     saved_run,
     stored_run,
 )
+from ..tasks.reporting.report import MEANINGS
 from ..trainer.protocol.requests import GenerateGrid
 from .checkpoints import chosen_checkpoints, context_of, run_with_checkpoints
 from .opening import Reporter, opened
-from .run import StoredRun, stored_runs
+from .run import StoredRun, named_run, stored_runs
 
+__all__ = ["MEANINGS", "ComparedRun", "ComparisonPage", "compare", "compared_run", "differing_settings"]
 _LATEST = 4
 
 
@@ -170,6 +172,22 @@ def _of_recipe(recipe: Recipe, location: str, reporter: Reporter) -> ComparedRun
     return _of_version(store, session.history, version, f"{location}, version {version['version']}")
 
 
+def compared_run(run: StoredRun, title: str, listener: Listener = ignore) -> ComparedRun:
+    """At the checkpoint that it chose, or else at its newest."""
+    train, evaluation = _results(run.store, run.record.stages)
+    if train and evaluation:
+        outcome = run.saved_outcome()
+        step = (
+            outcome.evaluation.checkpoint
+            if outcome and outcome.evaluation
+            else evaluation.info["recommended"]
+        )
+        return stored_run(run.store, title, step, train, evaluation, {})
+    if not (steps := list(run.checkpoints())):
+        raise UserError(f"{title} has no checkpoint to compare. Leave it out.")
+    return replace(_of_checkpoints(run, steps[-1:], "", Reporter(listener, "compare"))[0], title=title)
+
+
 def _by_settings(run: ComparedRun) -> list[tuple[float, str]]:
     return [(v if isinstance(v, int | float) else 0, str(v)) for _, v in sorted(run.settings.items())]
 
@@ -198,10 +216,13 @@ def compare(
     versions: str | None = None,
     sweep: bool = False,
     checkpoints: Sequence[int] | Literal["all"] | None = None,
+    run_ids: Sequence[str] = (),
     listener: Listener = ignore,
 ) -> ComparisonPage:
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise UserError(f"--out: the page is HTML. Give a name such as compare.html, and not {page.name}.")
+    if run_ids and len(locations) > 1:
+        raise UserError("--run is for the runs of one recipe. Name only that.")
     runs, names, reporter = list[ComparedRun](), list[str](), Reporter(listener, "compare")
     for location in locations:
         prefix, own = "" if len(locations) == 1 else f"{location}, ", list[ComparedRun]()
@@ -211,6 +232,7 @@ def compare(
                 own += sorted(_sweep(recipe, reporter), key=_by_settings)
             if versions is not None:
                 own += _versions(recipe, versions, prefix)
+            own += (compared_run(named_run(recipe, each), f"run {each}", listener) for each in run_ids)
             if checkpoints:
                 run = run_with_checkpoints(recipe, None, reporter)
                 steps = list(run.checkpoints()) if checkpoints == "all" else checkpoints

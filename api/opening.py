@@ -18,14 +18,14 @@ _block_in_force: ContextVar[str | None] = ContextVar("block_in_force", default=N
 
 
 @contextlib.contextmanager
-def quiet_prefect() -> Iterator[None]:
+def quiet_prefect(*, locked: bool = False) -> Iterator[None]:
     """Within this, Prefect has a server, and keeps its logs off the terminal."""
     # Not by its logging level, which would empty the UI's logs too.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     logging.lastResort = logging.NullHandler()
     from .server import prefect_api
 
-    with prefect_api():
+    with prefect_api(locked=locked):
         yield
 
 

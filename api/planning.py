@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 
+from ..configs import UserError
 from ..configs.loading import Overrides, RecipeSource
+from ..configs.locations import is_hub_id
 from ..configs.shell import Invocation
+from ..configs.units import size_text
 from ..flows import planning
+from ..models.scorers import find_scorer
+from ..models.sources import ModelFinder
 from ..store.events import Listener, ignore
 from ..tasks.engine.outcomes import Evaluation, Outcome
 from ..tasks.engine.session import Session
 from ..trainer.validation.statistics import score_name
 from .opening import opened
+
+_STAGES = {"autocaption": "caption", "curate": "curate", "automask": "mask", "evaluate": "evaluate"}
+"""By the table that names a vision model, the stage that loads it."""
 
 
 def plan(recipe: RecipeSource, *, set: Overrides = (), listener: Listener = ignore) -> Outcome:
@@ -19,7 +28,25 @@ def plan(recipe: RecipeSource, *, set: Overrides = (), listener: Listener = igno
     with opened(recipe, set) as loaded:
         session = Session(loaded, listener, planning=True)
         session.invocation = Invocation.of(recipe, set)
-        return planning.plan(session)
+        outcome = planning.plan(session)
+        outcome.downloads = _downloads(session, outcome)
+        return outcome
+
+
+def _downloads(session: Session, outcome: Outcome) -> list[str]:
+    recipe, found = session.recipe, []
+    if not session.model.is_fetched:
+        (finder := ModelFinder(recipe.model)).describe()
+        size = 0
+        with contextlib.suppress(UserError):  # the hub is out of reach, which the run will say
+            size = finder.bytes_to_download()
+        found.append(f"the weights of {session.model.label}" + (f" ({size_text(size)})" if size > 0 else ""))
+    pending = {stage.name for stage in outcome.stages if stage.state == "pending"}
+    for setting, name in recipe.vision_models.items():
+        is_needed = _STAGES[setting.partition(".")[0]] in pending and is_hub_id(name)
+        if is_needed and find_scorer(name, setting, session.store.digests, None).missing:
+            found.append(name)
+    return list(dict.fromkeys(found))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ..tasks.reporting.curve import LossCurve
 from ..tasks.reporting.report import rendered
 from .checkpoints import recipe_of
 from .run import StoredRun, named_run, stored_runs
+from .watching import preview_files
 
 _MOST_PREVIEWS = 12
 
@@ -55,9 +56,7 @@ def report(
 
 def _previews(run: StoredRun) -> dict[int, str]:
     """The newest grids, by step."""
-    start, folder = attachment(run.file, ".step-"), run.store.folder
-    names = (name for name in folder.walk(run.file.rpartition("/")[0]) if name.startswith(start))
-    by_step = {int(name.removeprefix(start).removesuffix(".png")): name for name in names}
+    by_step, folder = preview_files(run), run.store.folder
     return {
         step: thumbnail_url(np.asarray(decode_image(folder.read(by_step[step]), "#ffffff")), 1400)
         for step in sorted(by_step, reverse=True)[:_MOST_PREVIEWS]

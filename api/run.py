@@ -17,6 +17,7 @@ from ..configs.loading import Overrides, RecipeSource
 from ..store.event_log import EventReader
 from ..store.events import Event, Step
 from ..store.journal import OUTCOME, STOP_REQUEST
+from ..store.keys import checksummed
 from ..store.promotions import history_name
 from ..store.results import Result, Store, generation_at
 from ..store.run_records import (
@@ -133,6 +134,11 @@ class StoredRun:
         return self.file.rpartition("/")[2].removesuffix(".json")
 
     @property
+    def name(self) -> str:
+        """That of the recipe as it ran, which in a sweep is the variant's."""
+        return (self.record.recipe or {}).get("name", self.recipe.name)
+
+    @property
     def started(self) -> datetime:
         return datetime.fromtimestamp(int(self.id.partition("-")[0], 16) / 1e9, UTC)
 
@@ -160,6 +166,9 @@ class StoredRun:
     def ask_to_stop(self) -> None:
         if self.refreshed().is_live:
             self.store.folder.write(attachment(self.file, STOP_REQUEST), b"")
+            if self.record.queue:  # no process is there to answer. One that starts just now finds the request
+                self.record = self.record.model_copy(update={"ended": True, "ending": "stopped"})
+                self.store.folder.write(self.file, checksummed(self.record.model_dump(mode="json")))
 
     def events(self, last: int | None = None, follow: bool = False) -> Iterator[Event]:
         reader = EventReader(self.store.folder, log_of(self.file))
@@ -175,16 +184,22 @@ class StoredRun:
                 return
             self._pause()
 
+    def saved_outcome(self) -> Outcome | None:
+        """That of a run which is done, or has failed a gate."""
+        try:
+            fields = json.loads(self.store.folder.read(attachment(self.file, OUTCOME)))
+        except FileNotFoundError:
+            return None
+        return TypeAdapter(Outcome).validate_python(fields)
+
     def outcome(self) -> Outcome:
         record = self.record
         if record.status == "done":
-            try:
-                fields = json.loads(self.store.folder.read(attachment(self.file, OUTCOME)))
-            except FileNotFoundError:
-                raise SafelightError(
-                    f"The store has no outcome of run {self.id}. `start` the recipe again: it is all cached."
-                ) from None
-            return TypeAdapter(Outcome).validate_python(fields)
+            if outcome := self.saved_outcome():
+                return outcome
+            raise SafelightError(
+                f"The store has no outcome of run {self.id}. `start` the recipe again: it is all cached."
+            )
         if record.status == "crashed":
             raise SafelightError(
                 f"Run {self.id} was killed, or its machine was lost. Start it again to resume."
@@ -256,12 +271,18 @@ def stored_runs(recipe: Recipe, history: str = "") -> Iterator[StoredRun]:
             yield StoredRun(recipe, store, file, record)
 
 
+def runs_with_sweep(recipe: Recipe) -> Iterator[StoredRun]:
+    """The recipe's own, and then those of its last sweep."""
+    for history in ("", *last_sweep(Store(recipe.store), recipe.history or recipe.name)):
+        yield from stored_runs(recipe, history)
+
+
 def list_runs(recipe: Recipe) -> list[RunSummary]:
     return [run.summary() for run in stored_runs(recipe)]
 
 
 def named_run(recipe: Recipe, start_of_id: str) -> StoredRun:
-    found = [run for run in stored_runs(recipe) if run.id.startswith(start_of_id)]
+    found = [run for run in runs_with_sweep(recipe) if run.id.startswith(start_of_id)]
     if len(found) != 1:
         how_many = "several runs" if found else "no run"
         raise UserError(
@@ -272,8 +293,7 @@ def named_run(recipe: Recipe, start_of_id: str) -> StoredRun:
 
 def stop_runs(recipe: Recipe) -> list[RunSummary]:
     """Stop the recipe's live runs, those of its sweep too, and wait for them. Returns how each has ended."""
-    variants = last_sweep(Store(recipe.store), recipe.history or recipe.name)
-    live = [run for history in ("", *variants) for run in stored_runs(recipe, history) if run.is_live]
+    live = [run for run in runs_with_sweep(recipe) if run.is_live]
     for run in live:
         run.ask_to_stop()
     return [run.wait().summary() for run in live]

@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, dataclass
 
 from ..configs import Recipe, SafelightError, load_recipe
@@ -51,7 +51,7 @@ class Attempt:
     """For one that was stopped."""
 
 
-def _new_journal(recipe: Recipe) -> tuple[Store, Journal]:
+def new_journal(recipe: Recipe) -> tuple[Store, Journal]:
     """With only the checks that writing to the store needs. The model may not even exist yet."""
     check_destinations(recipe)
     store = Store(recipe.store)
@@ -75,7 +75,7 @@ def start(
     selection = Selection(until, only, [force] if isinstance(force, str) else list(force))
     with opened(recipe, set) as loaded:
         chosen_stages(loaded, until, only, selection.force)
-        store, journal = _new_journal(loaded)
+        store, journal = new_journal(loaded)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process = start_python("safelight.api.background", env=dict(os.environ), **quiet)
         threading.Thread(target=process.wait, daemon=True).start()  # or it would end as a zombie
@@ -101,8 +101,12 @@ def run_here(
     listener: Listener = ignore,
     queued: Journal | None = None,
     invocation: Invocation | None = None,
+    flow: Callable[[], Outcome] | None = None,
 ) -> Attempt:
-    """Run it to its end in this process. Whatever ends it early, Ctrl-C too, is part of the answer."""
+    """Run it to its end in this process. Whatever ends it early, Ctrl-C too, is part of the answer.
+
+    `flow` takes up a flow run that Prefect has already, in the place of a new one.
+    """
     session = None
     try:
         with contextlib.ExitStack() as stack:
@@ -127,6 +131,8 @@ def run_here(
             stack.enter_context(quiet_prefect())
             stack.callback(prepared_session.reset, prepared_session.set(session))
             session.end_if_stopped()
+            if flow:
+                return Attempt(flow(), None)
             from ..flows import finetune
 
             return Attempt(finetune(recipe, selection.until, selection.only, list(selection.force)), None)  # type: ignore[arg-type]
@@ -171,7 +177,7 @@ def in_turn(locations: Sequence[str], overrides: Overrides) -> Generator[Turn, N
             queued, waiting = None, everything.enter_context(contextlib.ExitStack())
             with contextlib.suppress(Exception):  # its own turn then says what is wrong
                 if index and not (recipe := load_recipe(location, overrides)).credentials:
-                    journal = _new_journal(recipe)[1]
+                    journal = new_journal(recipe)[1]
                     journal.wait_for(f"It follows {locations[index - 1]}.")
                     waiting.enter_context(journal.recording())
                     queued = journal

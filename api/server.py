@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -34,14 +35,20 @@ _START_SECONDS = 180
 
 
 @contextlib.contextmanager
-def prefect_api(ui_port: int = 0) -> Iterator[str | None]:
+def prefect_api(ui_port: int = 0, *, locked: bool = False) -> Iterator[str | None]:
     """Within this, Prefect has a server to talk to: the configured one, or else one whose URL is yielded.
 
-    With `ui_port` that is a whole server, with its scheduler and its UI.
+    With `ui_port` that is a whole server, with its scheduler and its UI. A `locked` one, for a process that
+    lasts, has a password that only this process knows.
     """
     for name, value in _PRIVATE.items():
         os.environ.setdefault(name, value)
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    from prefect.settings import (
+        PREFECT_API_AUTH_STRING,
+        PREFECT_API_URL,
+        get_current_settings,
+        temporary_settings,
+    )
 
     settings = get_current_settings()
     bypass_proxy_for_loopback(settings.api.url)
@@ -49,7 +56,12 @@ def prefect_api(ui_port: int = 0) -> Iterator[str | None]:
         _check_reachable(settings.api.url)
         yield None
         return
-    with _own_server(Path(settings.home), ui_port) as url, temporary_settings({PREFECT_API_URL: url}):
+    password = f"safelight:{secrets.token_urlsafe()}" if locked else None
+    login = {PREFECT_API_AUTH_STRING: password} if password else {}
+    with (
+        _own_server(Path(settings.home), ui_port, password) as url,
+        temporary_settings({PREFECT_API_URL: url, **login}),
+    ):
         from ..flows._finetune import temporary_servers
 
         temporary_servers.add(url)
@@ -80,7 +92,7 @@ def _flush() -> None:
 
 
 @contextlib.contextmanager
-def _own_server(home: Path, ui_port: int) -> Iterator[str]:
+def _own_server(home: Path, ui_port: int, password: str | None) -> Iterator[str]:
     from filelock import FileLock
 
     if ui_port:
@@ -93,6 +105,8 @@ def _own_server(home: Path, ui_port: int) -> Iterator[str]:
             ) from None
     ui = {"PREFECT_UI_ENABLED": str(bool(ui_port)), "PREFECT_SERVER_UI_API_URL": "/api"}
     env = {**os.environ, **ui, "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL"}
+    if password:
+        env["PREFECT_SERVER_API_AUTH_STRING"] = password
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile() as log, contextlib.ExitStack() as cleanup:
         with FileLock(home / "safelight-start.lock"):  # two starts must not migrate the database at once

@@ -10,6 +10,7 @@ from ..store.events import Checkpoint, Event, Listener, Note, Preview, Progress,
 from ..store.failures import message_of
 from ..tasks.engine.outcomes import STOPPED, Conclusion, Evaluation, Outcome, StageReport
 from ..tasks.reporting.curve import LossCurve
+from .rates import RateMeter
 
 __all__ = [
     "STOPPED",
@@ -23,6 +24,7 @@ __all__ = [
     "Outcome",
     "Preview",
     "Progress",
+    "RateMeter",
     "StageChange",
     "StageReport",
     "Step",

@@ -36,6 +36,12 @@ class Versions:
     """How many no longer can."""
 
 
+def published_files(recipe: Recipe) -> list[str]:
+    """The locations of the published version's weights."""
+    store = Store(recipe.store)
+    return Publisher(recipe, store, ignore).weight_files() if store.exists else []
+
+
 def promote(
     recipe: Recipe, number: int | None = None, back: bool = False, listener: Listener = ignore
 ) -> Versions:

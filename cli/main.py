@@ -27,7 +27,7 @@ class _Command(TyperCommand):
 
 
 app = typer.Typer(
-    help="Fine-tune image diffusion models. Start with `safelight demo`.",
+    help="Fine-tune image diffusion models. Start with `safelight ui`, or `safelight demo`.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -73,6 +73,22 @@ def _options(
     ] = False,
 ) -> None:
     pass
+
+
+@command()
+def ui(
+    folder: Annotated[Path, typer.Argument(help="Where the projects lie.")] = Path(),
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 4280, or any that is free.")
+    ] = None,
+    no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the link.")] = False,
+) -> None:
+    """Open the app in the browser: photos, captions, recipes, runs and results."""
+    from .commands import ui
+
+    with _answering(as_json=False):
+        ui.ui(folder, host, port, not no_browser)
 
 
 @command()
@@ -342,6 +358,9 @@ def compare(
     versions: Annotated[str | None, typer.Option(metavar="NUMBERS", help="These, as in 1,3.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="The runs of the recipe's last sweep.")] = False,
     checkpoint: Checkpoints = None,
+    run_ids: Annotated[
+        list[str] | None, typer.Option("--run", metavar="ID", help="As `runs` shows it. Once for each.")
+    ] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -349,7 +368,7 @@ def compare(
     from .commands import checkpoints
 
     with _answering(as_json) as answer:
-        checkpoints.compare(recipes, overrides or (), versions, sweep, checkpoint, out, answer)
+        checkpoints.compare(recipes, overrides or (), versions, sweep, checkpoint, run_ids or (), out, answer)
 
 
 @command()

@@ -66,7 +66,7 @@ class Dataset(Section):
     include: tuple[str, ...] = ()
     """Patterns such as `dogs/*`. If given, only items whose path matches one are used."""
     exclude: tuple[str, ...] = ()
-    """Patterns of paths to leave out."""
+    """Patterns of paths to leave out. `./a.jpg` is that one path, and no pattern."""
     include_all: bool = False
     """Also train on what looks like another trainer's masks, samples, caches and class images."""
     crops: dict[str, tuple[Corner, Corner, Corner, Corner]] = Field(default={})

@@ -23,7 +23,7 @@ from .text import decode_text
 RecipeSource = Recipe | Mapping[str, Any] | str | PathLike[str]
 Overrides = Sequence[str] | Mapping[str, object]
 
-_MAX_BYTES = 2**20
+MAX_RECIPE_BYTES = 2**20
 # An override of one of these takes the other's place.
 _ALTERNATIVES = {
     "steps": "epochs",
@@ -57,13 +57,22 @@ def load_recipe(source: RecipeSource, set: Overrides = ()) -> Recipe:
     `source` is a TOML file's path or URL, or the recipe itself, whose relative paths then start from the
     working folder. `set` holds overrides such as `["train.steps=500"]` or `{"train.steps": 500}`.
     """
+    return _shallow(source, set)
+
+
+def recipe_in(text: str, location: str) -> Recipe:
+    """The recipe that the file at `location` would be, if it held that text."""
+    return _shallow(location, (), text)
+
+
+def _shallow(source: RecipeSource, overrides: Overrides, text: str | None = None) -> Recipe:
     try:
-        return _load(source, set)
+        return _load(source, overrides, text)
     except RecursionError:
         raise UserError("recipe: its lists or tables are nested far too deep. Remove that setting.") from None
 
 
-def _load(source: RecipeSource, overrides: Overrides) -> Recipe:
+def _load(source: RecipeSource, overrides: Overrides, text: str | None) -> Recipe:
     label, base, stem = "recipe", absolute("."), ""
     if isinstance(source, Recipe):
         settings = source.model_dump(mode="json", exclude_unset=True)
@@ -72,7 +81,8 @@ def _load(source: RecipeSource, overrides: Overrides) -> Recipe:
     else:
         location = absolute(fspath(source))
         label, base = fspath(source), parent(location)
-        settings, stem = _read(location, label), PurePosixPath(location.replace("\\", "/")).stem
+        settings = parsed_toml(read_recipe(location, label)[0] if text is None else text, label)
+        stem = PurePosixPath(location.replace("\\", "/")).stem
     export = settings.get("export")
     own = export.get("to") if isinstance(export, dict) else None
     apply_overrides(settings, overrides)
@@ -106,7 +116,8 @@ def _copied(value: Any) -> Any:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
-def _read(location: str, label: str) -> dict[str, Any]:
+def read_recipe(location: str, label: str) -> tuple[str, bytes]:
+    """The file's text, and its bytes."""
     try:
         if is_url(location):
             import fsspec
@@ -116,10 +127,10 @@ def _read(location: str, label: str) -> dict[str, Any]:
         else:
             opened = Path(location).open("rb")  # noqa: SIM115
         with opened as file:
-            raw = file.read(_MAX_BYTES + 1)
-        if len(raw) > _MAX_BYTES:
+            raw = file.read(MAX_RECIPE_BYTES + 1)
+        if len(raw) > MAX_RECIPE_BYTES:
             raise ValueError("is too large to be a recipe; give the path of a TOML file")
-        text, _ = decode_text(raw)
+        return decode_text(raw)[0], raw
     except FileNotFoundError:
         raise UserError(f"{label}: no such recipe. Check the path.") from None
     except IsADirectoryError:
@@ -128,6 +139,9 @@ def _read(location: str, label: str) -> dict[str, Any]:
         ) from None
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"{label}: {error}") from None
+
+
+def parsed_toml(text: str, label: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -149,7 +163,7 @@ def _syntax_hint(text: str, message: str) -> str:
 def apply_overrides(settings: dict[str, Any], overrides: Overrides) -> None:
     pairs = _copied(overrides).items() if isinstance(overrides, Mapping) else map(_parsed, overrides)
     for name, value in pairs:
-        _assign(settings, name, value)
+        assign(settings, name, value)
 
 
 def _parsed(assignment: str) -> tuple[str, Any]:
@@ -169,7 +183,7 @@ def _parsed(assignment: str) -> tuple[str, Any]:
     return name, value
 
 
-def _assign(settings: dict[str, Any], name: str, value: Any) -> None:
+def assign(settings: dict[str, Any], name: str, value: Any) -> None:
     *tables, last = re.sub(r"\[(\d+)\]", r".\1", name.strip()).split(".")
     table: Any = settings
     try:

@@ -35,9 +35,18 @@ def _secrets(name: str, value: object) -> Iterator[str]:
                 yield value
 
 
+def known_secrets() -> list[str]:
+    """Those in the environment, the longest first."""
+    secrets = {secret for name, value in dict(os.environ).items() for secret in _secrets(name, value)}
+    return sorted(secrets, key=len, reverse=True)
+
+
+def without(secrets: list[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, _MASK)
+    return text
+
+
 def redacted(text: str) -> str:
     """The text without the environment's secrets, and without anything that is shaped like one."""
-    secrets = {secret for name, value in os.environ.items() for secret in _secrets(name, value)}
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, _MASK)
-    return _SECRET_TEXT.sub(_MASK, text)
+    return _SECRET_TEXT.sub(_MASK, without(known_secrets(), text))

@@ -294,8 +294,12 @@ def fitted(pixels: np.ndarray, size: tuple[int, int], interpolation: str = "lanc
     return cropped(image, cover(image.size, *size), interpolation)
 
 
-def thumbnail_url(pixels: np.ndarray, side: int = 320) -> str:
+def thumbnail_jpeg(pixels: np.ndarray, side: int = 320) -> bytes:
     image, buffer = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((side, side), Image.Resampling.LANCZOS)
     image.save(buffer, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return buffer.getvalue()
+
+
+def thumbnail_url(pixels: np.ndarray, side: int = 320) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(thumbnail_jpeg(pixels, side)).decode()}"

@@ -51,15 +51,21 @@ class Problem(NamedTuple):
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[str], object]:
-    """A pattern matches a path, one of its folders, or its last part, whatever the case."""
+    """A pattern matches a path, one of its folders, or its last part, whatever the case.
+
+    After `./` stands one exact path.
+    """
     plain = [composed(pattern).replace("\\", "/").strip("/") for pattern in patterns]
+    exact = {pattern[2:] for pattern in plain if pattern.startswith("./")}
+    plain = [pattern for pattern in plain if not pattern.startswith("./")]
     forms = [
         form
         for p in plain
         for form in (p, f"{p}/*", p.replace("**/", ""), *([f"*/{p}"] if "/" not in p else []))
     ]
     choices = [*map(fnmatch.translate, forms), *(re.escape(pattern) + r"\Z" for pattern in plain)]
-    return re.compile("|".join(choices) or "(?!)", re.IGNORECASE).match
+    match = re.compile("|".join(choices) or "(?!)", re.IGNORECASE).match
+    return lambda path: path in exact or match(path)
 
 
 def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) -> list[Record]:

@@ -61,7 +61,7 @@ def _result(context: StageContext, outcome: Outcome) -> str:
     parts = [
         f"## {conclusion.headline}",
         "\n".join(f"- {code(line)}" for line in conclusion.evidence),
-        f"Next: {conclusion.next_step} {code(conclusion.command)}",
+        f"Next: {conclusion.next_step_by_command} {code(conclusion.command)}",
         _table(["Model", *heads], rows),
         "\n".join(f"- Gate {gate.name}: {gate.state}" for gate in evaluation.gates),
         "\n".join(f"- {name}: {code(place)}" for name, place in places.items()),

@@ -65,6 +65,7 @@ class Execution:
         if self._force:
             session.generation = session.journal.force(self._force, session.generation)
         session.journal.record.job = job_key(session.recipe, self._chosen)
+        session.journal.record.until = None if "export" in self._chosen else self._chosen[-1]
         with session.running(will_train="train" in self._chosen and self._only in (None, "train")):
             Publisher(session.recipe, session.store, functools.partial(session.note, "export")).settle()
             for remaining in reversed(range(_RESTARTS + 1)):
@@ -78,8 +79,11 @@ class Execution:
                         raise SafelightError(message) from None
                     session.note(self._stage, f"{error}, so the run looks at everything again.")
             self.outcome.status = "done"
-            session.journal.attach(OUTCOME, json.dumps(dataclasses.asdict(self.outcome)).encode())
+            self._save_outcome()
         return self.outcome
+
+    def _save_outcome(self) -> None:
+        self._session.journal.attach(OUTCOME, json.dumps(dataclasses.asdict(self.outcome)).encode())
 
     def context(self) -> StageContext:
         """A context that sees the results of all stages that have ended."""
@@ -95,6 +99,7 @@ class Execution:
                 refuse_failed(self._session.recipe, self.outcome.evaluation)
         except GateFailed:
             self._write_report()
+            self._save_outcome()
             raise
         self._write_report()
 

@@ -149,6 +149,11 @@ class Journal:
         self.record.pid, self.record.waiting_for = pid, "Its process is starting."
         self._save()
 
+    def wait_in(self, queue: str) -> None:
+        """Write the record of a run that Prefect keeps until its turn."""
+        self.record.queue, self.record.waiting_for = queue, "It waits for its turn in the queue."
+        self._save()
+
     def _keep_up(self) -> None:
         """Flush the log, look for a request to stop, and show that the run is alive."""
         self._log.flush()

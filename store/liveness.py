@@ -40,7 +40,8 @@ def alive(store: Store, keep: float = KEEP, dropped: Collection[str] = ()) -> Al
     for name, record in records(store):
         if record.name in dropped:
             continue
-        live = kept = record.is_live
+        live = record.is_live
+        kept = live or record.status == "queued"
         if keep and not record.stages and record.name not in histories:  # it says why the last run failed
             kept = True
         histories.add(record.name)

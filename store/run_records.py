@@ -66,6 +66,10 @@ class RunRecord(BaseModel):
     ending: Literal["stopped", "failed", "done"] | None = None
     error: RunError | None = None
     waiting_for: str | None = None
+    queue: str | None = None
+    """The name of the queue in which Prefect keeps it. It has no process until it leaves that."""
+    until: str | None = None
+    """The stage that it was asked to end with."""
     recipe: dict[str, Any] | None = None
     """As it was when the run began, with its overrides."""
     step: int = 0
@@ -82,13 +86,15 @@ class RunRecord(BaseModel):
     def is_live(self) -> bool:
         """Whether it may still write. One on another machine could be cut off only for a while."""
         is_recent = time.time() - self.heartbeat < _LIVE_SECONDS
-        return not self.ended and is_recent and not has_died(self.host, self.pid)
+        return not (self.ended or self.queue) and is_recent and not has_died(self.host, self.pid)
 
     @property
     def status(self) -> Status:
         if self.ended:
             # Earlier releases did not tell a stop from a failure.
             return self.ending or ("done" if all(entry.done for entry in self.stages.values()) else "stopped")
+        if self.queue:
+            return "queued"
         is_elsewhere = self.host not in ("", this_host())
         if not self.is_live or (is_elsewhere and time.time() - self.heartbeat > _SILENT_SECONDS):
             return "crashed"

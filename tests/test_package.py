@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "api", "flows", "tasks", "trainer", "data", "models", "store", "configs"]
+LAYERS = ["cli", "web", "api", "flows", "tasks", "trainer", "data", "models", "store", "configs"]
 WITH_PREFECT = {
-    "api/server",
+    *(f"api/{name}" for name in ("queue_runner", "run_queue", "server")),
     *(f"flows/{name}" for name in ("_finetune", "artifacts", "deployments")),
     *(f"tasks/engine/{name}" for name in ("credentials", "events", "ui", "wrapper")),
     "tasks/workers/fan_out",
@@ -38,7 +38,7 @@ def imports(path):
 def test_imports_point_down(layer):
     forbidden = set(LAYERS[: LAYERS.index(layer)])
     forbidden |= {"demo"} if layer != "api" else set()
-    forbidden |= set(LAYERS[2:-1]) if layer == "cli" else set()  # it has only api and configs
+    forbidden |= set(LAYERS[3:-1]) if layer in ("cli", "web") else set()  # they have only api and configs
     forbidden |= {"torch", "diffusers", "transformers"} if layer != "trainer" else set()
     for path in (path for path in files(layer) if path.suffix == ".py"):
         may_use_prefect = path.relative_to(ROOT).with_suffix("").as_posix() in WITH_PREFECT

@@ -24,7 +24,7 @@ _DIMMEST = 0.2
 _FLAGS = {"stranger": "stranger", "mismatch": "wrong caption"}
 
 
-def _marks(item: InspectedItem, has_own_crop: bool) -> dict[str, str]:
+def marks_of(item: InspectedItem, has_own_crop: bool) -> dict[str, str]:
     scale = max(new / old for new, old in zip(item.bucket, item.size, strict=True))
     marks = {
         **{flag: _FLAGS[flag] for flag in item.flags},
@@ -35,6 +35,15 @@ def _marks(item: InspectedItem, has_own_crop: bool) -> dict[str, str]:
     return {kind: text for kind, text in marks.items() if text}
 
 
+def dimmed_crop(pixels: PixelReader, example: Example, scale: int) -> np.ndarray:
+    """Each part is as dim as its mask makes it count less. `scale` is the VAE's."""
+    crop = pixels.of(example)
+    if not example.item.mask:
+        return crop
+    weights = pixels.of(example, "mask")[0].repeat(scale, 0).repeat(scale, 1)[..., None]
+    return (crop * (_DIMMEST + (1 - _DIMMEST) * weights)).astype(np.uint8)
+
+
 def write_page(context: StageContext, found: Inspection, path: Path) -> None:
     """The marked items come first, so that a large dataset's page holds those."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
@@ -42,7 +51,7 @@ def write_page(context: StageContext, found: Inspection, path: Path) -> None:
     make_folder(context, path.parent, "--out")
     own = {(index, name) for index, dataset in enumerate(context.recipe.datasets) for name in dataset.crops}
     items = found.items
-    marks = [_marks(item, (item.dataset, item.path) in own) for item in items]
+    marks = [marks_of(item, (item.dataset, item.path) in own) for item in items]
 
     def urgency(row: int) -> tuple[bool, int, bool]:
         return not items[row].flags, items[row].duplicate_group or len(items), not marks[row]
@@ -51,12 +60,7 @@ def write_page(context: StageContext, found: Inspection, path: Path) -> None:
     pixels = PixelReader(context.recipe, context.sources(), context.model.vae_scale_factor)
 
     def thumbnail(example: Example) -> str:
-        crop = pixels.of(example)
-        if example.item.mask:  # dimmed as far as it counts less
-            scale = context.model.vae_scale_factor
-            weights = pixels.of(example, "mask")[0].repeat(scale, 0).repeat(scale, 1)[..., None]
-            crop = (crop * (_DIMMEST + (1 - _DIMMEST) * weights)).astype(np.uint8)
-        return thumbnail_url(crop)
+        return thumbnail_url(dimmed_crop(pixels, example, context.model.vae_scale_factor))
 
     in_order = sorted(rows)  # archives are read from front to back
     thumbnails = prefetch(thumbnail, context.dataset().take(in_order), min(8, os.cpu_count() or 1))

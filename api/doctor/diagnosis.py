@@ -23,6 +23,7 @@ from ...tasks.engine.context import StageContext
 from ...tasks.engine.session import Session
 from ...tasks.stages.scan import ScanStage
 from ...tasks.workers.process import WorkerFailed
+from ..gpu_fit import describe_gpu, fit_on
 from ..opening import opened
 from ..values import OPTIONAL
 from . import machine_checks
@@ -100,6 +101,9 @@ class Doctor:
         context = StageContext.of(session, "doctor")
         ScanStage(context).prepare()
         with contextlib.closing(session.worker):
+            if not session.model.is_toy and (gpu := describe_gpu(session)).gib:
+                fit = fit_on(gpu, session)
+                self._add(MachineCheck("VRAM", fit.fits is not False, fit.message))
             context.check_device()
             session.remembered("weights", context.fetch_weights)
             stages = plan_stages(session, chosen_stages(session.recipe))
@@ -141,6 +145,14 @@ class Doctor:
             stage_seconds=seconds,
             optimizations=trial.optimizations,
         )
+
+
+def examine_machine() -> Diagnosis:
+    """As far as the checks get. The one that ends them is among them."""
+    doctor = Doctor()
+    with contextlib.suppress(SafelightError):
+        doctor.examine(None)
+    return doctor.diagnosis
 
 
 def needs_hub(location: str, overrides: Overrides) -> bool:

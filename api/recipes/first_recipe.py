@@ -23,7 +23,6 @@ from ...configs.loading import apply_overrides, checked_recipe
 from ...data.captions import triggered
 from ...data.curation.classes import class_of_names
 from ...data.readers.folders import REPEATS
-from ...models.families.spec import Vram
 from ...models.info import BaseModelInfo
 from ...store.events import Listener, ignore
 from ...tasks.engine.context import StageContext
@@ -32,8 +31,9 @@ from ...tasks.engine.session import Session
 from ...tasks.reporting.problems import all_problems
 from ...tasks.stages.scan import ScanStage
 from ...trainer.checkpoint_manager import usual_save_every
-from ...trainer.protocol.requests import DescribeDevice, DeviceInfo, Job
+from ...trainer.protocol.requests import DeviceInfo
 from ..datasets.inspection import noun_of, scanned, usual_caption
+from ..gpu_fit import describe_gpu, mildest_quantization, vram_on
 from .first_look import FirstLook, first_look, keep_vectors, plain_prompt, prompts_in_new_places
 
 _UNCAPTIONED = "\ue001uncaptioned"  # a private-use character, which no real caption starts with
@@ -51,28 +51,6 @@ def _resolution(model: BaseModelInfo, sides: list[float]) -> int:
 def _precision(gpu: DeviceInfo) -> str | None:
     """Where "auto" would be float32 though there is bfloat16, as on a Mac."""
     return "bfloat16" if gpu.has_bfloat16 and gpu.precision == "float32" else None
-
-
-def _vram(model: BaseModelInfo, gpu: DeviceInfo) -> Vram:
-    """What the model needs on this GPU. A quantization that does not work there saves nothing."""
-    if model.is_toy:
-        return Vram()
-    vram = model.family.lora_vram(model)
-    if gpu.gib and not gpu.has_bfloat16:
-        vram = vram.in_float32(gpu.precision == "float32", gpu.cache_precision == "float32")
-    if "float8" not in gpu.quantizations:
-        vram = vram._replace(eight_bits=vram.unquantized)
-    if "nf4" not in gpu.quantizations:
-        vram = vram._replace(nf4=vram.eight_bits, least=vram.least + vram.eight_bits - vram.nf4)
-    return vram
-
-
-def _quantization(vram: Vram, gpu: DeviceInfo) -> str | None:
-    """The mildest that fits. Not int8, whose gain in speed no GPU has shown yet."""
-    if not gpu.gib or not vram.least <= gpu.gib < vram.unquantized:
-        return None
-    wanted = ["float8"] if gpu.gib >= vram.eight_bits else ["nf4", "float8"]
-    return next((kind for kind in wanted if kind in gpu.quantizations), None)
 
 
 def _judging_steps(steps: int) -> int | None:
@@ -159,10 +137,8 @@ def first_recipe(
     with tempfile.TemporaryDirectory() as scratch:
         scan = functools.partial(_scanned, scratch=scratch, listener=listener)
         stage, context = _look(photos, files, scan)
-        with contextlib.closing(context.session.worker) as worker:
-            gpu = worker.call(
-                DescribeDevice(), Job(recipe=context.recipe, model=context.model), lambda _: None
-            )
+        with contextlib.closing(context.session.worker):
+            gpu = describe_gpu(context.session)
             curates = not context.model.is_toy if wishes.curate is None else wishes.curate
             seen = first_look(context, wishes.trigger, wishes.overrides) if curates else FirstLook()
         text, found = _written(stage, context, gpu, seen, photos, files, wishes, spell)
@@ -222,8 +198,8 @@ def _written(
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
     why = f"the images are smaller than the model's {model.resolution}"
     largest, max_batch_size = model.family.starting_limits(model, gib)
-    vram, precision = _vram(model, gpu), None if model.is_toy else _precision(gpu)
-    quantize = _quantization(vram, gpu)
+    vram, precision = vram_on(model, gpu), None if model.is_toy else _precision(gpu)
+    quantize = mildest_quantization(vram, gpu)
     largest = model.resolution // 2 if vram.least <= gib < vram.nf4 else largest
     if resolution > largest:
         resolution, why = largest, f"{model.resolution} would not fit this GPU"

@@ -121,6 +121,7 @@ def compare(
     versions: str | None,
     sweep: bool,
     checkpoints: str | None,
+    run_ids: Sequence[str],
     page: Path,
     answer: Answer,
 ) -> None:
@@ -132,6 +133,7 @@ def compare(
             versions=versions,
             sweep=sweep,
             checkpoints=_steps(checkpoints),
+            run_ids=run_ids,
             listener=display,
         )
     answer.give(made)

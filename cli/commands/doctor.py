@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from ...api.doctor.diagnosis import Diagnosis, Doctor
 from ...api.doctor.machine_checks import MachineCheck
+from ...configs.units import size_text, time_text
 from ..output.answers import Answer
 from ..output.display import Display
-from ..output.terminal import err, out, plain, say, size_text, time_text
+from ..output.terminal import err, out, plain, say
 
 
 def doctor(location: str | None, overrides: Sequence[str], answer: Answer) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from ...api.maintenance import collect, opened_store, verify_store
 from ...configs import SafelightError
+from ...configs.units import size_text
 from ..output.answers import Answer
 from ..output.display import Display
-from ..output.terminal import out, say, size_text, table
+from ..output.terminal import out, say, table
 
 
 def verify(location: str, overrides: Sequence[str], repair: bool, answer: Answer) -> None:

@@ -11,8 +11,20 @@ from statistics import fmean
 from rich import progress as bars
 from rich.console import RenderableType
 
-from ...api.values import Checkpoint, Event, LossCurve, Note, Preview, Progress, StageChange, Step, heartbeat
-from .terminal import err, plain, say, size_text, time_text
+from ...api.values import (
+    Checkpoint,
+    Event,
+    LossCurve,
+    Note,
+    Preview,
+    Progress,
+    RateMeter,
+    StageChange,
+    Step,
+    heartbeat,
+)
+from ...configs.units import size_text, time_text
+from .terminal import err, plain, say
 
 _LOG_SECONDS, _SILENT_SECONDS = 15, 25
 _CURVE_WIDTH, _RECENT_STEPS = 40, 20
@@ -54,8 +66,7 @@ class Display:
         self._curve, self._recent, self._places = LossCurve(), list[float](), dict[str, str]()
         self._bars = _Bars(self._training_lines)
         self._bar: bars.TaskID | None = None
-        self._start: tuple[float, int, str] | None = None
-        self._has_risen = False
+        self._meter = RateMeter()
         self._logged = self._began = 0.0
         self._stage, self._status = "", ""
         self._running = contextlib.ExitStack()
@@ -94,7 +105,7 @@ class Display:
         if self._bar is not None:
             self._bars.remove_task(self._bar)
         self._bar = self._bars.add_task(stage, total=None, status="")
-        self._start, self._stage, self._status = None, stage, ""
+        self._meter, self._stage, self._status = RateMeter(), stage, ""
         self._logged = self._began = time.monotonic()
 
     def _break_silence(self) -> None:
@@ -123,7 +134,7 @@ class Display:
 
     def _show_progress(self, event: Progress) -> None:
         done, total = event.done, event.total
-        rate = self._rate(event.detail if event.is_download else "", done)
+        rate = self._meter.rate(event.detail if event.is_download else "", done, time.monotonic())
         if event.is_download:
             parts, detail = [f"{size_text(done)} of {size_text(total)}"], event.detail.partition("/")[0]
             pace = rate and f"{size_text(rate)}/s"
@@ -139,13 +150,3 @@ class Display:
         if not err.is_terminal and now - self._logged > _LOG_SECONDS:
             self._logged, loss = now, self._loss()
             say(f"{event.stage}: {status}" + (f"  loss {loss}" if loss else ""), console=err)
-
-    def _rate(self, counted: str, done: int) -> float | None:
-        """Per second, since the count first rose. Until then models load, and graphs are captured."""
-        now = time.monotonic()
-        if self._start is None or counted != self._start[2] or done < self._start[1]:
-            self._start, self._has_risen = (now, done, counted), False
-        elif done > self._start[1] and not self._has_risen:
-            self._start, self._has_risen = (now, done, counted), True
-        began, first, _ = self._start
-        return (done - first) / (now - began) if now > began else None

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from ...api.planning import score_titles, training_figures
 from ...api.values import STOPPED, Conclusion, Evaluation, Outcome, StageReport
-from .terminal import out, plain, say, size_text, table, time_text
+from ...configs.units import size_text, time_text
+from .terminal import out, plain, say, table
 
 _MEMORIES = {"card": "VRAM", "host": "RAM"}
 _QUALITIES = {"good": "green", "undertrained": "yellow", "overtrained": "yellow", "burnt": "bold red"}
@@ -36,6 +37,8 @@ def show_outcome(outcome: Outcome) -> None:
     rows = [(s.name, state(s), cost(s), why(s)) for s in outcome.stages]
     heads = ("Stage", "State", "Writes" if planned else "Time", "Why")
     out.print(table(heads, rows, right=heads[2:3]))
+    if outcome.downloads:
+        say(f"It would download {', '.join(outcome.downloads)}.")
     for line in _training_lines(outcome):
         say(line)
     if any(stage.state == "ran" for stage in outcome.stages) and (total := sum(outcome.timeline.values())):
@@ -71,7 +74,7 @@ def _show_conclusion(conclusion: Conclusion, style: str) -> None:
     say(f"\n{conclusion.headline}", style)
     for line in conclusion.evidence:
         say(f"- {line}")
-    say(f"Next: {conclusion.next_step}", "bold")
+    say(f"Next: {conclusion.next_step_by_command}", "bold")
     out.print(plain(f"  {conclusion.command}"), soft_wrap=True)
 
 

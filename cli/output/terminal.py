@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
@@ -33,14 +32,3 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]], right: Sequenc
             *(cell if isinstance(cell, Text) else plain(str(cell).replace("\n", "\\n")) for cell in row)
         )
     return built
-
-
-def size_text(size: float) -> str:
-    return decimal(round(size))
-
-
-def time_text(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"

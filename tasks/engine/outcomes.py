@@ -57,6 +57,14 @@ class Conclusion:
     """What `command` is for."""
     command: str
     """For a shell. It has `RECIPE` in the place of a recipe that was not given as a file."""
+    change: str | None = None
+    """If the next step is another setting: that, as in `train.steps=600`."""
+
+    @property
+    def next_step_by_command(self) -> str:
+        """A later run without the override would publish the earlier result again."""
+        once = " Do that in the recipe, as this command does it for one run only."
+        return self.next_step + once if self.change else self.next_step
 
 
 @dataclass(frozen=True)
@@ -112,3 +120,5 @@ class Outcome:
     """Whether this run made that version."""
     timeline: dict[str, float] = field(default_factory=dict)
     """The run's seconds by activity, such as `start-up`, `loading` and `steps`."""
+    downloads: list[str] = field(default_factory=list)
+    """In a plan: the models that the run would fetch from the hub."""

@@ -24,12 +24,11 @@ _WORTH_JUDGING = 3 * SETTLED_STEPS
 class _Next(NamedTuple):
     purpose: str
     command: str
+    change: str | None = None
 
 
 def _changing(context: StageContext, purpose: str, setting: str) -> _Next:
-    """A later run without the override would publish the earlier result again."""
-    once = "Do that in the recipe, as this command does it for one run only."
-    return _Next(f"{purpose} {once}", context.session.invocation.command("run", set=setting))
+    return _Next(purpose, context.session.invocation.command("run", set=setting), setting)
 
 
 def _with_rate(context: StageContext, factor: float) -> _Next:
@@ -105,6 +104,6 @@ def conclude(
         headline += f" It was not published, as the {failed[0].name} gate failed."
     evidence += [f"Gate {gate.state}: {gate.message}" for gate in found.gates if gate.name != "learning"]
     evidence += _about_the_dataset(context, found)
-    purpose, command = _next(context, found, quality.remedy, learning, prompt)
+    purpose, command, change = _next(context, found, quality.remedy, learning, prompt)
     advice = " ".join([*([_TOO_EARLY] if is_early else []), *reasons, purpose])
-    return advice, Conclusion(headline, evidence, purpose, command)
+    return advice, Conclusion(headline, evidence, purpose, command, change)

@@ -10,7 +10,7 @@ from servers import wait_for
 
 from safelight.cli.output.answers import answering
 from safelight.cli.output.display import Display
-from safelight.cli.output.terminal import size_text
+from safelight.configs.units import size_text
 from safelight.store.events import Checkpoint, Preview, Progress, Step
 
 

@@ -1,0 +1,1 @@
+"""The browser app. It parses and renders; what it does lies in `api`."""
