@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock, Timeout
 from prefect import get_client
@@ -61,6 +62,7 @@ class Queue:
         self._name = key_of([socket.gethostname(), str(folder)])[:16]
         self._folder, self._env = folder, dict(os.environ)  # as yet without any block's credentials
         self._runner: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes]
         self._lock = threading.Lock()
         self._kept: tuple[float, set[str]] = 0, set()
         """When Prefect was last asked, and the records of the runs that it then had."""

@@ -19,7 +19,7 @@ import time
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ..configs.errors import SafelightError, UserError
 from ..tasks.workers.process import end_process, start_python, tail
@@ -57,7 +57,7 @@ def prefect_api(ui_port: int = 0, *, locked: bool = False) -> Iterator[str | Non
         yield None
         return
     password = f"safelight:{secrets.token_urlsafe()}" if locked else None
-    login = {PREFECT_API_AUTH_STRING: password} if password else {}
+    login: dict[Any, str] = {PREFECT_API_AUTH_STRING: password} if password else {}
     with (
         _own_server(Path(settings.home), ui_port, password) as url,
         temporary_settings({PREFECT_API_URL: url, **login}),

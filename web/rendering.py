@@ -25,7 +25,7 @@ _secrets: ContextVar[list[str]] = ContextVar("secrets")
 _FOR_THE_TERMINAL = re.compile(r"`safelight |(^| )--[a-z]|\binit\b")
 
 
-def url(path: str, **parameters: object) -> str:
+def url(path: str, /, **parameters: object) -> str:
     given = {name: value for name, value in parameters.items() if value not in (None, "")}
     return f"{path}?{urlencode(given, doseq=True, errors='replace')}" if given else path
 
@@ -98,7 +98,7 @@ def render(template: str, events: str = "", **values: Any) -> Response:
     return Response(page, 200, {"HX-Trigger-After-Settle": events} if events else {}, "text/html")
 
 
-def go_to(path: str, **parameters: object) -> Response:
+def go_to(path: str, /, **parameters: object) -> Response:
     return Response(headers={"HX-Redirect": url(path, **parameters)})
 
 

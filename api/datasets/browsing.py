@@ -173,7 +173,7 @@ class DatasetView:
         pages = max(1, math.ceil(len(cards) / PAGE_SIZE))
         number = min(max(1, number), pages)
         shown = cards[(number - 1) * PAGE_SIZE : number * PAGE_SIZE]
-        facts = [
+        facts: list[object] = [
             self.counts,
             self.notes,
             self.refusal,

@@ -101,7 +101,7 @@ class RecipeFile:
 
     def save_texts(self, texts: Mapping[str, str], version: str) -> None:
         """Those of the fields that have been edited."""
-        fields, values = self._fields(), {}
+        fields, values = self._fields(), dict[str, Any]()
         if unknown := texts.keys() - fields.keys():
             raise UserError(f"{min(unknown)}: the recipe has no such setting. Open it again.")
         for name in (name for name in fields if name in texts):  # a table comes before its settings

@@ -45,7 +45,7 @@ def _view(site: Site, recipe: str) -> DatasetView:
 def _caption(view: DatasetView, card: Card) -> Caption | str | None:
     """A string says why its file cannot be read."""
     try:
-        return card.caption_file and card.caption_file.read(view.places.checked)
+        return card.caption_file.read(view.places.checked) if card.caption_file else None
     except (UserError, OSError) as error:
         return message_of(error)
 
