@@ -13,6 +13,8 @@ from ..configs.loading import MAX_RECIPE_BYTES
 from ..configs.locations import contains
 from ..store.events import Listener
 from .datasets.uploads import Upload, add_files
+from .demo import prepare_demo
+from .recipes.editing import change_setting
 from .recipes.importing import Imported, import_settings
 from .recipes.init import NewRecipe, init
 
@@ -40,10 +42,15 @@ def project_folder(workspace: Path, name: str) -> Path:
     return folder
 
 
-def demo_folder(workspace: Path) -> Path:
-    for name in ("demo", "demo/pictures"):
+def demo_project(workspace: Path) -> Path:
+    """Its recipe. A new one gets previews, as there is a page to show them on."""
+    for name in ("demo", "demo/pictures", "demo/recipe.toml"):
         _inside(workspace, str(workspace / name))
-    return workspace / "demo"
+    is_new = not (workspace / "demo/recipe.toml").exists()
+    recipe = prepare_demo(workspace / "demo")
+    if is_new:
+        change_setting(str(recipe), "train.sample_every=100")
+    return recipe
 
 
 def new_photos(folder: Path, uploads: Sequence[Upload], given: str) -> str:

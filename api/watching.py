@@ -80,7 +80,9 @@ class RunWatcher:
                 self._stages[event.stage], self._progress, self._seconds_left = event, None, None
             case Step():
                 self._first_step = self._first_step or event.step
-                self._count(Progress(event.step, event.steps, stage="train", time=event.time), "steps")
+                self._count(
+                    Progress(event.step, event.steps, "steps", stage="train", time=event.time), "steps"
+                )
                 if math.isfinite(event.loss):
                     self._curve.add(event)
                 for name in event.metrics.keys() & _CHECKS:

@@ -177,7 +177,7 @@ class Export(Section):
     """The files that a run ends with."""
 
     to: Location = "out"
-    """The folder they are published in."""
+    """The folder in which the finished files are published."""
     side_copy_of: Location | None = None
     """The recipe's own folder, if `to` only gets a copy that is no new version. `--set export.to` sets it."""
     formats: tuple[FormatName, ...] = ()

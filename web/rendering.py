@@ -64,6 +64,12 @@ def _without_commands(notes: Iterable[str]) -> list[str]:
     return list(filter(None, kept))
 
 
+def _roughly(seconds: float) -> str:
+    if seconds < 55:
+        return f"{max(5, 5 * round(seconds / 5))} s"
+    return time_text(60 * round(seconds / 60)).removesuffix(" 00 s")
+
+
 def _when(moment: datetime | str) -> str:
     moment = (datetime.fromisoformat(moment) if isinstance(moment, str) else moment).astimezone()
     return f"{moment:%Y-%m-%d %H:%M}"
@@ -87,6 +93,7 @@ _templates.filters |= {
     "when": _when,
     "size": size_text,
     "duration": time_text,
+    "roughly": _roughly,
     "number": "{:,}".format,
 }
 

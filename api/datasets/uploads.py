@@ -16,16 +16,14 @@ from typing import BinaryIO, NamedTuple
 
 from ...configs import UserError
 from ...configs.text import composed
-from ...configs.units import size_text
 from ...data.readers.folders import CAPTION_SUFFIXES, REPEATS
 from ...data.readers.source import is_image, is_junk, split_suffix
 from ...store.folder import Folder
 
 MOST_FILES, MOST_BYTES, MOST_FILE_BYTES = 2000, 4 * 10**9, 200 * 10**6
 """At one time, with what zips hold counted as unpacked."""
-LIMITS = (
-    f"up to {MOST_FILES:,} files and {size_text(MOST_BYTES)} at a time, {size_text(MOST_FILE_BYTES)} each"
-)
+_EACH = f"{MOST_FILE_BYTES // 10**6} MB"
+LIMITS = f"up to {MOST_FILES:,} files and {MOST_BYTES // 10**9} GB at a time, {_EACH} each"
 _MOST_DEPTH, _LONGEST_NAME = 10, 200
 _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _UNPACKING = zipfile.BadZipFile, zlib.error, RuntimeError, NotImplementedError, EOFError, OSError, ValueError
@@ -103,7 +101,7 @@ def _checked_entries(uploads: Sequence[Upload]) -> list[_Entry]:
             wanted = (e for e in _entries(upload) if e.name and not any(map(is_junk, e.name.split("/"))))
             entries += itertools.islice(wanted, MOST_FILES + 1)
             if large := [entry.name for entry in entries[first:] if entry.size > MOST_FILE_BYTES]:
-                raise _refusal(f"{large[0]} is larger than {size_text(MOST_FILE_BYTES)}.")
+                raise _refusal(f"{large[0]} is larger than {_EACH}.")
             if len(entries) > MOST_FILES or sum(entry.size for entry in entries) > MOST_BYTES:
                 raise _refusal(f"The app takes {LIMITS}. Copy more into the folder yourself.")
             if split_suffix(upload.name)[1] == "zip":

@@ -1,17 +1,24 @@
 """`safelight ui` as a process, and a Chromium that looks at it."""
 
+import base64
 import contextlib
+import io
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from urllib.parse import urlencode, urlsplit
 
 import httpx
 import psutil
+from project import picture
 
-PATIENCE = 240_000  # in milliseconds; a run starts a server and torch, on a machine that may be busy
+SECRET = "dummy-secret-of-the-app"
+PATIENCE = int(
+    os.environ.get("PAT", 240_000)
+)  # in milliseconds; a run starts a server and torch, on a machine that may be busy
 
 
 class App:
@@ -65,7 +72,7 @@ class Window:
     """A browser's profile. It notes each error in a console, and each request to another host."""
 
     def __init__(self, browser, app, **options):
-        self.context, self._app = browser.new_context(**options), app
+        self.context, self.app = browser.new_context(**options), app
         self.context.set_default_timeout(PATIENCE)
         self.errors, self.hosts = [], set()
         self.context.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
@@ -74,7 +81,7 @@ class Window:
 
     def open(self, path="/", **parameters):
         page = self.context.new_page()
-        page.goto(self._app.url(path, **parameters, token=self._app.token))
+        page.goto(self.app.url(path, **parameters, token=self.app.token))
         return page
 
 
@@ -92,3 +99,61 @@ def serious_findings(page):
             if each["impact"] in ("serious", "critical")
         ]
     return found
+
+
+def png(seed, size=(64, 64)):
+    picture(seed, size).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def zipped(entries):
+    """Each entry is a name or a `ZipInfo`, with its content."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in entries.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+_DROP = """files => {
+    const dataTransfer = new DataTransfer();
+    for (const [name, content] of Object.entries(files))
+        dataTransfer.items.add(new File([Uint8Array.from(atob(content), (c) => c.charCodeAt(0))], name));
+    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
+}"""
+
+
+def drop(page, files):
+    page.evaluate(_DROP, {name: base64.b64encode(content).decode() for name, content in files.items()})
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def follow(page, name):
+    page.get_by_role("link", name=name, exact=True).first.click()
+
+
+def download(page, element):
+    """The bytes that a click on it saves."""
+    with page.expect_download() as waiting:
+        element.click()
+    return waiting.value.path().read_bytes()
+
+
+def are_pictures_whole(page):
+    """Whether there are any, and each has loaded as more than a placeholder."""
+    return page.evaluate("""async () => {
+        const images = [...document.querySelectorAll("main img")];
+        await Promise.all(images.map((each) => ((each.loading = "eager"), each.decode())));
+        return images.length > 0 &&
+            images.every((each) => each.naturalWidth >= 32 && each.naturalWidth != 300);
+    }""")
+
+
+def fits_a_phone(page):
+    usual = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    fits = page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    page.set_viewport_size(usual)
+    return fits

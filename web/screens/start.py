@@ -5,7 +5,6 @@ from __future__ import annotations
 from fastapi import APIRouter, Response
 
 from ...api import projects
-from ...api.demo import prepare_demo
 from ...api.doctor.diagnosis import examine_machine
 from ...api.recipes.init import NewRecipe
 from ..rendering import go_to, render
@@ -37,7 +36,7 @@ def machine(site: TheSite, again: bool = False) -> Response:
 
 @router.post("/demo")
 def demo(site: TheSite) -> Response:
-    file = site.workspace.file_of(prepare_demo(projects.demo_folder(site.workspace.folder)))
+    file = site.workspace.file_of(projects.demo_project(site.workspace.folder))
     return go_to("/run", recipe=file, id=site.workspace.enqueue(file).id)
 
 
