@@ -14,6 +14,7 @@ from urllib.parse import urlencode, urlsplit
 import httpx
 import psutil
 from project import picture
+from servers import wait_for
 
 SECRET = "dummy-secret-of-the-app"
 PATIENCE = int(
@@ -141,19 +142,19 @@ def download(page, element):
     return waiting.value.path().read_bytes()
 
 
-def are_pictures_whole(page):
-    """Whether there are any, and each has loaded as more than a placeholder."""
-    return page.evaluate("""async () => {
-        const images = [...document.querySelectorAll("main img")];
-        await Promise.all(images.map((each) => ((each.loading = "eager"), each.decode())));
-        return images.length > 0 &&
-            images.every((each) => each.naturalWidth >= 32 && each.naturalWidth != 300);
-    }""")
+def expect_pictures(page):
+    """There are some, and each loads as more than a placeholder, which would be 300 wide."""
+    are_whole = """images => images.length > 0 && images.every(
+        (each) => ((each.loading = "eager"), each.complete && ![0, 300].includes(each.naturalWidth)))"""
+    wait_for(lambda: page.locator("main img").evaluate_all(are_whole), PATIENCE / 1000)
 
 
-def fits_a_phone(page):
+def expect_finish(page):
+    """It fits a phone's width, and has no serious fault of accessibility."""
     usual = page.viewport_size
     page.set_viewport_size({"width": 360, "height": 740})
-    fits = page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    too_wide = """() => [...document.querySelectorAll("main *:not(.scroll *)")]
+        .findLast((each) => each.getBoundingClientRect().right > innerWidth)?.outerHTML"""
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.evaluate(too_wide)
     page.set_viewport_size(usual)
-    return fits
+    assert not serious_findings(page)

@@ -1,6 +1,6 @@
 import captioners
 import pytest
-from browser_app import are_pictures_whole, drop, fits_a_phone, follow, png, press, serious_findings, zipped
+from browser_app import drop, expect_finish, expect_pictures, follow, png, press, zipped
 from playwright.sync_api import expect
 
 from safelight.configs import load_recipe
@@ -20,7 +20,8 @@ def caption_of(page, name):
 
 
 def test_photos_are_added_filtered_and_left_out(window, project, tmp_path):
-    page = open_grid(window, project, dataset={"caption": "a star"})
+    project.set(dataset={"caption": "a star"})
+    page = open_grid(window, project)
     expect(page.get_by_text("No images yet")).to_be_visible()
     archive = zipped({"set/c.png": png(3), "set/c.txt": "from the zip", "set/notes.pdf": "no image"})
     drop(page, {"a.png": png(1), "a.txt": b"dropped", "b.png": png(2, (64, 256)), "more.zip": archive})
@@ -35,10 +36,10 @@ def test_photos_are_added_filtered_and_left_out(window, project, tmp_path):
     assert (project.data / "a.png").read_bytes() == png(1)
     assert (project.data / "a (2).png").read_bytes() == png(4)
     expect(caption_of(page, "set/c.png")).to_have_value("from the zip")
-    assert are_pictures_whole(page) and fits_a_phone(page) and not serious_findings(page)
+    expect_pictures(page)
+    expect_finish(page)
 
-    buckets = {item["path"]: item["bucket"] for item in project.inspect(dataset={"caption": "a"})["items"]}
-    project.write(dataset={"caption": "a star"})
+    buckets = {item["path"]: item["bucket"] for item in project.inspect()["items"]}
     shown = page.get_by_alt_text("b.png").evaluate("image => image.naturalWidth / image.naturalHeight")
     assert shown == pytest.approx(buckets["b.png"][0] / buckets["b.png"][1], abs=0.02) and shown < 0.6
 
@@ -50,7 +51,7 @@ def test_photos_are_added_filtered_and_left_out(window, project, tmp_path):
     assert (project.data / "inner/twin.png").exists()
     follow(page, "Dataset")
     follow(page, "Left out 1")
-    assert are_pictures_whole(page)
+    expect_pictures(page)
     press(page, "Put back inner/twin.png")
     expect(page.get_by_role("button", name="Leave out")).to_be_visible()
     follow(page, "Dataset")
@@ -82,7 +83,8 @@ def test_captions_are_edited_by_keyboard_and_replaced_with_an_undo(window, fille
     page.get_by_label("Replace with").fill("\\1 blue")
     press(page, "Preview")
     expect(page.locator("#replacement ins")).to_have_count(3)
-    assert (filled.data / "02.txt").read_bytes() == windows and not serious_findings(page)
+    assert (filled.data / "02.txt").read_bytes() == windows
+    expect_finish(page)
     press(page, "Replace in 2 captions")
     expect(caption_of(page, "02.png")).to_have_value("a \\1 blue star, café")
     assert filled.captions()["03.png"] == "a tired star"
@@ -109,7 +111,8 @@ def test_two_tabs_that_edit_one_caption_lose_neither_text(window, filled):
     type_in(second, "of the second tab")
     expect(second.get_by_role("alert")).to_contain_text("of the first tab")
     expect(caption_of(second, "00.png")).to_have_value("of the second tab")
-    assert file.read_text() == "of the first tab\n" and not serious_findings(second)
+    assert file.read_text() == "of the first tab\n"
+    expect_finish(second)
     press(second, "Keep mine")
     expect(second.locator(".saved")).to_be_visible()
     assert file.read_text() == "of the second tab\n"
@@ -153,7 +156,7 @@ def test_flags_and_masks_show_and_outlast_an_edited_caption(window, project, tmp
     page = open_grid(window, project)
 
     def brightness_of_the_right_edge():
-        assert are_pictures_whole(page)
+        expect_pictures(page)
         return page.get_by_alt_text("0.png").evaluate("""image => {
             const pen = new OffscreenCanvas(8, 1).getContext("2d");
             pen.drawImage(image, 0, 0, 8, 1);
@@ -171,4 +174,4 @@ def test_flags_and_masks_show_and_outlast_an_edited_caption(window, project, tmp
     follow(page, "Strangers 1")
     expect(page.locator(".card")).to_have_count(1)
     expect(page.locator(".reason").first).to_contain_text("teapot")
-    assert not serious_findings(page)
+    expect_finish(page)

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from browser_app import fits_a_phone, follow, press, serious_findings
+from browser_app import expect_finish, follow, press
 from playwright.sync_api import expect
 
 from safelight.configs import load_recipe
@@ -35,7 +35,8 @@ def test_the_form_has_errors_at_its_fields_keeps_comments_and_shows_the_plan(win
     press(page, "Save")
     expect(page.locator("[id='train.steps-help'] .wrong")).to_be_visible()
     expect(steps).to_have_attribute("aria-invalid", "true")
-    assert file.read_text() == RECIPE and fits_a_phone(page) and not serious_findings(page)
+    assert file.read_text() == RECIPE
+    expect_finish(page)
     steps.fill("7")
     page.keyboard.press("Enter")
     expect(page.locator(".plan")).to_contain_text("7 steps")
@@ -60,7 +61,8 @@ def test_a_broken_recipe_is_mended_as_text(window, filled):
     file.write_text(theirs := RECIPE + "# From an editor.\n")
     press(page, "Save")
     expect(page.get_by_role("alert")).to_contain_text("From an editor")
-    assert file.read_text() == theirs and not serious_findings(page)
+    assert file.read_text() == theirs
+    expect_finish(page)
     press(page, "Replace that with mine")
     expect(page.locator(".plan")).to_contain_text("2 steps")
     assert file.read_text() == RECIPE
@@ -80,8 +82,8 @@ def test_another_trainers_settings_become_a_project(window, app, project):
     file = {"name": "rex.json", "mimeType": "application/json", "buffer": json.dumps(settings).encode()}
     page.get_by_label("The file of settings").set_input_files(file)
     press(page, "Import")
-    expect(page.get_by_role("heading", name="Imported from kohya_ss")).to_be_visible()
-    assert not serious_findings(page)
+    expect(page.get_by_role("heading", name="Imported from the kohya_ss GUI")).to_be_visible()
+    expect_finish(page)
     follow(page, "See the recipe")
     expect(page.locator("[id='method.rank']")).to_have_value("6")
     assert load_recipe(app.folder / "from kohya/recipe.toml").train.steps == 12

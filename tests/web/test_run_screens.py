@@ -7,14 +7,13 @@ import pytest
 from browser_app import (
     App,
     Window,
-    are_pictures_whole,
     download,
     drop,
-    fits_a_phone,
+    expect_finish,
+    expect_pictures,
     follow,
     png,
     press,
-    serious_findings,
 )
 from playwright.sync_api import expect
 from safetensors.numpy import load
@@ -41,7 +40,7 @@ def test_from_photos_to_a_lora_with_a_restart_on_the_way(browser, tmp_path):
         page = (first := Window(browser, app)).open()
         expect(page.get_by_role("button", name="Run the demo")).to_be_visible()
         expect(page.get_by_role("row", name="torch").first).to_be_visible()
-        assert fits_a_phone(page) and not serious_findings(page)
+        expect_finish(page)
         (server,) = psutil.Process(app.process.pid).children()
         (port,) = (each.laddr.port for each in server.net_connections() if each.status == "LISTEN")
         assert httpx.post(f"http://127.0.0.1:{port}/api/flow_runs/filter").status_code == 401
@@ -50,7 +49,7 @@ def test_from_photos_to_a_lora_with_a_restart_on_the_way(browser, tmp_path):
         page.get_by_label("Name", exact=True).fill("rex")
         drop(page, {f"{number}.png": png(number) for number in range(4)})
         page.get_by_label("Or another").fill("miniature:flux")
-        assert not serious_findings(page)
+        expect_finish(page)
         press(page, "Create the project")
         follow(page, "See the recipe")
 
@@ -68,7 +67,8 @@ def test_from_photos_to_a_lora_with_a_restart_on_the_way(browser, tmp_path):
         expect(page.locator("#previews img").first).to_be_visible()
         expect(page.locator("#curves polyline").first).to_be_visible()
         expect(page.locator("#now")).to_contain_text(re.compile("about .* left"))
-        assert are_pictures_whole(page) and fits_a_phone(page) and not serious_findings(page)
+        expect_pictures(page)
+        expect_finish(page)
 
         follow(page, "Recipe")
         train({"train.steps": "3", "train.save_every": "3", "train.sample_every": "", "seed": "1"})
@@ -82,7 +82,7 @@ def test_from_photos_to_a_lora_with_a_restart_on_the_way(browser, tmp_path):
 
         page = (second := Window(browser, app.start())).open("/runs")
         expect(page.locator("#live .badge")).to_have_text(["running", "queued"])
-        assert fits_a_phone(page) and not serious_findings(page)
+        expect_finish(page)
         page.goto(app.address + long_run)
         press(page, "Stop and save")
         expect_status(page, "stopped")
@@ -113,7 +113,8 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
     page = window.open("/results", recipe=filled.file)
     expect(page.locator(".verdict h2")).to_be_visible()
     expect(page.locator(".gallery thead th")).to_contain_text(["Your photos", "Base", "Step 2", "Step 4"])
-    assert are_pictures_whole(page) and fits_a_phone(page) and not serious_findings(page)
+    expect_pictures(page)
+    expect_finish(page)
     latest = page.get_by_role("link", name="Download test.safetensors")
     assert download(page, latest) == original
 
@@ -121,7 +122,8 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
     page.get_by_label("Strength").fill("0.5")
     press(page, "Generate")
     expect(page.locator("#tried figcaption")).to_contain_text("strength 0.5")
-    assert are_pictures_whole(page) and len(list(filled.root.glob("samples/*.png"))) == 1
+    expect_pictures(page)
+    assert len(list(filled.root.glob("samples/*.png"))) == 1
 
     early = download(page, page.locator("#download-2"))
     press(page, "Publish step 2")
@@ -139,7 +141,8 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
         page.get_by_role("checkbox").nth(number).check()
     press(page, "Compare the ticked runs")
     expect(page.get_by_role("row", name="method.rank")).to_contain_text("16")
-    assert are_pictures_whole(page) and fits_a_phone(page) and not serious_findings(page)
+    expect_pictures(page)
+    expect_finish(page)
 
 
 def test_a_failed_run_says_why(window, project):
@@ -149,4 +152,4 @@ def test_a_failed_run_says_why(window, project):
     page.wait_for_url("**/run?*")
     expect(page.locator("h1 .badge")).to_have_text("failed")
     expect(page.get_by_role("alert")).to_contain_text("no images", ignore_case=True)
-    assert not serious_findings(page)
+    expect_finish(page)
