@@ -20,6 +20,9 @@ from ...data.captions import mentions
 from ..edited_files import no_other_edit, replace_file, version_of
 
 _TABLES = {"caption": "autocaption", "curate": "curate", "mask": "automask"}
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"|#[^\r\n]*|' r"'''.*?'{3,5}|'[^']*'", re.DOTALL
+)
 
 
 def _at(settings: Any, name: str) -> Any:
@@ -31,8 +34,10 @@ def _at(settings: Any, name: str) -> Any:
     return settings
 
 
-def _comments(text: str) -> list[str]:
-    return re.findall(r"^[ \t]*(#.*)", text, re.MULTILINE)
+def _comments(text: str) -> dict[str, str]:
+    """Each comment, with the line that it ends."""
+    found = (each for each in _STRING_OR_COMMENT.finditer(text) if each[0].startswith("#"))
+    return {each[0]: text[text.rfind("\n", 0, each.start()) + 1 : each.end()].strip() for each in found}
 
 
 @dataclass(frozen=True)
@@ -94,9 +99,9 @@ class RecipeFile:
             elif _at(document, name) is not None:
                 del _at(document, table)[last]
         text = tomlkit.dumps(document)
-        # A table or list that goes takes along the comments within and below it.
-        if lost := [line for line in _comments(self.text) if line not in text]:
-            text = "\n".join([text, *lost, ""])
+        # What goes, or is written anew, takes its comments along. They stay at the end, with their lines.
+        if lost := [line for comment, line in _comments(self.text).items() if comment not in text]:
+            text = "\n".join([text, *(line if line[0] == "#" else f"# {line}" for line in lost), ""])
         self.save_text(text, version)
 
     def save_texts(self, texts: Mapping[str, str], version: str) -> None:

@@ -19,6 +19,7 @@ FOLDER = Path(speed.__file__).parent
 SAFELIGHT = Path(sys.executable).with_name("safelight")
 LAST_LINES = {
     "aging --nights 1 --images 2": r"bytes of a new store: \d",
+    "app grid live --images 2 3 --rounds 1 --seconds 5": r"shown in \d.*×\nlive: [+-]\d",
     "ceiling step --miniature": r"in a CUDA graph +\d",
     "ceiling buckets --miniature": r"gradient error 0e",
     "ceiling encode --miniature": r"bfloat16 compiled +\d",
@@ -49,6 +50,7 @@ LAST_LINES = {
     "suspects --seeds 0 --sets colour": r"seed 0, colour: \d+ suspects",
 }
 LONG = (
+    "app",
     "ceiling step",
     "ceiling buckets",
     "checkpoints",

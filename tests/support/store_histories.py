@@ -28,6 +28,7 @@ from pydantic import TypeAdapter
 
 from safelight.api import checkpoints, lineage, maintenance, reports, versions
 from safelight.api.run import stored_runs
+from safelight.api.running import new_journal
 from safelight.configs import Recipe, SafelightError, Stopped, UserError, load_recipe
 from safelight.data.readers.source import Source
 from safelight.data.scan_cache import FileInfo
@@ -42,6 +43,7 @@ from safelight.store.keys import digest, key_of
 from safelight.store.kinds import Holds, kind_of
 from safelight.store.liveness import alive
 from safelight.store.results import Store
+from safelight.store.run_records import read_record
 from safelight.store.sweeps import note_sweep
 from safelight.store.tables import table_from
 from safelight.store.verify import verify
@@ -203,6 +205,7 @@ class Histories(stateful.RuleBasedStateMachine):
         self.traces: list[bytes] = []
         """Pixels and generated captions of the forgotten images."""
         self.embeddings: dict[str, tuple[Path, str | None]] = {}
+        self.queued: dict[str, Any] = {}
         self.has_changed = False
         self.has_lost_files = False
         self._recipes: dict[str, Recipe] = {}
@@ -270,6 +273,12 @@ class Histories(stateful.RuleBasedStateMachine):
     def count(self, command: str) -> None:
         commands[command] += 1
         self.has_changed = True
+
+    def queue(self, project: str) -> None:
+        """As the app does. It waits for the rest of the history, and must hinder nothing."""
+        journal = new_journal(self.recipe(project))[1]
+        journal.wait_in("a queue")
+        self.queued[journal.file] = journal.record.recipe
 
     @stateful.initialize()
     def publish_once(self) -> None:
@@ -435,6 +444,7 @@ class Histories(stateful.RuleBasedStateMachine):
     @stateful.rule(keep=st.integers(0, 3), fail=FAILURE)
     def gc(self, keep: int, fail: int | None) -> None:
         self.count("gc")
+        self.queue("dog")
         with failing_disk(fail):
             maintenance.collect(self.store(), keep, 0)
 
@@ -447,6 +457,7 @@ class Histories(stateful.RuleBasedStateMachine):
         recipe = self.recipe(project)
         with contextlib.suppress(UserError):
             execute(recipe, "text")
+        self.queue(project)
         with failing_disk(fail) as failed:
             lineage.forget_images(recipe, [str(path)])
         if failed:
@@ -514,6 +525,9 @@ class Histories(stateful.RuleBasedStateMachine):
         self.check_lineages(opened)
         if self.forgotten:
             self.check_forgotten(opened)
+        for file, frozen in self.queued.items():
+            record = read_record(opened, file)
+            assert record and (record.status, record.recipe) == ("queued", frozen), "a queued run was lost"
         for path, weights in self.embeddings.values():
             assert weights_of(path) == weights, "a recipe has replaced another's file"
         for project in ("dog", "cat"):
