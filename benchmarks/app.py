@@ -5,7 +5,7 @@
 grid  A page of a scanned dataset's grid: the server's answer, and until Chromium shows its first pictures.
       The median of different pages, for each size of dataset.
 live  The time of a miniature's steps with the run's live page open in Chromium, against none.
-      In one run, the two take turns.
+      In one run, the two take turns. As that is noisy, it also gives the page's own processor time.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import _support  # noqa: F401
+import psutil
 from browser_app import App, Window, chromium
 from scale import write_dataset
 
@@ -62,21 +63,32 @@ def live(app: App, window: Window, args: argparse.Namespace) -> str:
     run, page = runs(recipe)[0], window.open("/new")
     next(event for event in run.events() if event.kind == "step" and event.step >= 3)
 
-    def seconds_a_step(is_watched: bool) -> float:
-        page.goto(app.address + address if is_watched else "about:blank")
-        time.sleep(args.seconds / 10)  # loading it happens once
-        began = time.time()
-        page.wait_for_timeout(1000 * args.seconds)
-        times = [e.time for e in run.events(follow=False) if e.kind == "step" and e.time > began]
-        return (times[-1] - times[0]) / (len(times) - 1)
+    def processor_seconds() -> float:
+        """Those of the app, and of Chromium."""
+        browser = (each for each in psutil.Process().children(recursive=True) if "chrom" in each.name())
+        return sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(app.process.pid), *browser))
 
-    ratios = []
+    def turn(is_watched: bool) -> tuple[float, float]:
+        """The seconds of a step, and the share of a core that was spent beside it."""
+        page.goto(app.address + address if is_watched else "about:blank")
+        time.sleep(args.seconds / 4)  # its loading does not count
+        began, spent = time.time(), processor_seconds()
+        page.wait_for_timeout(1000 * args.seconds)
+        share = max(0, processor_seconds() - spent) / args.seconds
+        times = [e.time for e in run.events(follow=False) if e.kind == "step" and e.time > began]
+        return (times[-1] - times[0]) / (len(times) - 1), share
+
+    ratios, shares = [], []
     for number in range(args.rounds):
-        order = (True, False) if number % 2 else (False, True)
-        seconds = {is_watched: seconds_a_step(is_watched) for is_watched in order}
-        ratios.append(seconds[True] / seconds[False] - 1)
+        turns = {each: turn(each) for each in ((True, False) if number % 2 else (False, True))}
+        ratios.append(turns[True][0] / turns[False][0] - 1)
+        shares.append(turns[True][1] - turns[False][1])
     run.stop()
-    return f"{statistics.median(ratios):+.1%} a step, from {min(ratios):+.1%} to {max(ratios):+.1%}"
+    error = statistics.pstdev(ratios) / len(ratios) ** 0.5
+    return (
+        f"{statistics.mean(ratios):+.1%} a step, with a standard error of {error:.1%}; "
+        f"the page takes {statistics.median(shares):.1%} of one core"
+    )
 
 
 ROWS = {"grid": grid, "live": live}
@@ -86,8 +98,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--images", type=int, nargs="+", default=[1000, 10_000])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=10, help="of each turn in `live`")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=8, help="of each turn in `live`")
     args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,

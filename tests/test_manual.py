@@ -87,8 +87,8 @@ def test_the_documented_commands_run(project, served):
     pages = "first-lora", "photos", "runs", "bad-result", "out-of-memory", "commands", "datasets", "store"
     assert follow(project, *pages) > 25
     assert all((project.root / name).exists() for name in ("moon.png", "loras/rex.safetensors", "try"))
-    # These install Safelight, or need a GPU or another trainer's files.
-    elsewhere = {"README", "setup", "performance", "importing"}
+    # These install Safelight, need a GPU or another trainer's files, or have tests of their own.
+    elsewhere = {"README", "app", "setup", "performance", "importing"}
     assert {page.stem for page in PAGES if blocks("sh", [page])} == {*pages, *elsewhere}
 
 

@@ -81,7 +81,7 @@ def test_a_removed_settings_comment_stays_and_a_strings_hash_is_none(project):
     (path := project.write()).write_text(path.read_text() + "seed = 3  # lucky\ncaptions.trigger = '#1'\n")
     file = RecipeFile.open(str(path))
     file.save_texts({"seed": "", "captions.trigger": "sks"}, file.version)
-    assert path.read_text().endswith('captions.trigger = "sks"\n\n# seed = 3  # lucky\n')
+    assert path.read_text().endswith("captions.trigger = 'sks'\n\n# seed = 3  # lucky\n")
 
 
 def test_a_recipe_that_has_changed_is_not_written(project):
