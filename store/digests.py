@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Callable, Collection
 
 from .folder import Folder, Stat
-from .keys import digest_chunks
+from .keys import checksummed, digest_chunks, verified_json
 
 _FILE = "memo/digests.json"
 
@@ -19,11 +18,11 @@ class Digests:
         self._changed: dict[str, list[str] | None] = {}
 
     def _load(self) -> dict[str, list[str]]:
+        """Only a memo: if it is damaged, or has no checksum as in release 0.2, the files are read again."""
         try:
-            saved = json.loads(self._home.read(_FILE))
-            return {name: [fingerprint, value] for name, (fingerprint, value) in saved.items()}
-        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, AttributeError):
-            return {}  # only a memo: the files are read again
+            return verified_json(self._home.read(_FILE)) or {}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
 
     def recall(self, name: str, fingerprint: str) -> str | None:
         known = self._known.get(name)
@@ -75,5 +74,5 @@ class Digests:
             merged = {**self._load(), **self._changed}  # keeps what another process has learnt meanwhile
             self._known = {name: entry for name, entry in merged.items() if entry}
             with contextlib.suppress(OSError):  # only a memo, and the store may be read-only
-                self._home.write(_FILE, json.dumps(self._known).encode())
+                self._home.write(_FILE, checksummed(self._known))
                 self._changed = {}

@@ -23,7 +23,7 @@ def last_task_runs(url, count):
     def final():
         flow_run = last_flow_run(url)
         runs = ask(url, "task_runs/filter", {"flow_runs": {"id": {"any_": [flow_run["id"]]}}})
-        runs = [run for run in runs if run["name"] not in ("shard", "priors", "caption")]
+        runs = [run for run in runs if run["name"] not in ("shard", "priors", "caption", "curate", "mask")]
         done = len(runs) == count and all(run["state_type"] in ("COMPLETED", "FAILED") for run in runs)
         return done and {run["name"]: run for run in runs}
 

@@ -116,7 +116,7 @@ def test_the_page_marks_copies_cuts_and_enlargements_and_keeps_text_inert(copies
     copies.add_image("small.png", 8, "x", (32, 32))
     inspect(copies.write(), page=(path := copies.root / "page.html"))
     page = path.read_text("utf-8")
-    assert [page.count(mark) for mark in ("<figure>", "near-duplicate, group", "upscaled 2.00×")] == [
+    assert [page.count(mark) for mark in ("<figure ", "near-duplicate, group", "upscaled 2.00×")] == [
         30,
         24,
         1,

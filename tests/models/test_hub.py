@@ -157,7 +157,11 @@ def test_a_download_that_cannot_fit_does_not_start(hub):
 def test_a_half_cached_scoring_model_is_completed_or_left_out(hub, files, tmp_path):
     hub.commit(
         "owner/scorer",
-        {"config.json": b"{}", "preprocessor_config.json": b"{}", "model.safetensors": files[UNET]},
+        {
+            "config.json": b'{"model_type": "dinov2"}',
+            "preprocessor_config.json": b"{}",
+            "model.safetensors": files[UNET],
+        },
     )
     other_program = """
 from huggingface_hub import hf_hub_download

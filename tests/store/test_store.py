@@ -167,7 +167,7 @@ def test_gc_spares_a_live_run(filled):
 
 @pytest.mark.slow
 def test_gc_frees_the_variants_of_old_sweeps_and_leaves_their_files(filled, monkeypatch):
-    def run_here(recipe, listener):
+    def run_here(recipe, listener, **_):
         session = Session(recipe, listener)
         session.worker = InProcess()
         return Attempt(Execution(session).run(), None)
@@ -208,3 +208,13 @@ def test_going_back_passes_over_a_withdrawn_version(fake):
     assert back() == 1
     assert fake.run(seed=2).outcome.version == 3
     assert back() == 1
+
+
+def test_no_damaged_byte_of_the_memo_gives_a_wrong_digest(tmp_path):
+    (store := Store(str(tmp_path))).digests.remember("a file", "its fingerprint", "0123456789abcdef")
+    store.digests.save()
+    assert Store(str(tmp_path)).digests.recall("a file", "its fingerprint") == "0123456789abcdef"
+    for position in range((memo := tmp_path / "memo/digests.json").stat().st_size):
+        flip_byte(memo, position)
+        assert Store(str(tmp_path)).digests.recall("a file", "its fingerprint") is None
+        flip_byte(memo, position)

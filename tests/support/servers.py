@@ -126,9 +126,10 @@ def make_bucket(name: str) -> Any:
     def is_writable() -> bool:
         try:
             system.makedirs(name, exist_ok=True)
-            # SeaweedFS keeps tiny files apart, and takes so long over its first real one that s3fs sends it
-            # again. The first try then lands later, over whatever has replaced the file meanwhile.
-            system.pipe_file(f"{name}/.ready", os.urandom(2**16))
+            # SeaweedFS holds up one of its first writes until it has all its volumes, for so long that s3fs
+            # sends it again. The first try then lands later, over whatever has replaced the file meanwhile.
+            for number in range(8):
+                system.pipe_file(f"{name}/.ready/{number}", os.urandom(2**16))
         except OSError:
             return False
         return True

@@ -47,8 +47,8 @@ def test_a_kind_that_is_not_declared_cannot_be_written(tmp_path):
     with pytest.raises(UndeclaredKind, match="notes"):
         store.folder.write("notes/a.json", b"")
     with store.draft() as draft:
-        with pytest.raises(UndeclaredKind, match="results/curate"):
-            store.publish("curate", "key", {}, draft)
+        with pytest.raises(UndeclaredKind, match="results/upscale"):
+            store.publish("upscale", "key", {}, draft)
         draft.uses = {"packs/captions/space/a.safetensors": "digest"}
         with pytest.raises(UndeclaredKind, match="bucket uses"):
             store.publish("bucket", "key", {}, draft)
