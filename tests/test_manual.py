@@ -83,6 +83,7 @@ def follow(project, *pages):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_documented_commands_run(project, served):
     pages = "first-lora", "photos", "runs", "bad-result", "out-of-memory", "commands", "datasets", "store"
     assert follow(project, *pages) > 25
@@ -93,6 +94,7 @@ def test_the_documented_commands_run(project, served):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_documented_python_runs(project, served):
     for index in range(3):
         project.add_image(f"../photos/{index}.jpg", index, "a sks dog")

@@ -111,6 +111,7 @@ def test_a_stop_and_a_kill_leave_a_file_and_end_at_the_unbroken_weights(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_in_a_terminal_is_seen_used_and_stopped_from_another(filled, served):
     name = f"live-{uuid.uuid4().hex}"
     train = {"steps": 100_000, "save_every": 20, "sample_every": 20, "keep_checkpoints": 5000}

@@ -54,13 +54,16 @@ LONG = (
     "ceiling step",
     "ceiling buckets",
     "checkpoints",
+    "cpu_step",
     "faults",
-    "job start-up",
+    "gates",
+    "job",
     "memory",
+    "operators",
     "speed latents",
     "masks --model SAM --subject-model DINO back",
 )
-"""These take a minute even so, or are further rows of a benchmark. They are left to `make test-all`."""
+"""These take up to a minute even so, or are further rows of a benchmark. They are left to `make test-all`."""
 
 
 def test_none_is_left_out():
@@ -86,6 +89,7 @@ def test_it_runs(line, filled, request, monkeypatch, capsys):
         monkeypatch.setitem(
             ONE_BLOCK, "sdxl", ONE_BLOCK["sdxl"] | {"block_out_channels": (64,), "attention_head_dim": 2}
         )
+    monkeypatch.delenv("SAFELIGHT_TEST_WEED", raising=False)  # which is slow to start
     # fsspec would keep a client of this test's S3 server, or hand it that of another's.
     s3fs.S3FileSystem.clear_instance_cache()
     request.addfinalizer(s3fs.S3FileSystem.clear_instance_cache)

@@ -48,6 +48,7 @@ def imported(stderr):
     return {line.rpartition("|")[2].strip() for line in stderr.splitlines() if line.startswith("import time")}
 
 
+@pytest.mark.thorough
 def test_without_a_server_a_second_run_is_cached_and_imports_no_torch(filled):
     filled.write(evaluate={"prompts": ["a star"]})
     done = filled.cli("run", "recipe.toml")
@@ -136,6 +137,7 @@ def test_a_wrong_flag_and_a_dead_server_answer_in_json_too(filled, monkeypatch):
     assert "hunter2" not in done.stdout + done.stderr
 
 
+@pytest.mark.thorough
 def test_ctrl_c_a_termination_and_a_killed_trainer_all_end_at_the_unbroken_weights(filled, served):
     filled.set(train={"steps": 90, "save_every": 10, "accumulation": 2})
     filled.run("train", store="unbroken")

@@ -89,6 +89,7 @@ def test_a_disk_that_is_too_full_fails(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_with_a_recipe_it_times_the_largest_bucket_and_writes_nothing(filled):
     filled.add_image("wide.png", 9, "a wide one", (200, 130))
     filled.write(buckets={"resolution": 160, "upscale": False}, train={"steps": 1000})
@@ -106,6 +107,7 @@ def test_with_a_recipe_it_times_the_largest_bucket_and_writes_nothing(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_recipe_that_cannot_run_fails_with_the_checks_so_far(filled):
     filled.write(train={"executor": "graph"})
     checks = checks_of(filled.json("doctor", "recipe.toml", status=2))

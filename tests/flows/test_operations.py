@@ -92,6 +92,7 @@ def test_sweep_values_split_outside_brackets_and_quotes():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_shares_caches_outlives_a_failure_and_ranks(filled, served):
     filled.write(train={"steps": 4}, export={"formats": ["kohya"]})
     runs = filled.json("sweep", "recipe.toml", "--set", "train.learning_rate=1e20,1e-6,3e-3")["runs"]

@@ -105,6 +105,7 @@ def test_a_flow_through_json_has_the_keys_of_finetune_which_then_finds_all_cache
     assert event["payload"]["gates"][0]["name"] == "validation_loss"
 
 
+@pytest.mark.thorough
 def test_the_manuals_filter_and_a_file_that_changes_meanwhile(filled, served):
     filled.add_image("large.png", 8, "a large star", (96, 96))
     filled.set(model={"source": "miniature:flux"})

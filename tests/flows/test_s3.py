@@ -100,6 +100,7 @@ def test_later_epochs_come_from_the_local_disk_and_a_damaged_copy_is_fetched_aga
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_store_ages_well(s3):
     found = age(s3, f"tests/{uuid.uuid4().hex}", nights=8, images=20)
     assert found["requests after gc"] <= found["requests on the first night"] < found["requests before gc"]

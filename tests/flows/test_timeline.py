@@ -23,6 +23,7 @@ def test_each_second_counts_once_towards_the_innermost_activity(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_answer_and_the_report_have_the_whole_job(filled, served, scorers):
     """In a real worker, whose imports must leave both bitsandbytes and the scoring models usable."""
     filled.write(train={"sample_every": 1, "quantize": "nf4"}, evaluate={"prompts": ["a star"], **scorers})

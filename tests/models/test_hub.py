@@ -178,6 +178,7 @@ found["missing"] = find_scorer("owner/scorer", "evaluate.subject_model", digests
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_checks_first_then_downloads_one_variant_and_then_works_offline(filled, served, hub):
     filled.write(model={"source": "owner/model"})
     planned = filled.json("plan", "recipe.toml", env=hub.env())

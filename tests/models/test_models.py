@@ -5,7 +5,7 @@ import pytest
 import stock
 import torch
 from comfy_files import as_single_file
-from project import same
+from project import daily, same
 from safetensors.torch import load_file, save_file
 
 from safelight.configs import UserError
@@ -28,7 +28,7 @@ def make_sd2(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["sd15", "sd2", "sdxl"])
+@pytest.mark.parametrize("model", daily(["sd15", "sd2", "sdxl"], "sdxl"))
 def test_a_single_file_trains_offline_as_its_folder_does(filled, model):
     filled.set(model={"source": make_sd2(filled) if model == "sd2" else f"miniature:{model}"})
     filled.run("train")

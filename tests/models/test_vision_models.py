@@ -153,6 +153,7 @@ def test_the_real_siglips_prompt_score_is_its_publishers(name):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_real_models_outline_a_star_on_a_wide_image(project):
     models = {
         "model": downloaded("facebook/sam-vit-base", "automask.model"),
@@ -201,6 +202,7 @@ print(", ".join(f"tag {i}" for i in confidences.argsort(descending=True).tolist(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_tagger_on_a_real_timm_model(tmp_path):
     libraries = Path(sys.prefix, "tagger")
     if not libraries.is_dir():

@@ -42,7 +42,11 @@ def ask(url, path, body=None):
 def daily(cases, *names):
     """The cases as parameters, of which all but the named ones are left to `make test-all`."""
     return [
-        pytest.param(c, marks=() if getattr(c, "stem", c) in names else pytest.mark.thorough) for c in cases
+        pytest.param(
+            *(c if isinstance(c, tuple) else [c]),
+            marks=() if getattr(c, "stem", c) in names else pytest.mark.thorough,
+        )
+        for c in cases
     ]
 
 

@@ -10,7 +10,7 @@ import pytest
 import stock
 import torch
 from PIL import Image
-from project import flip_byte, interrupt_at, same
+from project import daily, flip_byte, interrupt_at, same
 from safetensors.torch import load_file, save_file
 
 from safelight.configs import SafelightError, UserError
@@ -267,7 +267,7 @@ def test_a_plan_writes_nothing_and_foretells_the_run(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", daily(range(2), 0))
 def test_any_sequence_of_changes_feeds_the_trainer_as_an_empty_store_would(filled, seed, monkeypatch):
     monkeypatch.setattr(packs, "PACK_ITEMS", 3)
     rng = random.Random(seed)

@@ -42,6 +42,7 @@ def test_also_and_checkpoint_train_nothing_and_leave_no_stale_file(fake):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_file_of_also_and_each_cell_of_a_grid_is_that_checkpoint_in_stock_diffusers(filled, monkeypatch):
     filled.set(model={"source": "miniature:sd15"}, train={"save_every": 1, "learning_rate": 0.02})
     files = filled.run(export={"also": "all"}).outcome.files
@@ -93,6 +94,7 @@ def test_the_model_card_has_front_matter_that_the_hub_reads(fake):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_training_goes_on_from_a_checkpoint_with_other_settings(filled):
     filled.set(model={"source": "miniature:flux"}, train={"steps": 6, "save_every": 2})
     filled.run("train")

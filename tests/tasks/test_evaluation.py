@@ -108,6 +108,7 @@ def test_weights_that_do_not_move_are_told_of_and_fail_the_gate_every_time(gated
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_failed_gate_exits_3_and_can_be_overridden(gated, served):
     gated.set(train={"learning_rate": 1e-12})
     gated.run(export={"despite_gates": True})
@@ -247,6 +248,7 @@ def test_going_back_survives_gc_and_the_next_run(filled):
     assert not filled.run().having("ran")
 
 
+@pytest.mark.thorough
 def test_an_export_tells_its_lineage_and_its_cards_code_runs(filled, monkeypatch):
     filled.own_model("sdxl")
     filled.set(
@@ -309,6 +311,7 @@ def test_the_report_in_a_browser(report):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_verdict_is_one_everywhere_and_its_command_runs(filled, served):
     filled.write(evaluate={"prompts": ["a star"]}, train={"save_every": 1})
     shown = " ".join(
@@ -325,6 +328,7 @@ def test_the_verdict_is_one_everywhere_and_its_command_runs(filled, served):
     assert [(s["computed"], s["reused"]) for s in planned if s["name"] == "train"] == [(298, 2)]
 
 
+@pytest.mark.thorough
 def test_a_prompt_score_of_siglip_is_not_compared_with_one_of_clip(filled, scorers, lookers):
     filled.set(evaluate={"prompts": ["a star"], "prompt_model": scorers["prompt_model"]})
     filled.run()

@@ -156,6 +156,7 @@ def test_side_copies_and_other_recipes_are_listed(fake):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fine_tune_passes_its_images_on_as_a_base_model(filled):
     filled.set(model={"source": "miniature:sd15"})
     filled.run(name="whole", method={"kind": "full"}, export={"formats": ["pipeline"]})

@@ -22,6 +22,7 @@ def card_of(stages):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("base", daily(["miniature", "folder", "fp16 variant", "file"], "folder", "file"))
+@pytest.mark.thorough
 def test_the_cards_code_gives_the_evaluated_picture_with_every_setting_it_names(filled, base, monkeypatch):
     filled.set(model={"source": "miniature:sd15"})
     if base == "file":

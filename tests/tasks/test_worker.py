@@ -155,6 +155,7 @@ def test_a_torch_that_cannot_be_imported_is_named_and_not_retried(job, monkeypat
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux asks for expandable segments")
+@pytest.mark.thorough
 def test_a_driver_without_expandable_segments_gets_a_worker_without_them(planted, job, monkeypatch):
     monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
     assert not process._wants_expandable_segments()
@@ -249,6 +250,7 @@ def test_a_failure_of_another_rank_alone_fails_the_work(filled, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_prefects_log_gets_the_traceback_and_a_full_disk_ends_the_retries(
     filled, planted, served, monkeypatch
 ):

@@ -94,6 +94,7 @@ def test_where_graphs_gain_nothing_few_passes_come_before_the_first_step(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("steps", "graphs"), [(100, 0), (300, 2), (1000, 4)])
+@pytest.mark.thorough
 def test_graphs_that_gain_are_kept_as_far_as_a_tenth_of_the_run_pays_for_them(
     project, plug_in, steps, graphs
 ):
@@ -110,6 +111,7 @@ def test_graphs_that_gain_are_kept_as_far_as_a_tenth_of_the_run_pays_for_them(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_graphs_are_not_bought_with_checkpointing_that_costs_more_than_they_gain(
     project, plug_in, monkeypatch
 ):
@@ -124,6 +126,7 @@ def test_graphs_are_not_bought_with_checkpointing_that_costs_more_than_they_gain
 @pytest.mark.parametrize(
     ("steps", "speed", "tries", "keeps"), [(200, 2, 0, 0), (10**5, 1, 1, 0), (10**5, 2, 1, 1)]
 )
+@pytest.mark.thorough
 def test_blocks_are_compiled_if_the_run_repays_it_and_kept_if_they_are_quicker(
     project, plug_in, monkeypatch, steps, speed, tries, keeps
 ):
@@ -146,6 +149,7 @@ def test_blocks_are_compiled_if_the_run_repays_it_and_kept_if_they_are_quicker(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_after_a_preview_that_needed_room_each_shape_is_captured_once_more(project, plug_in):
     card = plug_in()
     project.set(train={"executor": "graph"})

@@ -73,6 +73,7 @@ def test_no_run_dies_for_lack_of_memory_after_its_first_step(project, plug_in, m
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_samples_that_are_too_large_are_refused_before_the_first_step(filled, plug_in):
     filled.set(model={"source": "miniature:flux"}, train={"device": "cuda"})
     message = outcome(filled, plug_in, 40, evaluate={"prompts": [{"prompt": "a star", "size": [1024, 1024]}]})

@@ -7,7 +7,7 @@ import pytest
 import stock
 import torch
 from comfy_files import save
-from project import same
+from project import daily, same
 from safetensors.torch import load_file
 
 from safelight.configs import UserError
@@ -38,7 +38,9 @@ def with_adapter(project, name, seed=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "float8"), [("anima", False), ("krea2", True), ("z-image", False)])
+@pytest.mark.parametrize(
+    ("name", "float8"), daily([("anima", False), ("krea2", True), ("z-image", False)], ("krea2", True))
+)
 def test_training_is_that_of_the_merged_model_and_nothing_else_has_the_adapter(filled, name, float8):
     with_adapter(filled, name)
     filled.set(train={"float8": float8}, evaluate={"prompts": ["a star"]}, export={"precision": "float32"})
@@ -83,6 +85,7 @@ def test_a_distilled_model_without_an_adapter_is_warned_of(filled, folder, warns
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_training_on_the_base_and_evaluating_on_its_turbo(filled):
     with_adapter(filled, "krea2")
     index = filled.root / "merged/model_index.json"

@@ -81,6 +81,7 @@ def test_targets(filled):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", daily(["kohya", "diffusers"], "kohya"))
+@pytest.mark.thorough
 def test_a_lora_goes_on_from_a_file_of_another_rank_and_alpha(drawing, form):
     exports = drawing.run(method={"rank": 2, "alpha": 1, "text_encoders": True}).exports
     _, expected = samples(drawing)
@@ -100,6 +101,7 @@ def test_a_lora_goes_on_from_a_file_of_another_rank_and_alpha(drawing, form):
 @pytest.mark.parametrize(
     ("model", "shapes"), [("sd15", {"emb_params": (2, 64)}), ("sdxl", {"clip_l": (2, 32), "clip_g": (2, 48)})]
 )
+@pytest.mark.thorough
 def test_embedding_files_bundles_and_starting_from_one(filled, model, shapes):
     tokens = [{"token": "<other>", "init": "red blue circle"}, *TOKENS]
     filled.set(model={"source": f"miniature:{model}"}, captions={"trigger": "<a> <other>"})
@@ -147,6 +149,7 @@ def test_a_second_lllite_gives_the_same_picture_from_the_file(drawing):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", daily(["pivotal", "lllite", "full"], "lllite"))
+@pytest.mark.thorough
 def test_the_sample_command_draws_what_evaluate_drew(drawing, kind):
     prompt, extra = {"prompt": "a star"}, []
     if kind == "lllite":

@@ -138,6 +138,7 @@ def test_graphs_get_a_plan_that_leaves_room_for_the_drivers_share_of_them(filled
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled, card, monkeypatch):
     failures = [out_of_memory()]
 
@@ -225,6 +226,7 @@ def cached(project, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["lora", "lllite", "flux"])
+@pytest.mark.thorough
 def test_batches_encode_and_draw_what_single_items_do(filled, recipe, monkeypatch):
     prompts = [{"prompt": "a star"}, {"prompt": "a ring", "negative": "red"}, {"prompt": "red " * 80}]
     if recipe == "lllite":

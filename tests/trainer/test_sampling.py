@@ -47,6 +47,7 @@ def alike(found, expected, tolerance=1):
     )
 
 
+@pytest.mark.thorough
 def test_a_job_loads_each_model_once_and_a_stage_by_itself_gives_the_same(sampled, loads):
     together = pictures(sampled.run("evaluate", train={"sample_every": 1, "save_every": 1}))
     assert sorted(loads) == ["text_encoder", "text_encoder_2", "unet", "vae"]
@@ -70,6 +71,7 @@ def test_previews_leave_the_weights_as_they_are_and_serve_the_evaluation(sampled
     assert "without" not in stages.notes
 
 
+@pytest.mark.thorough
 def test_further_previews_capture_nothing(sampled, monkeypatch):
     def captures(every):
         record_with(monkeypatch, counting(events := []))
@@ -79,6 +81,7 @@ def test_further_previews_capture_nothing(sampled, monkeypatch):
     assert captures(1) == captures(3) == captures(None) + 1
 
 
+@pytest.mark.thorough
 def test_another_run_finds_the_base_models_samples(sampled):
     assert sampled.run("evaluate").counts("evaluate") == (4, 0)
     assert sampled.run("evaluate", name="other", seed=1, method={"rank": 2}).counts("evaluate") == (2, 2)

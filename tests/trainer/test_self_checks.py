@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from project import daily
 from safetensors.torch import load_file, save_file
 from standins import TOKENS
 
@@ -44,7 +45,7 @@ def briefly_trained(project, model, kind, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "kind", "form"), EXPORTS)
+@pytest.mark.parametrize(("model", "kind", "form"), daily(EXPORTS, *EXPORTS[::2]))
 def test_an_export_of_untrained_weights_fails_and_the_trained_one_passes(
     filled, monkeypatch, model, kind, form
 ):

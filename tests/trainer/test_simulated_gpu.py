@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from project import on_progress, same
+from project import daily, on_progress, same
 from servers import wait_for
 from standins import RECIPES
 
@@ -98,7 +98,10 @@ def test_steps_that_become_far_slower_are_told_once_unless_their_size_explains_i
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "dtype"),
-    [("sd15 with text", torch.float16), ("anima", torch.float16), ("z-image", torch.float32)],
+    daily(
+        [("sd15 with text", torch.float16), ("anima", torch.float16), ("z-image", torch.float32)],
+        ("anima", torch.float16),
+    ),
 )
 def test_a_card_without_bfloat16_trains_in_what_the_family_bears(filled, plug_in, recipe, dtype):
     filled.set(**RECIPES[recipe])
@@ -190,6 +193,7 @@ def test_a_run_waits_for_the_gpu_says_so_and_loads_nothing_meanwhile(filled, plu
     other.release()
 
 
+@pytest.mark.thorough
 def test_training_lends_the_gpu_to_brief_work_and_ends_as_it_would_have(filled, plug_in):
     plug_in()
     borrower, events = GpuLock(), []
@@ -232,6 +236,7 @@ def test_waiting_for_the_gpu_can_be_stopped():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_idle_worker_keeps_the_gpu_until_another_run_waits(filled, plug_in, monkeypatch):
     import simulated_gpu
 

@@ -17,6 +17,7 @@ def interrupted_and_resumed(project, tracker):
     assert "cannot be logged" not in project.run("evaluate").notes
 
 
+@pytest.mark.thorough
 def test_a_resumed_or_longer_run_continues_its_record_in_mlflow(filled, monkeypatch):
     import mlflow
 

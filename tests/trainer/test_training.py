@@ -61,7 +61,7 @@ def tokened(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", daily(CASES, "lora", "flux", "pivotal", "prior"))
+@pytest.mark.parametrize("case", daily(CASES, "lora", "flux"))
 def test_a_run_stopped_twice_ends_as_an_unbroken_one(tokened, case):
     tokened.set(train={"steps": 6})
     tokened.set(**CASES[case])
@@ -352,6 +352,7 @@ def test_lllite_starts_as_the_base_model_and_caches_change_nothing(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_lllite_trains_on_new_pairs_under_old_names(filled):
     filled.add_controls()
     filled.set(method={"kind": "lllite"})
