@@ -14,7 +14,7 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m "not thorough"
 
 test-quick: $(VENV)/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
 test-all: $(VENV)/installed-dev
 	$(PIP) --no-compile --editable ".[ray]"

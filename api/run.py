@@ -17,7 +17,7 @@ from ..configs.loading import Overrides, RecipeSource
 from ..store.event_log import EventReader
 from ..store.events import Event, Step
 from ..store.journal import OUTCOME, STOP_REQUEST
-from ..store.keys import checksummed
+from ..store.keys import changes, checksummed
 from ..store.promotions import history_name
 from ..store.results import Result, Store, generation_at
 from ..store.run_records import (
@@ -145,6 +145,11 @@ class StoredRun:
     @property
     def is_live(self) -> bool:
         return self.record.status in _LIVE
+
+    def changes_since(self, earlier: StoredRun) -> list[str]:
+        """Of its settings, as in `steps 300 → 500`."""
+        old, new = earlier.record.recipe, self.record.recipe
+        return changes(old, new) if old and new else []
 
     def refreshed(self) -> StoredRun:
         if not self.record.ended:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -189,6 +190,12 @@ class Workspace:
             raise UserError(f"{folder} lies inside a dataset. Move the recipe out of the dataset's folder.")
         name = f"{recipe.name}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
         return Path(self.places(recipe).checked(str(folder / f"{name}.png")))
+
+    def tried_pictures(self, file: str) -> list[str]:
+        """The last few of those, the newest first."""
+        recipe, folder = self.recipe(file), Path(self.path(file)).with_name("samples")
+        found = sorted(map(str, folder.glob(f"{glob.escape(recipe.name)}-????????-*.png")), reverse=True)
+        return [each for each in found if contains(str(self.folder), each)][:_KEPT]
 
     def chunks(self, file: str, location: str) -> tuple[int, Iterator[bytes]]:
         """The size and the bytes of a file that the recipe's runs have made."""

@@ -259,4 +259,5 @@ def _plainly(detail: Mapping[str, Any]) -> str:
         and not {"credentials", "key_variable"} & set(detail["loc"])
     )
     shown = f", not {value!r}" if is_shown else ""
-    return f"{detail['msg'].removeprefix('Input ')}{shown[:80]}."
+    plain = {"int_parsing": "should be a whole number", "float_parsing": "should be a number such as 0.5"}
+    return f"{plain.get(detail['type'], detail['msg'].removeprefix('Input '))}{shown[:80]}."

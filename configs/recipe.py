@@ -76,7 +76,7 @@ class Train(Section):
     """The training loop."""
 
     steps: Count | None = None
-    """Updates in one cycle. Default: 1000."""
+    """How often the weights are updated, in each of `cycles`. Default: 1000."""
     epochs: Count | None = None
     """Passes over the data in one cycle, in place of `steps`."""
     cycles: Annotated[int, Field(ge=1, le=10_000)] = 1

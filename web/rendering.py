@@ -15,6 +15,7 @@ from fastapi import Request, Response
 from markupsafe import Markup, escape
 
 from ..api.datasets import uploads
+from ..api.recipes.editing import stage_at_fault
 from ..configs.errors import counted
 from ..configs.redaction import known_secrets, redacted, without
 from ..configs.text import inert
@@ -22,7 +23,7 @@ from ..configs.units import size_text, time_text
 from .charts import chart
 
 _secrets: ContextVar[list[str]] = ContextVar("secrets")
-_FOR_THE_TERMINAL = re.compile(r"`safelight |(^| )--[a-z]|\binit\b")
+_FOR_THE_TERMINAL = re.compile(r"`safelight |(^| )--[a-z]|\binit\b|^The last run has")
 
 
 def url(path: str, /, **parameters: object) -> str:
@@ -83,7 +84,13 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals |= {"url": url, "chart": chart, "counted": counted, "uploads": uploads}
+_templates.globals |= {
+    "url": url,
+    "chart": chart,
+    "counted": counted,
+    "uploads": uploads,
+    "stage_at_fault": stage_at_fault,
+}
 _templates.filters |= {
     "editable": _editable,
     "prose": _prose,

@@ -17,6 +17,7 @@ from ...configs.loading import MAX_RECIPE_BYTES, assign, parsed_toml, read_recip
 from ...configs.redaction import redacted
 from ...configs.text import composed
 from ...data.captions import mentions
+from ...store.run_records import RunRecord
 from ..edited_files import no_other_edit, replace_file, version_of
 
 _TABLES = {"caption": "autocaption", "curate": "curate", "mask": "automask"}
@@ -158,16 +159,36 @@ def leave_out(location: str, dataset: int, path: str, *, is_out: bool) -> None:
         file.save_values({name: patterns or None}, file.version)
 
 
+def _table_of(stage: str) -> str:
+    if stage not in _TABLES:
+        raise UserError(f"There is no optional stage by that name. Choose from {', '.join(_TABLES)}.")
+    return _TABLES[stage]
+
+
+def is_on(recipe: Recipe, stage: str) -> bool:
+    return stage not in _TABLES or getattr(recipe, _TABLES[stage]) is not None
+
+
+def stage_at_fault(record: RunRecord) -> str | None:
+    """The optional stage that a run has failed in, or whose settings it has refused beforehand."""
+    setting = record.error.message.partition(".")[0] if record.error else ""
+    unfinished = {name for name, entry in record.stages.items() if not entry.done}
+    return next((name for name, table in _TABLES.items() if table == setting or name in unfinished), None)
+
+
+def turn_off(location: str, stage: str) -> None:
+    change_setting(location, f"{_table_of(stage)}=")
+
+
 def turn_on(location: str, stage: str) -> None:
     """Give the recipe the table that an optional stage needs, as `init` would write it."""
-    if stage not in _TABLES:
-        raise UserError(f"There is no stage to turn on by that name. Choose from {', '.join(_TABLES)}.")
+    table = _table_of(stage)
     with no_other_edit():
         file = RecipeFile.open(location)
         recipe = recipe_in(file.text, location)
-        if getattr(recipe, _TABLES[stage]):
+        if is_on(recipe, stage):
             return
-        values: dict[str, Any] = {_TABLES[stage]: tomlkit.table()}
+        values: dict[str, Any] = {table: tomlkit.table()}
         if stage == "caption":
             values["autocaption.rewrite"] = True
             if not recipe.captions.trigger and any(mentions(d.caption or "", "sks") for d in recipe.datasets):

@@ -147,7 +147,7 @@ def first_recipe(
         if seen.model:
             keep_vectors(context.store, recipe)
         elif wishes.curate is None and not curates:
-            found.append("For a miniature, no vision model looks at the photos. --curate has one do so.")
+            found.append("For a miniature, the photos are not checked for strangers. --curate does that.")
         # Counted as the recipe stands, since its captions, masks and resolution decide what is one.
         settings = recipe.model_dump(mode="json", exclude_unset=True, exclude={"curate", "automask"})
         settings["model"] = dict(files)  # without a training adapter, which would be asked of the hub

@@ -66,7 +66,7 @@ def test_overrides(recipe):
         ("train.steps=0", "train.steps: should be greater than or equal to 1, not 0"),
         ("train.steps=true", "train.steps: cannot be true or false"),
         ("train.learning_rate=nan", "train.learning_rate: should be a finite number"),
-        ("buckets.resolution=big", "buckets.resolution: should be a valid integer"),
+        ("buckets.resolution=big", "buckets.resolution: should be a whole number"),
         ("method.kind=dora", "method.kind: should be 'lora'"),
         ("method.control_dim=8", "has no use for control_dim"),
         ("method.kind=textual_inversion", "needs tokens"),

@@ -17,9 +17,7 @@ from project import picture
 from servers import wait_for
 
 SECRET = "dummy-secret-of-the-app"
-PATIENCE = int(
-    os.environ.get("PAT", 240_000)
-)  # in milliseconds; a run starts a server and torch, on a machine that may be busy
+PATIENCE = 240_000  # in milliseconds; a run starts a server and torch, on a machine that may be busy
 
 
 class App:

@@ -193,6 +193,7 @@ def test_a_run_waits_for_the_gpu_says_so_and_loads_nothing_meanwhile(filled, plu
     other.release()
 
 
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_training_lends_the_gpu_to_brief_work_and_ends_as_it_would_have(filled, plug_in):
     plug_in()

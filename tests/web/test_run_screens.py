@@ -47,10 +47,14 @@ def test_from_photos_to_a_lora_with_a_restart_on_the_way(browser, tmp_path):
 
         follow(page, "New project")
         page.get_by_label("Name", exact=True).fill("rex")
+        press(page, "Create the project")
+        expect(page.get_by_role("alert")).to_contain_text("Add some photos first")
         drop(page, {f"{number}.png": png(number) for number in range(4)})
         page.get_by_label("Or another").fill("miniature:flux")
         expect_finish(page)
+        expect(page.locator("[name=model]:checked")).to_have_count(0)
         press(page, "Create the project")
+        expect(page.get_by_role("alert")).to_have_count(0)
         follow(page, "See the recipe")
 
         def train(settings):
@@ -110,7 +114,10 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
     published = filled.run().exports["kohya"]
     with open(published, "rb") as file:
         original = file.read()
+    filled.stop_at(1, seed=1)
+    filled.write()
     page = window.open("/results", recipe=filled.file)
+    expect(page.get_by_text("There is a newer run")).to_be_visible()
     expect(page.locator(".verdict h2")).to_be_visible()
     expect(page.locator(".gallery thead th")).to_contain_text(["Your photos", "Base", "Step 2", "Step 4"])
     expect_pictures(page)
@@ -130,6 +137,7 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
     expect_status(page, "done")
     expect(page.locator("#stages li", has_text="train")).to_contain_text("cached")
     follow(page, "See the results")
+    expect(page.get_by_text("Earlier pictures")).to_be_visible()
     assert weights(download(page, latest)) == weights(early) != weights(original)
     press(page, "Go back to version 2")
     expect(page.get_by_role("button", name="Go to version 3")).to_be_visible()
@@ -137,7 +145,8 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
         assert file.read() == original
 
     follow(page, "Runs")
-    for number in (1, 2):
+    expect(page.locator("#ended")).to_contain_text("rank 2 → default")
+    for number in (2, 3):
         page.get_by_role("checkbox").nth(number).check()
     press(page, "Compare the ticked runs")
     expect(page.get_by_role("row", name="method.rank")).to_contain_text("16")
@@ -145,11 +154,14 @@ def test_results_are_tried_published_compared_and_taken_back(window, filled):
     expect_finish(page)
 
 
-def test_a_failed_run_says_why(window, project):
-    project.write()
+def test_a_failed_run_says_why_and_offers_to_do_without_its_stage(window, project):
+    project.add_image("bare.png", 0)
+    recipe = project.write(autocaption={"model": "nobody/captioner"}, dataset={"caption": "a star"})
     page = window.open("/dataset", recipe=project.file)
     press(page, "Train")
-    page.wait_for_url("**/run?*")
     expect(page.locator("h1 .badge")).to_have_text("failed")
-    expect(page.get_by_role("alert")).to_contain_text("no images", ignore_case=True)
+    expect(page.get_by_role("alert")).to_contain_text("nobody/captioner")
     expect_finish(page)
+    press(page, "Do without generating captions")
+    expect(page.get_by_text("Trained with the grey text")).to_be_visible()
+    assert "autocaption" not in recipe.read_text()

@@ -16,7 +16,7 @@ from ...api.running import Selection
 from ...api.values import message_of
 from ...configs import SafelightError, UserError
 from ...configs.errors import counted, some
-from ..rendering import notice, render
+from ..rendering import go_to, notice, render
 from ..site import Form, Site, TheSite, keep, text, uploads
 
 router = APIRouter()
@@ -88,11 +88,10 @@ def check(site: TheSite, choice: Chosen, seen: str) -> Response:
         is_stale = (
             site.workspace.view(choice.recipe).page(choice.show, choice.search, choice.page).digest != seen
         )
-    helping = (
-        newest
-        if newest and newest.record.until and newest.record.status in ("queued", "running", "failed")
-        else None
-    )
+    helping = None
+    if newest and newest.record.until:
+        is_wanted = editing.is_on(newest.recipe, newest.record.until)
+        helping = newest if newest.is_live or (newest.record.status == "failed" and is_wanted) else None
     return render(
         "parts/check.html", "stale" if is_stale else "", choice=asdict(choice), seen=seen, run=helping
     )
@@ -171,6 +170,12 @@ def have_a_model_help(site: TheSite, recipe: str, stage: str) -> Response:
     editing.turn_on(site.workspace.path(recipe), stage)
     site.workspace.enqueue(recipe, selection=Selection(until=stage))
     return Response(status_code=204, headers={"HX-Trigger": "rescan"})
+
+
+@router.post("/dataset/do-without")
+def do_without(site: TheSite, recipe: str, stage: str) -> Response:
+    editing.turn_off(site.workspace.path(recipe), stage)
+    return go_to("/dataset", recipe=recipe)
 
 
 @router.post("/dataset/find")

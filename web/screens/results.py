@@ -23,17 +23,20 @@ _MOST_COMPARED = 8
 
 @router.get("/results")
 def results(site: TheSite, recipe: str, id: str = "") -> Response:
-    """Of that run, or else of the newest that was evaluated or has a checkpoint."""
+    """Of that run, or else of the newest that was evaluated, or else of the newest with a checkpoint."""
     loaded, entry = site.workspace.recipe(recipe), site.workspace.entry(recipe)
-    trained = (run for run in entry.runs if "train" in run.record.stages and run.checkpoints())
-    run = site.workspace.run(recipe, id) if id else next(trained, None)
+    newest = next((run for run in entry.runs if "train" in run.record.stages and run.checkpoints()), None)
+    evaluated = (run for run in entry.runs if (stage := run.record.stages.get("evaluate")) and stage.done)
+    run = site.workspace.run(recipe, id) if id else next(evaluated, newest)
     found, files = run and results_of(run), versions.published_files(loaded)
     return render(
         "results.html",
         file=recipe,
         recipe=loaded,
         run=run,
+        newer=newest if run and newest and newest.id > run.id else None,
         results=found,
+        tried=site.workspace.tried_pictures(recipe),
         titles=score_titles(found.evaluation) if found and found.evaluation else {},
         meanings=comparing.MEANINGS,
         link=functools.partial(site.link, recipe),
@@ -122,4 +125,4 @@ def comparison(site: TheSite, run: Annotated[list[str], Query(max_length=_MOST_C
             ),
         )
 
-    return site.later("Gathering the samples", gather, show)
+    return site.later("Gathering the samples, and generating those of any unfinished run", gather, show)

@@ -30,6 +30,9 @@ on("click", "[data-dismiss]", () => notice.replaceChildren());
 document.addEventListener("htmx:sendError", () =>
   complain("Safelight does not answer. Runs go on without it. Start safelight ui again, and open its new link.", true));
 document.addEventListener("htmx:responseError", (event) => complain(event.detail.xhr.responseText, true));
+on("htmx:beforeSend", "[hx-post]", (element, event) => {  // a new try makes the last refusal void
+  if (event.target === element) notice.querySelector(".error")?.remove();
+});
 document.addEventListener("htmx:afterRequest", (event) => {
   if (event.detail.successful) notice.querySelector("[data-connection]")?.remove();
 });
@@ -118,6 +121,12 @@ if (zone) {  // the whole window takes a drop, or a miss would open the photo in
     if ("sends" in zone.dataset) for (const input of all("input", zone)) input.value = "";
   });
 }
+
+// A new project has one base model: the one that is ticked, or the one that is typed.
+on("change", "input[name=model]", (radio) => (radio.form.own_model.value = ""));
+on("input", "#own_model", (field) => {
+  for (const [index, radio] of all("input[name=model]").entries()) radio.checked = !field.value && index === 0;
+});
 
 // Captions. `defaultValue` is the text that was last loaded or saved.
 
