@@ -78,7 +78,7 @@ EMBEDDING = {
     "method.tokens": [{"token": "<star>", "init": "star"}],
     "captions.trigger": "<star>",
     "export.formats": None,
-    "export.to": "../shared",
+    "export.to": "../common",
 }
 CHANGES = {
     "seed": [0, 1],
