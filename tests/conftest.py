@@ -27,6 +27,7 @@ import simulated_gpu
 from project import InProcess, Project
 
 simulated_gpu.prepare()
+_LONGEST = ("test_learning.py", "test_manual.py", "test_run_screens.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -145,7 +146,7 @@ def pytest_collection_modifyitems(config, items):
                 if not item.get_closest_marker("simulated_daily"):
                     item.add_marker(pytest.mark.thorough)
     # The long ones first, so that none is left to run alone at the end.
-    items.sort(key=lambda item: (item.path.name != "test_learning.py", not item.get_closest_marker("slow")))
+    items.sort(key=lambda item: (item.path.name not in _LONGEST, not item.get_closest_marker("slow")))
 
 
 def pytest_collection_finish():

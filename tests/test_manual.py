@@ -83,7 +83,6 @@ def follow(project, *pages):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_the_documented_commands_run(project, served):
     pages = "first-lora", "photos", "runs", "bad-result", "out-of-memory", "commands", "datasets", "store"
     assert follow(project, *pages) > 25

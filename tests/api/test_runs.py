@@ -8,7 +8,7 @@ import uuid
 
 import psutil
 import pytest
-from project import ask, daily, same
+from project import ask, same
 from safetensors.torch import load
 from servers import wait_for
 
@@ -57,7 +57,8 @@ def started(served):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", daily(["disk", "s3"], "disk"))
+@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.thorough
 def test_a_stop_and_a_kill_leave_a_file_and_end_at_the_unbroken_weights(
     filled, where, started, served, in_process, request
 ):

@@ -12,6 +12,7 @@ CASES = {"unquantized": (None, 1), "eight_bits": ("int8", 1), "nf4": ("nf4", 1),
 @pytest.mark.parametrize(
     "case", daily([f"{m} {c}" for m in memory.ARCHITECTURES for c in CASES], "sd15 unquantized")
 )
+@pytest.mark.thorough
 def test_a_declared_figure_covers_the_calculated_one_closely(case):
     name, field = case.split()
     model = memory.Card(name, None, 1).family.model

@@ -73,6 +73,7 @@ def proxy(no_proxies):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("server", ["own", "configured"])
+@pytest.mark.thorough
 def test_a_run_works_behind_a_proxy(filled, proxy, request, server):
     url = server == "configured" and request.getfixturevalue("served")
     filled.write(name=(name := uuid.uuid4().hex))

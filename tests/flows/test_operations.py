@@ -103,6 +103,7 @@ def test_a_sweep_shares_caches_outlives_a_failure_and_ranks(filled, served):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_runs_at_once_do_the_work_once(filled, served):
     filled.write(train={"steps": 10})
     processes = [start(filled, "run", "recipe.toml", "--until", "train", "--json") for _ in range(2)]

@@ -84,6 +84,7 @@ def events(url, name, recipe):
     return ask(url, "events/filter", {"filter": wanted})["events"]
 
 
+@pytest.mark.thorough
 def test_a_flow_through_json_has_the_keys_of_finetune_which_then_finds_all_cached(filled, served):
     prior = {"prompt": "a star", "images": 2, "steps": 1}
     filled.write(name="through-json", model={"source": "miniature:flux"}, prior=prior)

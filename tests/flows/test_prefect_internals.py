@@ -76,6 +76,7 @@ def test_ctrl_c_ends_the_flow_as_cancelled_and_reaches_the_caller(filled, server
     assert last_flow_run(server)["state_type"] == "CANCELLED"
 
 
+@pytest.mark.thorough
 def test_a_commands_own_server_has_the_last_states_and_logs_before_it_ends(filled):
     home = filled.root / "home"
     filled.cli("run", filled.write(), "--until", "bucket", env={**os.environ, "PREFECT_HOME": str(home)})

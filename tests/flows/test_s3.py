@@ -140,6 +140,7 @@ def test_one_of_many_gets_a_lease_and_a_silent_holder_loses_it(tmp_path, s3, whe
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_credentials_come_from_a_block_and_show_nowhere(remote, s3, served):
     kind = ask(served, "block_types/slug/secret")["id"]
     of_kind = {"block_schemas": {"block_type_id": {"any_": [kind]}}}

@@ -54,6 +54,7 @@ def test_the_original_flux_names_are_those_that_diffusers_converts():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["four files", "one file"])
+@pytest.mark.thorough
 def test_flux_trains_from_files_as_from_its_folder(filled, form):
     filled.run("train", model={"source": "miniature:flux"})
     expected, tensors = filled.weights(), comfy_files.miniature_flux()

@@ -107,6 +107,7 @@ def portraits():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_real_siglip_finds_a_stranger_and_a_wrong_caption(project, monkeypatch):
     model = downloaded("google/siglip2-base-patch16-224", "curate.model")
     # Most of the time would go to the other class words.

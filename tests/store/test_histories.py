@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_no_history_breaks_a_promise():
-    histories.try_histories(30, seed=0)
+    histories.try_histories(45, seed=0)
 
 
 @pytest.mark.thorough

@@ -10,7 +10,7 @@ import pytest
 import stock
 import torch
 from PIL import Image
-from project import daily, flip_byte, interrupt_at, same
+from project import flip_byte, interrupt_at, same
 from safetensors.torch import load_file, save_file
 
 from safelight.configs import SafelightError, UserError
@@ -67,6 +67,7 @@ def test_an_edited_caption_costs_one_text_encode(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_going_back_to_a_resolution_is_all_hits(filled):
     filled.run("train")
     assert filled.run("train", buckets={"resolution": 128}).counts("latents") == (4, 0)
@@ -185,6 +186,7 @@ def test_a_damaged_pack_is_named_and_rebuilt_in_the_same_run(filled, kind, harm)
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_rot_that_leaves_the_stamp_alone_is_never_trained_on(filled, monkeypatch):
     filled.set(train={"steps": 4})
     filled.run("train", store="clean")
@@ -214,6 +216,7 @@ def test_an_image_that_changes_after_the_scan_is_scanned_again(filled):
     assert same(meddled, filled.batches())
 
 
+@pytest.mark.thorough
 def test_a_whole_but_wrong_cache_is_caught_before_training(filled, monkeypatch):
     encode = Vae.encode
     with monkeypatch.context() as patch:
@@ -267,7 +270,8 @@ def test_a_plan_writes_nothing_and_foretells_the_run(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", daily(range(2), 0))
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.thorough
 def test_any_sequence_of_changes_feeds_the_trainer_as_an_empty_store_would(filled, seed, monkeypatch):
     monkeypatch.setattr(packs, "PACK_ITEMS", 3)
     rng = random.Random(seed)

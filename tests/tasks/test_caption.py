@@ -110,6 +110,7 @@ def test_a_key_in_the_recipe_is_refused_and_not_repeated(fake):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_kill_loses_at_most_one_batch(fake, api, served):
     api.faults[70] = ["silence"]
     with subprocess.Popen(fake.command("run", fake.write(), "--until", "caption")) as process:

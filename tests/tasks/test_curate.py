@@ -272,6 +272,7 @@ def test_init_does_without_for_a_miniature_or_when_the_download_fails(initialise
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_both_run_in_batches_on_a_gpu_and_agree_with_the_cpu(filled, lookers, plug_in):
     from safelight.store.packs import ItemReader
 

@@ -37,6 +37,7 @@ def published(project):
     return {path.name: path.read_bytes() for path in (project.root / "out").iterdir()}
 
 
+@pytest.mark.thorough
 def test_every_score_is_what_its_model_gives_for_the_pictures(filled, scorers):
     filled.set(evaluate={"prompts": ["a red star"], "seeds": [0, 1], "class_prompt": "a star", **scorers})
     outcome = filled.run("evaluate", train={"save_every": 1, "learning_rate": 0.02}).outcome
@@ -70,6 +71,7 @@ def test_every_score_is_what_its_model_gives_for_the_pictures(filled, scorers):
     assert scores["validation_loss"] == pytest.approx(filled.metrics("validation_loss")[-1], rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_missing_score_fails_only_its_gate_and_is_made_once_its_model_is_there(gated, scorers):
     gated.set(evaluate={"prompts": ["a star"], "subject_model": "dino", "prompt_model": "owner/unreachable"})
     missing = gated.run().outcome.evaluation.missing
@@ -131,6 +133,7 @@ def test_an_inconclusive_run_exports_with_a_warning(gated):
     ("check", "step", "why"),
     [({"on_no_gain": "stop"}, 4, "no gain"), ({"patience": 2}, 6, "not fallen in 2")],
 )
+@pytest.mark.thorough
 def test_the_check_can_end_a_run(filled, check, step, why):
     filled.set(train={"learning_rate": 1e-30, "steps": 20}, check={"every": 2, **check})
     stages = filled.run("train")
@@ -174,6 +177,7 @@ def test_shuffled_controls_are_told_of_early_and_fail_the_gate(project):
     assert "At step 30: No clear control gain" in "".join(project.outcome.notes)
 
 
+@pytest.mark.thorough
 def test_the_recipe_can_pick_another_checkpoint(gated):
     gated.set(train={"save_every": 1})
     last = gated.run().exports["kohya"]
@@ -185,6 +189,7 @@ def test_the_recipe_can_pick_another_checkpoint(gated):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_previews_and_tensorboard_leave_training_as_it_is(filled):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -213,6 +218,7 @@ def test_tensorboard_has_the_step_at_which_a_run_was_stopped(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_gates_absolute_and_against_the_promoted_model(filled):
     filled.set(
         export={"formats": ["kohya"]},
@@ -230,6 +236,7 @@ def test_gates_absolute_and_against_the_promoted_model(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_going_back_survives_gc_and_the_next_run(filled):
     filled.set(export={"formats": ["kohya"]})
     filled.run()

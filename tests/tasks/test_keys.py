@@ -242,6 +242,7 @@ def test_an_entry_that_a_setting_changes_has_another_key(varied, setting, monkey
 @pytest.mark.parametrize(
     "changes", [{"train": {"save_every": 2}}, {"check": {"patience": 1, "every": 1}}], ids=str
 )
+@pytest.mark.thorough
 def test_other_checks_after_a_finished_run_give_what_an_empty_store_does(filled, changes):
     filled.set(model={"source": "miniature:flux"}, validation={"share": 0.5})
     filled.set(train={"steps": 6, "learning_rate": 0.3})
@@ -254,6 +255,7 @@ def test_other_checks_after_a_finished_run_give_what_an_empty_store_does(filled,
     assert kept[0][0][0] < 6
 
 
+@pytest.mark.thorough
 def test_a_forced_run_that_is_cut_short_resumes_and_a_finished_one_starts_again(filled):
     filled.set(model={"source": "miniature:flux"}, train={"steps": 4})
     with pytest.raises(Stopped):

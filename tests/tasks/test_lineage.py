@@ -151,6 +151,7 @@ def test_no_pack_report_or_local_cache_holds_a_forgotten_image(filled, scorers):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_file_of_such_a_version_is_no_starting_point(filled):
     filled.set(model={"source": "miniature:flux"}, export={"formats": ["kohya"]})
     filled.run()

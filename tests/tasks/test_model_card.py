@@ -52,18 +52,21 @@ def test_the_cards_code_gives_the_evaluated_picture_with_every_setting_it_names(
     assert abs(drawn(names["pipe"], "a <a>") - samples(filled)[1]).max() <= 1
 
 
+@pytest.mark.thorough
 def test_each_token_is_in_the_trigger_once(filled):
     method = {"kind": "textual_inversion", "tokens": [*TOKENS, {"token": "<b>", "init": "red"}]}
     assert "Trigger: `<a> <b>`\n" in card_of(filled.run(method=method, captions={"trigger": "<a> <b>"}))
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_card_of_an_lllite_gives_the_controls_size(filled):
     filled.add_controls()
     assert "exactly the size of the generated image" in card_of(filled.run(method={"kind": "lllite"}))
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_diffusers_file_has_its_strength_without_its_metadata(filled):
     exports = filled.run(method={"rank": 4, "alpha": 1}, export={"precision": "float32"}).exports
     saved, trained = load_file(exports["diffusers"]), filled.weights()
@@ -74,6 +77,7 @@ def test_the_diffusers_file_has_its_strength_without_its_metadata(filled):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "module"), [("sdxl", "networks.lora"), ("flux", "networks.lora_flux")])
+@pytest.mark.thorough
 def test_the_metadata_names_sd_scripts_module(filled, model, module):
     with safe_open(filled.run(model={"source": f"miniature:{model}"}).exports["kohya"], "pt") as file:
         assert file.metadata()["ss_network_module"] == module

@@ -10,6 +10,7 @@ from safelight.trainer.model import TunedModel
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_wrong_captions_are_found_within_the_budget_and_shown_under_todays_names(project, monkeypatch):
     wrong = subject.write_miscaptioned(project.data, random.Random(0), ["color", "background"])
     rows, measure = [], TunedModel.measure

@@ -114,6 +114,7 @@ def raised_by(work):
     return caught.value
 
 
+@pytest.mark.thorough
 def test_libraries_get_no_pipe_warnings_arrive_and_a_crash_leaves_a_traceback(planted, job, monkeypatch):
     heard, logged, handler = [], [], logging.Handler()
     handler.emit = lambda record: logged.append(record.getMessage())
@@ -212,6 +213,7 @@ def test_a_full_disk_in_the_flows_own_process_is_not_retried():
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.thorough
 def test_only_a_failure_of_the_gpu_path_is_followed_by_eager_training(filled, monkeypatch, error, falls_back):
     def failure(job):
         reply = reply_to(error, job, monkeypatch)

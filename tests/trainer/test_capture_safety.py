@@ -26,7 +26,7 @@ WIDEST = {
     "lllite": {},
 }
 # Between them they have every network, and every part of a method that has layers of its own.
-IN_EVERY_SUITE = {("sd1", "pivotal"), ("sdxl", "textual_inversion"), ("sdxl", "lllite")}
+IN_EVERY_SUITE = {("sd1", "pivotal")}
 IN_EVERY_SUITE |= {(name, "lora") for name, family in FAMILIES.items() if family.is_flow}
 
 

@@ -7,7 +7,7 @@ import pytest
 import stock
 import torch
 from comfy_files import save
-from project import daily, same
+from project import same
 from safetensors.torch import load_file
 
 from safelight.configs import UserError
@@ -38,9 +38,8 @@ def with_adapter(project, name, seed=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "float8"), daily([("anima", False), ("krea2", True), ("z-image", False)], ("krea2", True))
-)
+@pytest.mark.parametrize(("name", "float8"), [("anima", False), ("krea2", True), ("z-image", False)])
+@pytest.mark.thorough
 def test_training_is_that_of_the_merged_model_and_nothing_else_has_the_adapter(filled, name, float8):
     with_adapter(filled, name)
     filled.set(train={"float8": float8}, evaluate={"prompts": ["a star"]}, export={"precision": "float32"})

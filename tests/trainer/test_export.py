@@ -61,6 +61,7 @@ def test_a_wrong_export_is_not_published(filled, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_deleted_or_damaged_export_is_written_again(filled):
     kohya, own = map(Path, filled.run().exports.values())
     whole = kohya.read_bytes(), own.read_bytes()
@@ -72,6 +73,7 @@ def test_a_deleted_or_damaged_export_is_written_again(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_targets(filled):
     names = load_file(filled.run(method={"targets": ["to_q", "attn2.to_v"]}).exports["kohya"])
     assert {name.partition(".")[0][-10:] for name in names} == {"attn1_to_q", "attn2_to_q", "attn2_to_v"}
@@ -119,6 +121,7 @@ def test_embedding_files_bundles_and_starting_from_one(filled, model, shapes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
+@pytest.mark.thorough
 def test_a_full_fine_tune_loads_from_its_folder_and_its_single_file(drawing, model):
     drawing.set(model={"source": f"miniature:{model}"}, method={"kind": "full", "text_encoders": True})
     exports = drawing.run(train={"learning_rate": 1e-3}).exports
@@ -132,6 +135,7 @@ def test_a_full_fine_tune_loads_from_its_folder_and_its_single_file(drawing, mod
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_second_lllite_gives_the_same_picture_from_the_file(drawing):
     drawing.add_controls()
     picture(7).save(drawing.root / "pose.png")
@@ -168,6 +172,7 @@ def test_the_sample_command_draws_what_evaluate_drew(drawing, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_metadata_tells_uis_the_base_model(filled):
     exports = filled.run(captions={"trigger": "sks"}).exports
     with safe_open(exports["kohya"], "pt") as file:
@@ -285,6 +290,7 @@ def test_full_size_single_files_convert_back_through_diffusers(project, model):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_file_that_was_in_the_way_is_kept(filled):
     (filled.root / "out").mkdir()
     (filled.root / "out/test.safetensors").write_text("from another trainer")

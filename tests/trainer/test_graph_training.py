@@ -49,6 +49,7 @@ def test_replayed_training_equals_eager_through_cycles_accumulation_late_shapes_
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_most_frequent_shapes_get_the_graphs(filled, monkeypatch):
     filled.add_image("wide.png", 9, "a star", (120, 40))
     filled.add_image("tall.png", 8, "a star", (40, 120))
@@ -75,6 +76,7 @@ def test_a_run_whose_graphs_fail_keeps_its_other_shortcuts(filled, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["lora", "pivotal", "full", "lllite", "flux in float8"])
+@pytest.mark.thorough
 def test_no_update_reads_a_value_back_or_draws_one(filled, recipe, monkeypatch):
     """Either would break a capture or be frozen into it; outside one, reading makes the host wait."""
     seen, update = set(), TrainStep.update

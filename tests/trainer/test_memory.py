@@ -60,6 +60,7 @@ def card(monkeypatch, shares):
         ((0, 1), ", gradient checkpointing, micro-batches of 1"),
     ],
 )
+@pytest.mark.thorough
 def test_what_fits_is_chosen_and_told_and_trains_the_same(filled, card, room, chosen):
     filled.set(train={"batch_size": 4})
     filled.run("train")
@@ -113,12 +114,14 @@ def plain_pass_needs_more(card, shares, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("room", [(0, 4), (0, 1)])
+@pytest.mark.thorough
 def test_the_memory_plan_is_that_of_the_fused_pass(filled, plain_pass_needs_more, room):
     plain_pass_needs_more(*room)
     assert filled.run("train", train={"batch_size": 4})["train"].details["ways"] == ["fused layers"]
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fusion_that_fails_leaves_the_plan_to_the_plain_pass(filled, plain_pass_needs_more, monkeypatch):
     plain_pass_needs_more(0, 4)
     monkeypatch.setattr(ShadowWeights, "_scaled", lambda self, tensor: 1.1 * tensor)
@@ -127,6 +130,7 @@ def test_a_fusion_that_fails_leaves_the_plan_to_the_plain_pass(filled, plain_pas
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_graphs_get_a_plan_that_leaves_room_for_the_drivers_share_of_them(filled, card, monkeypatch):
     filled.add_image("wide.png", 9, "a star", (120, 40))
     card(4, 4)
@@ -159,6 +163,7 @@ def test_graphs_that_lack_room_get_a_smaller_fit_before_they_are_given_up(filled
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_blocks_are_checked_again_at_a_smaller_fit(filled, card, monkeypatch):
     class Tight(ReplayCapturer):
         def capture(self, work):

@@ -61,6 +61,7 @@ def test_fused_gradients_are_the_plain_ones(filled, recipe, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["lora", "lllite", "flux in float8"])
+@pytest.mark.thorough
 def test_in_half_precision_fusing_rounds_no_worse_than_the_plain_path(filled, recipe):
     def flat(**train):
         return torch.cat([gradient.flatten() for gradient in gradients(filled, **train)[1].values()])
@@ -72,6 +73,7 @@ def test_in_half_precision_fusing_rounds_no_worse_than_the_plain_path(filled, re
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fusion_that_is_wrong_is_left_out(filled, monkeypatch):
     filled.run("train", train={"fuse": False})
     expected = filled.weights()
@@ -136,6 +138,7 @@ def test_a_right_fusion_of_a_model_that_rounds_badly_passes(filled, monkeypatch)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "fault"), [("bfloat16", 1.12), ("float16", 1.02), ("float32", 1.005)])
+@pytest.mark.thorough
 def test_a_fusion_that_is_wrong_by_little_more_than_rounding_fails(filled, monkeypatch, precision, fault):
     (right,) = checks(filled, precision=precision)
     add_gradients = base.ShadowWeights.add_gradients
@@ -171,6 +174,7 @@ def test_a_nudge_is_one_rounding_step_and_is_taken_back():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_checkpoints_go_between_fused_and_plain_runs_and_export_alike(filled):
     filled.run("train", train={"fuse": False})
     assert not filled.run("train").having("ran")

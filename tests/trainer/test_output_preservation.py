@@ -22,6 +22,7 @@ def test_the_class_takes_the_triggers_place(caption, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [{}, {"text_encoders": True}], ids=str)
+@pytest.mark.thorough
 def test_its_loss_is_the_distance_from_the_base_model_and_pulls_back(filled, method):
     filled.set(model={"source": "miniature:sd15"}, method=method, captions={"trigger": "sks"})
     filled.set(train={"steps": 6, "learning_rate": 3e-3})

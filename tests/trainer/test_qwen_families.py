@@ -154,6 +154,7 @@ def test_the_loss_is_least_for_the_velocity_that_the_sampler_follows(filled, nam
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.thorough
 def test_a_whole_run_resumes_exactly_and_its_one_file_gives_its_samples(filled, name, monkeypatch):
     filled.add_image("long.png", 9, "red " * 40)
     filled.set(

@@ -59,6 +59,7 @@ def test_a_job_loads_each_model_once_and_a_stage_by_itself_gives_the_same(sample
 
 
 @pytest.mark.parametrize("recipe", daily(["lora", "pivotal", "lllite", "full", "flux", "z-image"], "lora"))
+@pytest.mark.thorough
 def test_previews_leave_the_weights_as_they_are_and_serve_the_evaluation(sampled, recipe, monkeypatch):
     record_with(monkeypatch)
     vary(sampled, recipe).set(train={"save_every": 2}, method={"ema": 0.5} if recipe == "pivotal" else {})
@@ -94,6 +95,7 @@ class Stuck(ReplayCapturer):
 
 
 @pytest.mark.parametrize("fault", ["fused layers", "CUDA graphs"])
+@pytest.mark.thorough
 def test_a_fast_path_that_samples_wrongly_is_left_out(sampled, fault, monkeypatch):
     expected = pictures(sampled.run("evaluate"))
     if fault == "CUDA graphs":

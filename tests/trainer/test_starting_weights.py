@@ -53,6 +53,7 @@ def changes(network):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", daily(FILES, "alphas in the header", "modulation"))
+@pytest.mark.thorough
 def test_each_layer_starts_as_other_programs_apply_it(filled, name):
     model, layers, stem, (down, up), has_alphas, header = FILES[name]
     torch.manual_seed(0)

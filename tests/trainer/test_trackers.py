@@ -42,6 +42,7 @@ def test_a_resumed_or_longer_run_continues_its_record_in_mlflow(filled, monkeypa
     assert "mlflow cannot be logged to" in filled.run("train", seed=1).notes
 
 
+@pytest.mark.thorough
 def test_a_resumed_run_keeps_its_id_in_wandb(filled, monkeypatch):
     import wandb
 

@@ -79,6 +79,7 @@ def test_a_run_stopped_twice_ends_as_an_unbroken_one(tokened, case):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_more_steps_go_on_unless_the_schedule_depends_on_the_total(filled):
     filled.run("train", train={"steps": 10}, store="straight")
     expected = filled.weights()
@@ -94,6 +95,7 @@ def test_more_steps_go_on_unless_the_schedule_depends_on_the_total(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_damaged_checkpoint_is_passed_over(filled):
     filled.set(train={"steps": 5, "save_every": 2})
     filled.run("train")
@@ -125,6 +127,7 @@ def test_a_nan_loss_fails_keeps_the_last_good_state_and_exports_nothing(filled, 
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_accumulation_and_checkpointing_leave_the_gradient_as_it_is(filled):
     norms = []
     for train in (
@@ -139,6 +142,7 @@ def test_accumulation_and_checkpointing_leave_the_gradient_as_it_is(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_checkpointing_recomputes_with_the_same_dropout_mask(filled):
     found = []
     for checkpointing in (False, True):
@@ -180,6 +184,7 @@ def test_a_black_mask_stops_all_learning(filled):
     "setting",
     [{"min_snr_gamma": 0.01}, {"noise_offset": 1}, {"timestep_range": [0, 10]}, {"timestep_bias": 9}],
 )
+@pytest.mark.thorough
 def test_each_objective_setting_reaches_the_loss(filled, setting):
     filled.run("train")
     plain = filled.metrics()
@@ -262,6 +267,7 @@ def moved_groups(project, first, second):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keeps_going", [False, True])
+@pytest.mark.thorough
 def test_pivotal_trains_embeddings_first_and_then_the_lora(tokened, keeps_going):
     method = {
         "kind": "pivotal",
@@ -277,6 +283,7 @@ def test_pivotal_trains_embeddings_first_and_then_the_lora(tokened, keeps_going)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pivotal", "full"])
+@pytest.mark.thorough
 def test_text_moves_in_the_first_cycles_and_not_by_one_bit_after(tokened, kind):
     extra = {"continue_embeddings": True, **EMBEDDINGS} if kind == "pivotal" else {}
     tokened.set(method={"kind": kind, "text_encoders": True, **extra})
@@ -297,6 +304,7 @@ def test_text_moves_in_the_first_cycles_and_not_by_one_bit_after(tokened, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_ema_is_what_is_exported(filled):
     filled.run("train", train={"save_every": 1})
     first, second = filled.weights(0), filled.weights(1)
@@ -335,6 +343,7 @@ def test_all_class_images_are_used_evenly_and_weighed_apart(project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_lllite_starts_as_the_base_model_and_caches_change_nothing(filled):
     filled.add_controls()
     filled.set(method={"kind": "lllite"}, train={"steps": 4})
