@@ -165,6 +165,7 @@ def test_ctrl_c_a_termination_and_a_killed_trainer_all_end_at_the_unbroken_weigh
     assert same(expected, filled.weights())
 
 
+@pytest.mark.thorough
 def test_a_killed_run_leaves_no_process_behind(filled):
     filled.write(train={"steps": 100_000, "save_every": 5})
     with start(filled) as process:

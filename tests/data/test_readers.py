@@ -83,6 +83,7 @@ LAYOUTS = {
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_every_layout_gives_the_same_keys_and_the_same_latents(project):
     keys = set()
     for index, (layout, path, files) in enumerate(LAYOUTS.values()):

@@ -135,6 +135,7 @@ def uneven(filled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_ranks_match_one_process_at_twice_the_batch(uneven):
     # Each run ends by comparing its ranks' weights bit for bit, and fails if they differ.
     uneven.run("train", cluster={"processes": 2})

@@ -50,6 +50,7 @@ def remote(filled, s3):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_s3_gives_the_keys_and_weights_of_the_disk(remote, s3):
     s3.put(str(MINIATURES / "sdxl"), f"{remote.url}/sdxl", recursive=True)
     remote.set(model={"source": f"{remote.url}/sdxl"}, train={"steps": 8}, evaluate={"prompts": ["a"]})

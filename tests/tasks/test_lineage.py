@@ -116,6 +116,7 @@ def entries(store):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_no_pack_report_or_local_cache_holds_a_forgotten_image(filled, scorers):
     filled.add_controls()
     filled.set(method={"kind": "lllite"}, buckets={"flip": True}, train={"sample_every": 1})

@@ -76,6 +76,7 @@ def test_a_long_run_is_tried_on_the_largest_bucket_with_the_longest_caption(proj
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_tight", [False, True])
+@pytest.mark.thorough
 def test_where_graphs_gain_nothing_few_passes_come_before_the_first_step(
     project, plug_in, passes, is_tight, record_property
 ):

@@ -50,6 +50,8 @@ def advised(message):
 )
 def test_no_run_dies_for_lack_of_memory_after_its_first_step(project, plug_in, monkeypatch, recipe, executor):
     monkeypatch.setattr(graph, "GRAPH_BYTES", 10**4)  # in proportion to a miniature
+    # It leaves 1.2 GiB free, and so asks for a negative size on a card as small as these.
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
     project.add_image("square.png", 0, "a star", (128, 128))
     project.add_image("wide.png", 1, "red " * 80, (160, 96))
     project.set(**RECIPES[recipe], captions={"trigger": "<a>"}, buckets={"resolution": 128})

@@ -32,6 +32,7 @@ def drawing(filled):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
+@pytest.mark.thorough
 def test_each_lora_format_gives_the_trained_picture_with_no_key_unused(drawing, model):
     method = {"rank": 4, "alpha": 1, "conv": True, "text_encoders": True}
     exports = drawing.run(model={"source": f"miniature:{model}"}, method=method).exports

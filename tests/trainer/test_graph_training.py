@@ -13,7 +13,7 @@ from safelight.trainer import step
 from safelight.trainer.executors.graph import GraphExecutor
 from safelight.trainer.step import TrainStep
 
-_IN_EVERY_SUITE = ("pivotal", "flux in float8")
+_IN_EVERY_SUITE = ("flux in float8",)
 
 
 @pytest.mark.parametrize(

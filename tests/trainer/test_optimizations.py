@@ -47,6 +47,7 @@ def assert_close(found, expected, tolerance):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", FROZEN)
+@pytest.mark.thorough
 def test_fused_gradients_are_the_plain_ones(filled, recipe, monkeypatch):
     # A fused layer rounds its columns and activations to int8 with other scales, which would hide a fault.
     monkeypatch.setattr("safelight.trainer.weights.quantized._column_scale", lambda w: w.new_ones(w.shape[1]))
