@@ -14,7 +14,8 @@ from ..configs import Recipe, SafelightError, load_recipe
 from ..configs.errors import RESUMES, Stopped, is_stop
 from ..configs.loading import Overrides, RecipeSource
 from ..configs.shell import Invocation
-from ..flows.execution import job_key
+from ..flows.execution import Execution, job_key
+from ..flows.planning import is_all_cached
 from ..flows.selection import chosen_stages
 from ..store.events import Listener, ignore
 from ..store.journal import Journal
@@ -26,6 +27,7 @@ from ..tasks.engine.session import Session, prepared_session
 from ..tasks.workers.process import start_python
 from .opening import opened, quiet_prefect
 from .run import Run, RunSummary, StoredRun
+from .server import has_prefect_server
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,9 @@ def start(
     return Run(StoredRun(loaded, store, journal.file, journal.record))
 
 
-def expects_worker(session: Session, stages: Sequence[str], force: Sequence[str]) -> bool:
-    """A guess, as only a scan can tell: a repeat of the last run is mostly cached, and needs no torch."""
-    if "latents" not in stages and "text" not in stages:
-        return False
-    return bool(force) or not session.journal.has_just_finished(job_key(session.recipe, stages))
+def repeats_last_run(session: Session, stages: Sequence[str], force: Sequence[str]) -> bool:
+    """Such a run is mostly cached, though only a scan can tell."""
+    return not force and session.journal.has_just_finished(job_key(session.recipe, stages))
 
 
 def run_here(
@@ -126,8 +126,12 @@ def run_here(
                 session.store.create()
                 stack.enter_context(session.journal.recording())
             stack.callback(session.worker.close)
-            if expects_worker(session, stages, selection.force):
-                session.worker.start()
+            if not repeats_last_run(session, stages, selection.force):
+                if "latents" in stages or "text" in stages:
+                    session.worker.start()
+            elif not (flow or recipe.cluster.node or has_prefect_server()) and is_all_cached(session, stages):
+                # A server for this command alone would take most of its time, and have nothing to retry.
+                return Attempt(Execution(session, selection.until, selection.only).run(), None)
             stack.enter_context(quiet_prefect())
             stack.callback(prepared_session.reset, prepared_session.set(session))
             session.end_if_stopped()

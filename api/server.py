@@ -34,6 +34,13 @@ _PRIVATE = {
 _START_SECONDS = 180
 
 
+def has_prefect_server() -> bool:
+    """Whether one is configured, or this process has started one."""
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
 @contextlib.contextmanager
 def prefect_api(ui_port: int = 0, *, locked: bool = False) -> Iterator[str | None]:
     """Within this, Prefect has a server to talk to: the configured one, or else one whose URL is yielded.

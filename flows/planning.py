@@ -19,6 +19,10 @@ def plan_stages(session: Session, chosen: Collection[str]) -> dict[str, Referenc
     return {name: planned[name] for name in listed_stages(session.recipe) if name in chosen}
 
 
+def is_all_cached(session: Session, chosen: Collection[str]) -> bool:
+    return all(reference.state != "pending" for reference in plan_stages(session, chosen).values())
+
+
 def replacement_note(session: Session, export: Reference) -> str | None:
     """Before a run replaces the published files: which they are, and how to get them back."""
     publisher = Publisher(session.recipe, session.store, print)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import functools
 import gc
 import math
+import platform
 import re
 import sys
 import time
@@ -24,6 +27,7 @@ GIB = 2**30
 _CONTEXT = 0.8 * GIB  # an allowance for what the driver, its libraries and graphs hold outside torch's count
 _HEADROOM = 0.25 * GIB  # of which this much may be taken after the start
 _MAX_BATCH_SIZE = 16
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 # cuDNN tries one plan after another as each runs out of memory, and then says only that it found none.
 _LACK = re.compile("out of memory|unable to find an engine|ALLOC(ATION)?_FAILED")
 # torch's allocator, C++'s `new` under GCC and MSVC, a failed mmap, and Windows' "paging file is too small".
@@ -55,6 +59,14 @@ def device_of(recipe: Recipe) -> torch.device:
     return device
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """As torch does on a GPU. glibc would return a large tensor's pages, for the next to fault in."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
@@ -81,6 +93,8 @@ class Runtime:
         dtype, cache_dtype = chosen(recipe.train.precision, fast), chosen(recipe.cache.precision, safe)
         runtime = cls(device, dtype, cache_dtype, budget)
         runtime._keep_within_memory()
+        if device.type == "cpu":
+            _keep_freed_memory()
         return runtime
 
     @property

@@ -215,7 +215,9 @@ class TrainStep:
             try:
                 return self._backward(step, micro_batches)
             except Exception as error:
-                if not (is_out_of_memory(error) and self.executor.make_room()):
+                if not is_out_of_memory(error):
+                    raise
+                if not (self.executor.make_room() or self.model.sampling_executor.unfuse()):
                     raise
             free_memory()
 

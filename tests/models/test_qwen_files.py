@@ -9,94 +9,28 @@ from pathlib import Path
 import pytest
 import torch
 from architectures import build
-from comfy_files import save, save_hollow, scaled_fp8
+from comfy_files import FILES, original_denoiser, qwen_files, save, save_hollow, scaled_fp8
 from diffusers.loaders import lora_conversion_utils as lora_converters
-from diffusers.loaders import single_file_utils as converters
 from full_size import full_size_family
 from project import same
 from safetensors.torch import load_file
 
 from safelight.api.recipes.init import init
 from safelight.configs import UserError
-from safelight.models.families import FAMILIES, qwen
-from safelight.models.families.spec import renamed
+from safelight.models.families import FAMILIES
 from safelight.models.sources import MINIATURES
 from safelight.tasks.workers.process import WorkerProcess
 from safelight.trainer.export.formats.lora import Kohya
 from safelight.trainer.families import family_of
 from safelight.trainer.methods import Trainable
 from safelight.trainer.protocol.requests import DeviceInfo
-from safelight.trainer.weights.original_names import vae_tensors
 from safelight.trainer.weights.reader import ComponentReader, empty_network
 
-FILES = {
-    "anima": ("anima-base-v1.0", "qwen_3_06b_base", "qwen_image_vae"),
-    "krea2": ("krea2_turbo_bf16", "qwen3vl_4b_bf16", "qwen_image_vae"),
-    "z-image": ("z_image_turbo_bf16", "qwen_3_4b", "ae"),
-}
-FOLDERS = {"transformer": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae"}
-CONVERTERS = {
-    "anima": converters.convert_cosmos_transformer_checkpoint_to_diffusers,
-    "krea2": converters.convert_krea2_transformer_checkpoint_to_diffusers,
-    "z-image": converters.convert_z_image_transformer_checkpoint_to_diffusers,
-}
 PARAMETERS = {  # in hundreds of millions
     "anima": {"transformer": 19.6, "vae": 1.3, "text_encoder": 6.0, "text_conditioner": 1.3},
     "krea2": {"transformer": 128.2, "vae": 1.3, "text_encoder": 40.2},
     "z-image": {"transformer": 61.5, "vae": 0.8, "text_encoder": 40.2},
 }
-
-
-def reversed_names(tensors, table):
-    return {renamed(name, {b: a for a, b in table.items()}): tensor for name, tensor in tensors.items()}
-
-
-def original_denoiser(name, tensors):
-    """Under the original names, which diffusers' own converter has to turn back into these tensors."""
-    found = reversed_names(tensors, FAMILIES[name].original_names)
-    for key in list(found):
-        if key.endswith("mod.lin"):
-            found[key] = found[key].flatten()
-        elif key.endswith("attention.to_q.weight"):
-            found[key.replace("to_q", "qkv")] = torch.cat(
-                [found.pop(key.replace("to_q", f"to_{x}")) for x in "qkv"]
-            )
-    back = CONVERTERS[name](dict(found))
-    assert {key: t.shape for key, t in back.items()} == {key: t.shape for key, t in tensors.items()}
-    assert next(iter(back.values())).is_meta or same(back, tensors)
-    return found
-
-
-def original_qwen_vae(tensors, config):
-    def flat(match):
-        place = int(match[3]) if match[2] == "resnets" else config["num_res_blocks"] + 1
-        return f"upsamples.{int(match[1]) * (config['num_res_blocks'] + 2) + place}"
-
-    tensors = {
-        re.sub(r"up_blocks\.(\d)\.(\w+)\.(\d)", flat, name): tensor for name, tensor in tensors.items()
-    }
-    found = reversed_names(tensors, dict(reversed(qwen._VAE_NAMES.items())))
-    if config["num_res_blocks"] == 2:  # diffusers' converter knows the full size alone
-        assert len(converters.convert_wan_vae_to_diffusers(dict(found))) == len(found)
-    return found
-
-
-def comfy_files(project, name, parts, vae_config, write):
-    """The recipe's `[model]` for those components' tensors, written as ComfyUI has them."""
-    denoiser = original_denoiser(name, parts["transformer"])
-    if name == "anima":
-        denoiser |= {f"llm_adapter.{key}": tensor for key, tensor in parts["text_conditioner"].items()}
-        denoiser = {f"net.{key}": tensor for key, tensor in denoiser.items()}
-    files = {
-        "transformer": denoiser,
-        "text_encoder": {f"model.{key}": tensor for key, tensor in parts["text_encoder"].items()},
-        "vae": (vae_tensors if name == "z-image" else original_qwen_vae)(parts["vae"], vae_config),
-    }
-    source, encoder, vae = (
-        write(project.root / "ComfyUI/models" / folder / f"{stem}.safetensors", files[part])
-        for (part, folder), stem in zip(FOLDERS.items(), FILES[name], strict=True)
-    )
-    return {"source": source, "text_encoders": [encoder], "vae": vae}
 
 
 def family_in(project, **model):
@@ -119,7 +53,7 @@ def test_comfyuis_files_give_the_weights_of_the_folder(filled, name):
         json.loads((folder / "vae/config.json").read_text()),
         weights_of(family_in(filled, source=f"miniature:{name}")),
     )
-    model = comfy_files(filled, name, parts, config, save) | {"configs": f"miniature:{name}"}
+    model = qwen_files(filled.root, name, parts, config, save) | {"configs": f"miniature:{name}"}
     assert same(weights_of(family_in(filled, **model)), expected)
     save(filled.root / "fp8.safetensors", scaled_fp8(load_file(model["source"]), "weight_scale"))
     for key, tensor in weights_of(family_in(filled, **model | {"source": "fp8.safetensors"})).items():
@@ -138,7 +72,7 @@ def full_size(filled, monkeypatch):
         def hollow(path, tensors):
             return save_hollow(path, {key: tensor.shape for key, tensor in tensors.items()})
 
-        return comfy_files(filled, name, parts, networks["vae"].config, hollow)
+        return qwen_files(filled.root, name, parts, networks["vae"].config, hollow)
 
     return write
 
@@ -204,7 +138,7 @@ def miniature_parts(name):
 
 
 def miniature_files(project, name):
-    return comfy_files(project, name, *miniature_parts(name), save) | {"configs": f"miniature:{name}"}
+    return qwen_files(project.root, name, *miniature_parts(name), save) | {"configs": f"miniature:{name}"}
 
 
 @pytest.mark.parametrize(

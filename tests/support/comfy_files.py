@@ -7,9 +7,11 @@ import shutil
 from collections import defaultdict
 
 import torch
+from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import load_file, save_file
 
-from safelight.models.families import flux
+from safelight.models.families import FAMILIES, flux, qwen
+from safelight.models.families.spec import renamed
 from safelight.models.sources import MINIATURES
 from safelight.trainer.families import family_of
 from safelight.trainer.weights.original_names import vae_tensors
@@ -19,6 +21,17 @@ PLACES = {
     "text_encoder": "text_encoders/clip_l.safetensors",
     "text_encoder_2": "text_encoders/t5xxl_fp16.safetensors",
     "vae": "vae/ae.safetensors",
+}
+FILES = {
+    "anima": ("anima-base-v1.0", "qwen_3_06b_base", "qwen_image_vae"),
+    "krea2": ("krea2_turbo_bf16", "qwen3vl_4b_bf16", "qwen_image_vae"),
+    "z-image": ("z_image_turbo_bf16", "qwen_3_4b", "ae"),
+}
+FOLDERS = {"transformer": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae"}
+CONVERTERS = {
+    "anima": converters.convert_cosmos_transformer_checkpoint_to_diffusers,
+    "krea2": converters.convert_krea2_transformer_checkpoint_to_diffusers,
+    "z-image": converters.convert_z_image_transformer_checkpoint_to_diffusers,
 }
 
 
@@ -101,3 +114,55 @@ def as_single_file(project, **marks):
         run.model.folder, project.root / "configs", ignore=shutil.ignore_patterns("*.safetensors")
     )
     project.set(model={"source": "model.safetensors", "configs": str(configs)})
+
+
+def reversed_names(tensors, table):
+    return {renamed(name, {b: a for a, b in table.items()}): tensor for name, tensor in tensors.items()}
+
+
+def original_denoiser(name, tensors):
+    """Under the original names, which diffusers' own converter has to turn back into these tensors."""
+    found = reversed_names(tensors, FAMILIES[name].original_names)
+    for key in list(found):
+        if key.endswith("mod.lin"):
+            found[key] = found[key].flatten()
+        elif key.endswith("attention.to_q.weight"):
+            found[key.replace("to_q", "qkv")] = torch.cat(
+                [found.pop(key.replace("to_q", f"to_{x}")) for x in "qkv"]
+            )
+    back = CONVERTERS[name](dict(found))
+    assert {key: t.shape for key, t in back.items()} == {key: t.shape for key, t in tensors.items()}
+    assert next(iter(back.values())).is_meta or all(back[key].equal(t) for key, t in tensors.items())
+    return found
+
+
+def original_qwen_vae(tensors, config):
+    def flat(match):
+        place = int(match[3]) if match[2] == "resnets" else config["num_res_blocks"] + 1
+        return f"upsamples.{int(match[1]) * (config['num_res_blocks'] + 2) + place}"
+
+    tensors = {
+        re.sub(r"up_blocks\.(\d)\.(\w+)\.(\d)", flat, name): tensor for name, tensor in tensors.items()
+    }
+    found = reversed_names(tensors, dict(reversed(qwen._VAE_NAMES.items())))
+    if config["num_res_blocks"] == 2:  # diffusers' converter knows the full size alone
+        assert len(converters.convert_wan_vae_to_diffusers(dict(found))) == len(found)
+    return found
+
+
+def qwen_files(root, name, parts, vae_config, write):
+    """The recipe's `[model]` for those components' tensors, written as ComfyUI has them."""
+    denoiser = original_denoiser(name, parts["transformer"])
+    if name == "anima":
+        denoiser |= {f"llm_adapter.{key}": tensor for key, tensor in parts["text_conditioner"].items()}
+        denoiser = {f"net.{key}": tensor for key, tensor in denoiser.items()}
+    files = {
+        "transformer": denoiser,
+        "text_encoder": {f"model.{key}": tensor for key, tensor in parts["text_encoder"].items()},
+        "vae": (vae_tensors if name == "z-image" else original_qwen_vae)(parts["vae"], vae_config),
+    }
+    source, encoder, vae = (
+        write(root / "ComfyUI/models" / folder / f"{stem}.safetensors", files[part])
+        for (part, folder), stem in zip(FOLDERS.items(), FILES[name], strict=True)
+    )
+    return {"source": source, "text_encoders": [encoder], "vae": vae}

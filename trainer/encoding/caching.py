@@ -58,7 +58,7 @@ def cache_latents(context: WorkerContext, request: CacheLatents) -> None:
     def made(decoded: Iterable[_Decoded]) -> Iterator[tuple[str, Arrays]]:
         for group in batch_by_shape(decoded, lambda entry: (entry.role, entry.pixels.shape), most):
             if is_encoded(group[0]):
-                encoded = context.kept(Vae).encode([entry.pixels for entry in group])
+                encoded = context.kept(Vae).encode_and_keep([entry.pixels for entry in group])
                 yield from zip((entry.key for entry in group), encoded, strict=True)
             else:
                 yield from ((entry.key, {entry.role: entry.pixels}) for entry in group)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...store.keys import digest
 from ...store.packs import Arrays
 from ..context import WorkerContext
 from ..device import GIB, free_memory, is_out_of_memory
@@ -17,11 +18,16 @@ from ..loaded import VAE
 from .base import Encoder
 
 _BUSY_PIXELS = 4 * 1024**2
+_MOST_KEPT = 64
 _TILES = (None, 512, 256)  # pixels
 
 
 def _signed(pixels: Tensor) -> Tensor:
     return pixels.movedim(-1, -3).contiguous() / 127.5 - 1
+
+
+def _name_of(pixels: np.ndarray) -> str:
+    return f"{pixels.shape} {digest(pixels.tobytes())}"
 
 
 def image_tensor(pixels: np.ndarray) -> Tensor:
@@ -50,6 +56,21 @@ class Vae(Encoder):
             return {"mean": mean, "deviation": std}
 
         return self._each(compute, images)
+
+    @property
+    def _kept(self) -> dict[str, Arrays]:
+        return self._context.loaded.get(f"{VAE}'s outputs", self._components["vae"], dict)
+
+    def encode_and_keep(self, images: Sequence[np.ndarray]) -> list[Arrays]:
+        """Keeps some that were encoded alone, which is how the check of the cache would encode them again."""
+        encoded = self.encode(images)
+        if len(images) == 1 and len(self._kept) < _MOST_KEPT:
+            self._kept[_name_of(images[0])] = encoded[0]
+        return encoded
+
+    def recall(self, image: np.ndarray) -> Arrays:
+        """Its posterior, as this VAE has just given it, or else encoded now."""
+        return self._kept.get(_name_of(image)) or self.encode([image])[0]
 
     def decode(self, latents: Tensor) -> np.ndarray:
         """In tiles on a small GPU, and in smaller ones if the denoiser leaves no room for those."""

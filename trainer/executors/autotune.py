@@ -25,6 +25,7 @@ from .verify import (
     OptimizationCheck,
     PassResult,
     attempt,
+    corner,
     passed,
     perturbed,
     weighted,
@@ -214,7 +215,7 @@ class Autotuner:
         def fuse(make: Callable[[], Optimization]) -> None:
             self._eager.optimizations = [make()]
             self._fit()
-            self._verify("fused layers", [self._largest])
+            self._verify("fused layers", [corner(self._largest)])
 
         if not self._options.fusion:
             self._fit()
@@ -255,9 +256,9 @@ class Autotuner:
             for batch in batches:
                 expected = self._reference(name, batch)
                 error = self._result(name, batch).distance(expected)
-                # The noise costs a pass, so a further batch has its own measured only if it needs it.
-                noise = comparisons[0].noise if comparisons else None
-                if noise is None or not Comparison.of(error, noise, step, batch).ok:
+                # The noise costs a pass, so a batch has its own measured only if it needs it.
+                noise = comparisons[0].noise if comparisons else 0.0
+                if not Comparison.of(error, noise, step, batch).ok:
                     with nudged(batch, eager.parameters, step) as moved:
                         noise = self._reference(name, moved).distance(expected)
                 comparisons.append(Comparison.of(error, noise, step, batch).confirmed())

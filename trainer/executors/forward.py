@@ -52,6 +52,11 @@ class ForwardExecutor:
             self._try("CUDA graphs", functools.partial(self._capture, inputs, graphs), inputs, send)
         return graph.run(inputs) if (graph := graphs.by_shape.get(shape)) else self._pass(inputs)
 
+    def unfuse(self) -> bool:
+        """Free the fused copy of the adapter, which no graph may still read. Returns whether there was one."""
+        fusion, self._fusion, self._untried = self._fusion, None, None
+        return fusion is not None
+
     def _pass(self, inputs: Batch) -> Tensor:
         with self._fusion.applied() if self._fusion else contextlib.nullcontext():
             return self._eager(inputs)

@@ -17,6 +17,8 @@ from .eager import EagerExecutor
 from .rounding import limit_for
 
 _COMPARED_VALUES = 2**22
+_IMAGES = ("latents", "noise", "target", "mask", "control")
+_LEAST_SIDE = 16  # in latents
 _WEIGHT = 1024.0  # lifts float16 gradients clear of underflow, as loss scaling does
 
 
@@ -82,12 +84,25 @@ class Comparison(NamedTuple):
         if math.isinf(self.error):  # a check that proves nothing has failed
             return f"{subject} zero or not finite, so they cannot be compared"
         error, limit, noise = (f"{round(100 * x, 3):.3g}%" for x in (self.error, self.limit, self.noise))
-        return f"{subject} {error} different; the limit is {limit}, and rounding alone gives {noise}"
+        rounding = f", and rounding alone gives {noise}" if self.noise else ""
+        return f"{subject} {error} different; the limit is {limit}{rounding}"
 
 
 def passed(name: str, comparisons: Iterable[Comparison]) -> OptimizationCheck:
     """The check of a path that is in use, told by the comparison that came nearest to its limit."""
     return OptimizationCheck(name, True, str(max(comparisons, key=lambda c: c.error / c.limit)))
+
+
+def corner(batch: Batch) -> Batch:
+    """A quarter of each image, for checking what treats all sizes alike. Small images stay whole."""
+    whole = batch["latents"].shape[2:]
+    kept = [min(side, max(_LEAST_SIDE, side // 16 * 8)) for side in whole]
+
+    def cut(image: Tensor) -> Tensor:
+        height, width = (own * k // side for own, k, side in zip(image.shape[-2:], kept, whole, strict=True))
+        return image[..., :height, :width].contiguous()
+
+    return {name: cut(tensor) if name in _IMAGES else tensor for name, tensor in batch.items()}
 
 
 def weighted(batch: Batch) -> Batch:

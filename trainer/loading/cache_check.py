@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...configs.errors import SafelightError, Stale
 from ...data.sampler import SampleIndex
+from ...store.packs import Arrays
 from ..context import WorkerContext
 from ..device import free_memory
 from ..encoding.base import Encoder
@@ -40,9 +41,11 @@ def _difference(found: Tensor, fresh: Tensor) -> float:
     return float(((found - fresh).norm(dim=-1) / fresh.norm(dim=-1).clamp(min=1e-6)).quantile(0.9))
 
 
-def compare(cached: Batch, encode: Callable[[], Batch], encoder: Encoder) -> list[CacheComparison]:
+def compare(
+    cached: Batch, encode: Callable[[], Batch], encoder: Encoder, fresh: Batch | None = None
+) -> list[CacheComparison]:
     """Compare each tensor of one item. Rounding alone can move T5-XXL's states by 20%."""
-    fresh = encode()
+    fresh = fresh or encode()
 
     @functools.cache
     def rounded() -> Batch:
@@ -71,8 +74,9 @@ def _images(
 ) -> Iterator[list[CacheComparison]]:
     encoder = Vae(context)
 
-    def encode(sample: Sample, pixels: dict) -> Batch:
-        fresh = {"latents": collator.noisy_inputs(sample, encoder.encode([pixels["image"]])[0])["latents"]}
+    def encode(sample: Sample, pixels: dict, known: Arrays | None = None) -> Batch:
+        posterior = known or encoder.encode([pixels["image"]])[0]
+        fresh = {"latents": collator.noisy_inputs(sample, posterior)["latents"]}
         if "control" in pixels:
             fresh["control"] = image_tensor(pixels["control"])
         if "mask" in pixels:
@@ -86,7 +90,8 @@ def _images(
         except Stale:
             continue  # training needs the store alone, so a dataset that has moved on is no fault
         cached = {name: tensor.flatten() for name, tensor in row.items()}
-        yield compare(cached, functools.partial(encode, sample, pixels), encoder)
+        fresh = encode(sample, pixels, encoder.recall(pixels["image"]))
+        yield compare(cached, functools.partial(encode, sample, pixels), encoder, fresh)
 
 
 def _texts(context: WorkerContext, rows: list[tuple[Sample, Batch]]) -> Iterator[list[CacheComparison]]:

@@ -87,7 +87,7 @@ class Sampler:
         self.before_pass: Callable[[], None] = lambda: None
         """Raises to give up."""
         self.make_room: Callable[[], None] = model.release_sampling_graphs
-        """Called when memory runs out with one sample at a time, before one more try."""
+        """Called when memory runs out with one sample at a time, before it is tried again."""
 
     @classmethod
     def of(cls, context: WorkerContext, requests: Iterable[SampleRequest], tuned: bool = True) -> Sampler:
@@ -116,15 +116,17 @@ class Sampler:
         return {text: {name: tensor[0].float() for name, tensor in row.items()} for text, row in rows.items()}
 
     def _with_room(self, work: Callable[[], Value]) -> Value:
-        try:
-            return work()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        self.make_room()
-        self._context.loaded.drop(SCORER)
-        self._context.loaded.offload_vae()
-        free_memory()
+        """The last try has no more in memory than the trial before the first step had."""
+        for give_up in (lambda: self._context.loaded.drop(SCORER), self._model.sampling_executor.unfuse):
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            self.make_room()
+            give_up()
+            self._context.loaded.offload_vae()
+            free_memory()
         return work()
 
     def images(

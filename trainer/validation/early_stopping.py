@@ -19,15 +19,14 @@ _MOST_EPSILON_LOSS = 0.5
 
 
 class EarlyStopping:
-    """Construct it before loading a checkpoint, as it measures the base model. The metrics hold its state."""
+    """Construct it before loading a checkpoint, as it tries the base model. The metrics hold its state."""
 
     @timed("checks")
     def __init__(self, context: WorkerContext, validation_loss: ValidationLoss, total: int) -> None:
         self._context, self._loss, self._total = context, validation_loss, total
         self._settings = context.recipe.check
-        self._base = validation_loss.measure()
-        self.losses = {0: self._base}
-        """What it has measured, by step."""
+        self.losses: dict[int, dict[str, list[float]]] = {}
+        """What it has measured, by step. The base model's, at 0, waits until a check needs it."""
         self._told: set[str] = set()
         self._check_prediction_type()
 
@@ -55,13 +54,15 @@ class EarlyStopping:
     @timed("checks")
     def check(self, metrics: Metrics) -> bool:
         """Add a check to the last row. Returns whether it has the lowest held-out loss so far."""
+        if not self.losses:
+            self.losses[0] = self._loss.measure_base()
         row, earlier, losses = metrics[-1], self._checks(metrics), self._loss.measure()
         if not all(map(math.isfinite, losses["loss"])):
             raise diverged(row["step"])
         self.losses[row["step"]] = losses
-        found = verdict(self._base, losses, row["step"], self._loss.held_out)
+        found = verdict(self.losses[0], losses, row["step"], self._loss.held_out)
         row.update(self._figures(losses), verdict=found.state, probe=self._loss.identity)
-        previous = earlier[-1]["item_losses"] if earlier else self._base["loss"]
+        previous = earlier[-1]["item_losses"] if earlier else self.losses[0]["loss"]
         best = max(earlier, key=lambda check: check["gain"], default=None)
         if Difference.of_ratios(previous, losses["loss"]).is_nothing:
             self._tell("moving", row["step"], NOT_MOVING)
@@ -80,7 +81,7 @@ class EarlyStopping:
         return self._loss.held_out and (best is None or row["gain"] > best["gain"])
 
     def _figures(self, losses: dict[str, list[float]]) -> dict[str, Any]:
-        gain = Difference.of_ratios(self._base["loss"], losses["loss"])
+        gain = Difference.of_ratios(self.losses[0]["loss"], losses["loss"])
         figures = {
             "validation_loss": statistics.geometric_mean([loss + 1e-30 for loss in losses["loss"]]),
             "item_losses": losses["loss"],

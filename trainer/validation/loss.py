@@ -13,7 +13,7 @@ from ...store.keys import seed_of
 from ..context import WorkerContext
 from ..families.base import Batch
 from ..loading.collator import Collator, Sample
-from ..model import TunedModel
+from ..model import TunedModel, on_host
 from ..objectives import timestep_quantile
 from .statistics import measured_examples
 
@@ -62,6 +62,15 @@ class ValidationLoss:
     def loss_at(self, quantile: float) -> float:
         """The first example's loss at one timestep quantile."""
         return float(self._model.measure(self._collator.batch([self._sample(0, quantile)])))
+
+    def measure_base(self) -> dict[str, list[float]]:
+        """The model keeps the weights that it has."""
+        trained = on_host(self._model.method.weights)
+        self._model.load(None)
+        try:
+            return self.measure()
+        finally:
+            self._model.load(trained)
 
     def measure(self) -> dict[str, list[float]]:
         train, repeats = self._recipe.train, self._recipe.validation.repeats
