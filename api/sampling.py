@@ -160,7 +160,7 @@ def _check_method(recipe: Recipe, has_control: bool, strengths: list[float]) -> 
         raise UserError(
             "--control is for LLLite; remove it." if has_control else "LLLite needs --control IMAGE."
         )
-    if strengths != [1] and not {"lora", "lllite"} & set(recipe.method.parts):
+    if strengths != [1] and not {"lora", "lokr", "lllite"} & set(recipe.method.parts):
         raise UserError(f"--strength: {recipe.method.kind} has no strength. Remove it.")
 
 

@@ -37,7 +37,7 @@ from safelight.trainer.executors.fusion import fusion_of
 from safelight.trainer.families import family_of
 from safelight.trainer.families.base import Batch, Family
 from safelight.trainer.methods import Trainable
-from safelight.trainer.optimizers import STATE_BYTES
+from safelight.trainer.optimizers import OPTIMIZERS
 
 SIDES = {"sd15": 512, "sd21": 768}
 CPU, HALF = torch.device("cpu"), torch.bfloat16
@@ -125,7 +125,7 @@ def _denoiser(card: Card, empty: Callable[[str], Any]) -> None:
                 return family.loss(components, batch)
 
         executor = EagerExecutor(loss, weights)
-        state = torch.empty(STATE_BYTES["adamw"] * len(executor.gradients), dtype=torch.uint8)
+        state = torch.empty(OPTIMIZERS["adamw"].state_bytes * len(executor.gradients), dtype=torch.uint8)
         executor.run(card.batch())  # the self-check's reference
         executor.optimizations = [fusion_of(family, components, HALF)]
         executor.run(card.batch())

@@ -29,6 +29,7 @@ class MethodKind:
 
 KINDS = {
     "lora": MethodKind(("lora",), ("kohya", "diffusers"), 1e-4, ("sd-scripts",)),
+    "lokr": MethodKind(("lokr",), ("kohya",), 1e-4),
     "textual_inversion": MethodKind(("embeddings",), ("embedding",), 5e-3),
     "pivotal": MethodKind(("embeddings", "lora"), ("kohya", "diffusers", "embedding"), 1e-4),
     "full": MethodKind(("full",), ("pipeline", "checkpoint"), 5e-6),
@@ -37,9 +38,11 @@ KINDS = {
 
 # The parts that each setting needs. Settings that are not listed suit every method.
 _NEEDS = {
-    ("lora",): "alpha targets conv dropout init",
+    ("lora",): "alpha conv dropout",
+    ("lokr",): "factor",
+    ("lora", "lokr"): "targets init",
     ("lora", "lllite"): "rank",
-    ("lora", "full"): "text_encoders text_encoder_learning_rate",
+    ("lora", "lokr", "full"): "text_encoders text_encoder_learning_rate",
     ("lllite",): "control_dim",
     ("embeddings",): "tokens vector_shuffle vector_dropout embedding_decay embedding_norm",
 }
@@ -73,12 +76,14 @@ class Token(Section):
 class Method(Section):
     """What is trained."""
 
-    kind: Literal["lora", "textual_inversion", "pivotal", "full", "lllite"] = "lora"
+    kind: Literal["lora", "lokr", "textual_inversion", "pivotal", "full", "lllite"] = "lora"
     """The method."""
     rank: Rank | None = None
     """The width of a LoRA (default 16) or of an LLLite module (default 64)."""
     alpha: Rate | None = None
     """A LoRA's change is scaled by alpha / rank. Default: the rank."""
+    factor: Annotated[int, Field(ge=2, le=1024)] | None = None
+    """LoKr: the side of its small factor, at most. The file shrinks with its square. Default: 8."""
     targets: tuple[str, ...] = ()
     """Ends of layer names, such as `to_q`. Default: every projection in the transformer blocks."""
     conv: bool = False
@@ -86,7 +91,7 @@ class Method(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on a LoRA's input. Steps with dropout run without CUDA graphs."""
     init: Location | None = None
-    """A kohya or diffusers LoRA file to start from."""
+    """A kohya or diffusers LoRA file to start from, or for a LoKr a LoKr file."""
     text_encoders: bool = False
     """Train the text encoders too."""
     text_encoder_learning_rate: Rate | None = None
@@ -114,6 +119,11 @@ class Method(Section):
     @property
     def parts(self) -> tuple[str, ...]:
         return KINDS[self.kind].parts
+
+    @property
+    def adapter(self) -> str | None:
+        """The kind of file that `init` takes, for a method that changes single layers."""
+        return "LoKr" if "lokr" in self.parts else "LoRA" if "lora" in self.parts else None
 
     @property
     def changes_text(self) -> bool:

@@ -92,15 +92,15 @@ class Train(Section):
     accumulation: Annotated[int, Field(ge=1, le=10_000)] = 1
     """Batches in one update."""
     learning_rate: Rate | None = None
-    """Default: LoRA and pivotal 1e-4, textual inversion 5e-3, full 5e-6, LLLite 2e-4; 1 with Prodigy."""
+    """Default: 1e-4, but textual inversion 5e-3, full 5e-6, LLLite 2e-4; and 1 with Prodigy."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls. Only `constant` lets a finished run resume to more steps."""
     warmup: Annotated[int, Field(ge=0)] = 0
     """Steps over which the learning rate rises from zero."""
     hold: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the steps that pass before the learning rate starts to fall."""
-    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = "adamw"
-    """`adamw8bit` needs the `8bit` extra, `prodigy` the `prodigy` extra."""
+    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy", "muon"] = "adamw"
+    """`adamw8bit` needs the `8bit` extra, `prodigy` the `prodigy` extra. `muon` takes AdamW's rates."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """Decoupled weight decay."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
@@ -147,6 +147,10 @@ class Train(Section):
     """A folder for TensorBoard logs. Needs the `tensorboard` extra."""
     report_to: tuple[Literal["mlflow", "wandb"], ...] = ()
     """Trackers that get the settings, curves and samples. Each needs the extra of its name."""
+
+    def usual_rate(self, kind: str) -> float:
+        """The default learning rate for that method. Prodigy finds its own, which this only multiplies."""
+        return 1.0 if self.optimizer == "prodigy" else KINDS[kind].learning_rate
 
     @property
     def quantization(self) -> str | None:
@@ -293,8 +297,8 @@ class Recipe(Section):
             raise ValueError("every dataset is held_out, which leaves nothing to train on; add another")
         if self.prior and self.method.needs_control:
             raise ValueError("[prior] cannot go with lllite, as class images have no control; remove it")
-        if self.output_preservation and (kind != "lora" or self.prior):
-            raise ValueError('[output_preservation] is for method.kind = "lora" without [prior]; remove it')
+        if self.output_preservation and (kind not in ("lora", "lokr") or self.prior):
+            raise ValueError("[output_preservation] is for a LoRA or a LoKr without [prior]; remove it")
         if self.output_preservation and not (self.captions.trigger or "").strip():
             raise ValueError(
                 '[output_preservation] needs captions.trigger, the word to replace, such as "sks"'

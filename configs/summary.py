@@ -10,6 +10,7 @@ def main_settings(recipe: Recipe, steps: int) -> dict[str, str]:
     train, method, preservation = recipe.train, recipe.method, recipe.output_preservation
     shown = {
         "Rank": method.rank,
+        "Factor": method.factor,
         "Alpha": method.alpha and f"{method.alpha:g}",
         "Learning rate": train.learning_rate and f"{train.learning_rate:g}",
         "Schedule": train.schedule + (f", {train.warmup:,} steps of warm-up" if train.warmup else ""),

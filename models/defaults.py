@@ -39,16 +39,17 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     settings["buckets"]["resolution"] = [width, height]
     fill("buckets", step=default_step((width, height)))
 
-    prodigy = recipe.train.optimizer == "prodigy"  # finds its own rate, which this only multiplies
-    fill("train", learning_rate=1.0 if prodigy else kind.learning_rate)
+    fill("train", learning_rate=recipe.train.usual_rate(method.kind))
     if not recipe.train.epochs:
         fill("train", steps=1000)
     if "lora" in method.parts:
         fill("method", rank=16, alpha=float(method.rank or 16))
+    if "lokr" in method.parts:
+        fill("method", factor=8)
     if "lllite" in method.parts:
         fill("method", rank=64)
     if method.kind == "pivotal":
-        fill("method", embedding_learning_rate=1.0 if prodigy else KINDS["textual_inversion"].learning_rate)
+        fill("method", embedding_learning_rate=recipe.train.usual_rate("textual_inversion"))
     for token, table in zip(method.tokens, settings.get("method", {}).get("tokens", ()), strict=True):
         table["vectors"] = _vectors(token, model)
 

@@ -53,11 +53,11 @@ def _turn(name: str) -> int:
     """An interruption must leave nothing that points at a deleted file, nor a variant without its sweep."""
     if name.startswith("promoted/"):
         return 0
-    if is_manifest(name):
-        return 1
+    if is_manifest(name):  # a version whose export is there can be promoted, and needs its checkpoint
+        return 2 if name.startswith("results/checkpoint-") else 1
     if name.endswith(".arrow"):
-        return 2
-    return 4 if name.startswith("sweeps/") else 3
+        return 3
+    return 5 if name.startswith("sweeps/") else 4
 
 
 def delete(store: Store, names: Iterable[str]) -> None:

@@ -23,7 +23,7 @@ from .executors.verify import weighted
 from .families import family_of
 from .families.base import Batch, split
 from .model import TunedModel
-from .optimizers import STATE_BYTES
+from .optimizers import OPTIMIZERS
 from .protocol.requests import CheckDevice, FindFit
 from .weights.quantized import BYTES, kernel_fault
 
@@ -99,7 +99,7 @@ def _try_images(context: WorkerContext, text: Batch) -> None:
     context.kept(Vae).encode([np.zeros((height, width, 3), np.uint8)])
     model = TunedModel(context, family_of(context.model, recipe, runtime.device), runtime)
     count = sum(weight.numel() for weight in model.method.weights.values())
-    state = count * (STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0))
+    state = count * (OPTIMIZERS[recipe.train.optimizer].state_bytes + (4 if recipe.method.ema else 0))
     batch, held = _at_size(text, model, (width, height)), [slack(runtime.device)]
     try_training(model, [batch], state)
     held.append(torch.empty(state + 4 * count, dtype=torch.uint8, device=runtime.device))  # and gradients

@@ -26,7 +26,7 @@ def _adamw8bit_step(optimizer: Any) -> None:
 def _prodigy_step(optimizer: Any) -> None:
     """Algorithm 4 of Mishchenko and Defazio 2024, with the estimate d of the distance kept on the device.
 
-    It has the options that `make_optimizer` sets. The library takes the first step, which makes the state.
+    It has the options that `OPTIMIZERS` lists. The library takes the first step, which makes the state.
     """
     (group,) = optimizer.param_groups
     if not group["k"]:
@@ -62,9 +62,10 @@ def _with_plain_numbers(optimizer: Any, state: dict[str, Any]) -> None:
         group.update({name: float(group[name]) for name in _PRODIGY_SCALARS})
 
 
-def use_step_without_waiting(name: str, optimizer: Any) -> None:
-    if name == "adamw8bit":
-        optimizer.step = types.MethodType(_adamw8bit_step, optimizer)
-    elif name == "prodigy":
-        optimizer.step = types.MethodType(_prodigy_step, optimizer)
-        optimizer.register_state_dict_post_hook(_with_plain_numbers)
+def adamw8bit_without_waiting(optimizer: Any) -> None:
+    optimizer.step = types.MethodType(_adamw8bit_step, optimizer)
+
+
+def prodigy_without_waiting(optimizer: Any) -> None:
+    optimizer.step = types.MethodType(_prodigy_step, optimizer)
+    optimizer.register_state_dict_post_hook(_with_plain_numbers)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,27 +15,61 @@ from ..configs.errors import UserError
 from ..configs.installing import install_extra
 from ..configs.recipe import Recipe
 from .imports import bitsandbytes
-from .optimizer_steps import use_step_without_waiting
+from .optimizer_steps import adamw8bit_without_waiting, prodigy_without_waiting
 from .schedule import DENOISER, EMBEDDINGS, TEXT
 
-STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # for each trained weight
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    find_class: Callable[[], Any]
+    state_bytes: int
+    """For each trained weight."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    extra: str = ""
+    """The extra that installs it."""
+    flattens: bool = False
+    """Whether it gets an adapter as one tensor. It launches kernels for each, and SDXL has 1,444."""
+    without_waiting: Callable[[Any], None] | None = None
+    """Replaces a step that would wait for the GPU."""
+    beside_matrices: str = ""
+    """If it is for the matrices of hidden layers alone, the optimizer of all other weights."""
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerSpec(lambda: torch.optim.AdamW, 8, {"fused": True}),
+    "adamw8bit": OptimizerSpec(
+        lambda: bitsandbytes().optim.AdamW8bit,
+        2,
+        extra="8bit",
+        flattens=True,
+        without_waiting=adamw8bit_without_waiting,
+    ),
+    # torch's own scales its steps by the weights' size, and an adapter starts at zero.
+    "adafactor": OptimizerSpec(
+        lambda: importlib.import_module("transformers.optimization").Adafactor,
+        0,
+        {"relative_step": False, "scale_parameter": False},
+    ),
+    "prodigy": OptimizerSpec(
+        lambda: importlib.import_module("prodigyopt").Prodigy,
+        16,
+        {"use_bias_correction": True, "safeguard_warmup": True},
+        extra="prodigy",
+        flattens=True,
+        without_waiting=prodigy_without_waiting,
+    ),
+    # Scaled to take AdamW's rates (Liu et al. 2025). Its own state is 4 bytes, but AdamW may have any share.
+    "muon": OptimizerSpec(
+        lambda: torch.optim.Muon, 8, {"adjust_lr_fn": "match_rms_adamw"}, beside_matrices="adamw"
+    ),
+}
 
 
 def optimizer_class(name: str) -> Any:
-    if name == "adamw":
-        return torch.optim.AdamW
-    if name == "adafactor":
-        # torch's own scales its steps by the weights' size, and an adapter starts at zero.
-        return importlib.import_module("transformers.optimization").Adafactor
     try:
-        return (
-            bitsandbytes().optim.AdamW8bit
-            if name == "adamw8bit"
-            else importlib.import_module("prodigyopt").Prodigy
-        )
+        return OPTIMIZERS[name].find_class()
     except ImportError:
-        extra = name.removeprefix("adamw")
-        raise UserError(f"train.optimizer: {name} needs: {install_extra(extra)}") from None
+        raise UserError(f"train.optimizer: {name} needs: {install_extra(OPTIMIZERS[name].extra)}") from None
 
 
 def learning_rates(recipe: Recipe) -> dict[str, float]:
@@ -51,18 +88,28 @@ def _flattened(parameters: list[nn.Parameter]) -> nn.Parameter:
     return whole
 
 
-def make_optimizer(recipe: Recipe, param_group: str, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-    """Each parameter group has its own optimizer, so that a frozen one gets no step and no decay."""
-    name = recipe.train.optimizer
-    options = {
-        "adamw": {"fused": True},
-        "adafactor": {"relative_step": False, "scale_parameter": False},
-        "prodigy": {"use_bias_correction": True, "safeguard_warmup": True},
-    }.get(name, {})
-    if name in ("adamw8bit", "prodigy") and not recipe.method.trains_base:
-        parameters = [_flattened(parameters)]  # these launch kernels for each tensor, and SDXL has 1,444
+def _optimizer(
+    name: str, recipe: Recipe, param_group: str, parameters: list[nn.Parameter]
+) -> torch.optim.Optimizer:
+    spec = OPTIMIZERS[name]
+    if spec.flattens and not recipe.method.trains_base:
+        parameters = [_flattened(parameters)]
     rate, decay = learning_rates(recipe)[param_group], recipe.train.weight_decay
-    optimizer = optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **options)
-    if parameters[0].is_cuda and recipe.train.executor != "eager":
-        use_step_without_waiting(name, optimizer)
+    optimizer = optimizer_class(name)(parameters, lr=rate, weight_decay=decay, **spec.options)
+    if spec.without_waiting and parameters[0].is_cuda and recipe.train.executor != "eager":
+        spec.without_waiting(optimizer)
     return optimizer
+
+
+def make_optimizers(
+    recipe: Recipe, param_group: str, weights: Mapping[str, nn.Parameter]
+) -> dict[str, torch.optim.Optimizer]:
+    """By their names in a checkpoint. Each group has its own, so a frozen one gets no step or decay."""
+    name, shares = recipe.train.optimizer, defaultdict(list)
+    for path, weight in weights.items():
+        is_hidden_matrix = weight.ndim == 2 and "embedding" not in path
+        shares[name if is_hidden_matrix else OPTIMIZERS[name].beside_matrices or name].append(weight)
+    return {
+        param_group if own == name else f"{param_group}, {own}": _optimizer(own, recipe, param_group, share)
+        for own, share in shares.items()
+    }

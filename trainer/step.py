@@ -25,7 +25,7 @@ from .families.base import Batch, Family
 from .fitting import try_sampling, try_training
 from .loading.step_loader import MicroBatch
 from .model import TunedModel
-from .optimizers import STATE_BYTES, learning_rates, make_optimizer
+from .optimizers import OPTIMIZERS, learning_rates, make_optimizers
 from .protocol.messages import UsingGraphs
 from .schedule import Phase
 from .timeline import timed
@@ -48,7 +48,7 @@ class TrainStep:
         self.model = TunedModel(context, family, runtime)
         self.method = self.model.method
         self._optimizers = {
-            param_group: make_optimizer(recipe, param_group, list(group.values()))
+            param_group: make_optimizers(recipe, param_group, group)
             for param_group, group in self.method.groups.items()
         }
         self._scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
@@ -78,9 +78,7 @@ class TrainStep:
     def state(self) -> dict[str, Any]:
         """The state that resuming needs beside `weights`."""
         return {
-            "optimizers": {
-                param_group: optimizer.state_dict() for param_group, optimizer in self._optimizers.items()
-            },
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self._of(self._optimizers)},
             "scaler": self._scaler.state_dict(),
             "unaveraged": self.method.weights if self._average else {},
         }
@@ -90,19 +88,23 @@ class TrainStep:
         if state["unaveraged"]:
             device = self._runtime.device
             self._average = {name: weights[name].to(device, copy=True) for name in self.method.weights}
-        for param_group, optimizer in self._optimizers.items():
-            if saved := state["optimizers"].get(param_group):
+        for key, optimizer in self._of(self._optimizers):
+            if saved := state["optimizers"].get(key):
                 own = {name: v for name, v in optimizer.param_groups[0].items() if name == "weight_decay"}
                 optimizer.load_state_dict(saved)
                 optimizer.param_groups[0].update(own)  # which `resume_from` may have changed
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
+    def _of(self, param_groups: Iterable[str]) -> list[tuple[str, torch.optim.Optimizer]]:
+        """Their optimizers, each with its name."""
+        return [named for param_group in param_groups for named in self._optimizers[param_group].items()]
+
     def _state_to_come(self, param_groups: Iterable[str]) -> int:
         """The bytes of their optimizers' state that are not allocated yet."""
-        stateless = (self.method.groups[name] for name in param_groups if not self._optimizers[name].state)
-        count = sum(weight.numel() for group in stateless for weight in group.values())
-        return STATE_BYTES[self._recipe.train.optimizer] * count
+        stateless = (optimizer for _, optimizer in self._of(param_groups) if not optimizer.state)
+        count = sum(weight.numel() for each in stateless for weight in each.param_groups[0]["params"])
+        return OPTIMIZERS[self._recipe.train.optimizer].state_bytes * count
 
     @timed("autotuning")
     def try_every_phase(self, batches: Iterable[Batch]) -> None:
@@ -132,7 +134,7 @@ class TrainStep:
                 ):  # the rest must learn beside what is exported
                     weight.data.copy_(self._average[name])
         self.model.draws = self.method.regularise(phase.regularised)
-        for optimizer in self._optimizers.values():
+        for _, optimizer in self._of(self._optimizers):
             optimizer.zero_grad()
         vars(self).pop("executor", None)  # its graphs must go before the next ones are captured
         free_memory()
@@ -140,9 +142,9 @@ class TrainStep:
         eager = EagerExecutor(self.model.loss, [weight for group in groups for weight in group])
         sizes = [sum(weight.numel() for weight in group) for group in groups]
         for param_group, gradients in zip(self._param_groups, eager.gradients.split(sizes), strict=True):
-            attach(
-                gradients, self._optimizers[param_group].param_groups[0]["params"]
-            )  # it may have joined them
+            first, *others = self._optimizers[param_group].values()
+            if not others:  # it may have joined them
+                attach(gradients, first.param_groups[0]["params"])
 
         def announce_and_tell(what: str) -> None:
             if (
@@ -227,7 +229,7 @@ class TrainStep:
         """Start the `step`-th update, counted from 1. Nothing waits for it until the answer is called."""
         tally = self._backward_with_room(step, micro_batches)
         gradients = self._ranks.all_reduce(self.executor.gradients)
-        optimizers = {param_group: self._optimizers[param_group] for param_group in self._param_groups}
+        optimizers = dict(self._of(self._param_groups))
         if self._scaler.is_enabled() and len(optimizers) > 1:
             # The scaler judges each optimizer alone, but clipping would hand one's overflow to the others.
             gradients.masked_fill_(~gradients.sum().isfinite(), math.nan)
@@ -238,12 +240,11 @@ class TrainStep:
         totals = self._runtime.read_later(self._ranks.all_reduce(tally))
         if limit := self._recipe.train.max_grad_norm:
             gradients.mul_((limit / tally[5]).clamp(max=1))
-        rates = {
-            param_group: learning_rates(self._recipe)[param_group] * rate_factor for param_group in optimizers
-        }
-        for param_group, optimizer in optimizers.items():
-            optimizer.param_groups[0]["lr"] = rates[param_group]
-            self._scaler.step(optimizer)
+        rates = {name: learning_rates(self._recipe)[name] * rate_factor for name in self._param_groups}
+        for param_group, rate in rates.items():
+            for optimizer in self._optimizers[param_group].values():
+                optimizer.param_groups[0]["lr"] = rate
+                self._scaler.step(optimizer)
         self._scaler.update()
         self.method.after_update(rates)
         self._move_average(step)

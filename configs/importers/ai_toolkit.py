@@ -8,7 +8,16 @@ from typing import Any
 from ..data import ALPHA
 from ..locations import is_hub_id
 from . import noise_levels
-from .common import FLOWS, Find, finish, import_optimizer, put_resolutions, share_settings, unsupported_model
+from .common import (
+    FLOWS,
+    Find,
+    finish,
+    import_lokr,
+    import_optimizer,
+    put_resolutions,
+    share_settings,
+    unsupported_model,
+)
 from .reading import flattened, prompt_lines
 from .report import ImportReport, by_name
 from .values import extension, flag, is_off, location, precision, whole
@@ -130,7 +139,9 @@ def _method(report: ImportReport, family: str) -> None:
     if not any(name.startswith("network.") for name in report.options):
         return report.put("method.kind", "textual_inversion" if report.get("method.tokens") else "full")
     report.put("method.kind", "pivotal" if report.get("method.tokens") else "lora")
-    if str(report.take("network.type", "method.kind", "lora")).lower() not in ("lora", "locon", "lierla"):
+    if (network := str(report.take("network.type", "method.kind", "lora")).lower()) == "lokr":
+        import_lokr(report, "network.lokr_factor", "network.lokr_full_rank")
+    elif network not in ("lora", "locon", "lierla"):
         report.refuse("network.type", "a plain LoRA is trained instead")
     report.put("method.rank", 4)
     if family in FLOWS:

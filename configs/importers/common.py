@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from ..errors import UserError
 from ..recipe import Recipe
 from .report import ImportReport
+from .values import whole
 
 Find = Callable[[Any], Path]
 """Gives the path of a file that the settings name."""
@@ -30,6 +31,8 @@ _OPTIMIZERS = (
     (r"(torchoptim)?adamw", "adamw", True),
     (r"(bitsandbytesoptim)?(paged)?adamw8bit", "adamw8bit", True),
     (r"pagedadamw(32bit)?", "adamw", True),
+    (r"(torchoptim)?muon", "muon", True),
+    (r".*muon.*", "muon", False),
     (r"adafactor", "adafactor", True),
     (r"(prodigyopt)?prodigy(8bit)?", "prodigy", True),
     (r".*(prodigy|dadapt).*", "prodigy", False),
@@ -39,6 +42,7 @@ _ALWAYS = {
     "prodigy": {"decouple": "true", "use_bias_correction": "true", "safeguard_warmup": "true", "d_coef": "1"},
     "adafactor": {"scale_parameter": "false", "relative_step": "false", "warmup_init": "false"},
 }
+_LARGEST_FACTOR = _WHOLE_RANK = 1024
 _HIGHEST_RATE = 0.05  # past this, a rate is the multiplier of an optimizer that finds its own
 
 
@@ -59,6 +63,8 @@ def import_optimizer(report: ImportReport, option: str, arguments: str, default:
         report.skip(option, "an adapter's optimizer state is small, so plain AdamW is used")
     if not is_same:
         report.refuse(option, f"there is no {given}; {name} is used, which may want another learning rate")
+    if name == "muon":
+        report.notes.append("Muon takes AdamW's learning rates here, as 1e-4. Check train.learning_rate.")
     if name != "adamw":
         report.put("train.optimizer", name)
     if (decay := report.take(f"{arguments}weight_decay", "train.weight_decay")) is not None:
@@ -71,6 +77,31 @@ def import_optimizer(report: ImportReport, option: str, arguments: str, default:
                 report.skip(key, f"{name} always runs so")
             else:
                 report.refuse(key, f"{name} runs with {argument} = {value} here")
+
+
+def import_lokr(report: ImportReport, factor: str, whole_factors: str) -> None:
+    """Those name the trainer's options. The rest is imported as a LoRA's, which `finish` makes a LoKr."""
+    given = report.take_number(whole, factor, "method.factor", -1)
+    report.put("method.factor", given if given > 1 else _LARGEST_FACTOR)  # -1 asks for that
+    if report.is_on(whole_factors, "method.kind"):
+        report.put("whole factors", True)
+
+
+def _as_lokr(report: ImportReport) -> None:
+    are_whole = report.settings.pop("whole factors", False) or report.get("method.rank") >= _WHOLE_RANK
+    if report.get("method.kind") != "lora":
+        report.drop("method.factor", "only a LoRA is trained beside tokens")
+        return
+    report.put("method.kind", "lokr")
+    for name in ("rank", "alpha"):
+        if are_whole:
+            report.settings["method"].pop(name, None)
+            for option in [option for option, to in report.carried.items() if to == f"method.{name}"]:
+                report.skip(option, "both factors are whole")
+        else:
+            report.drop(f"method.{name}", "both factors of a LoKr are trained whole")
+    for setting in ("method.conv", "method.dropout"):
+        report.drop(setting, "a LoKr has none here")
 
 
 def share_settings(report: ImportReport, shared: Mapping[str, Any], label: str) -> None:
@@ -112,7 +143,7 @@ def _fit_family(report: ImportReport, family: str) -> None:
     if family in FLOWS:
         if kind != "lora":
             raise UserError(
-                f"These settings ask for {kind} training of {family}, where Safelight has LoRA alone."
+                f"These settings ask for {kind} training of {family}, where Safelight has LoRA and LoKr."
             )
         for setting in ("train.min_snr_gamma", "method.conv", "method.text_encoders", "captions.clip_skip"):
             report.drop(setting, f"it does not apply to {family}")
@@ -155,6 +186,8 @@ def finish(report: ImportReport, family: str) -> ImportReport:
             'The settings name no images. Put their folder in the recipe, for path = "images".'
         )
     _fit_family(report, family)
+    if report.get("method.factor"):
+        _as_lokr(report)
     _fit_sizes(report, family)
     _drop_invalid(report)
     order = list(Recipe.model_fields)

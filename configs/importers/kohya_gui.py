@@ -25,6 +25,7 @@ _MODULES = {
     "Kohya LoCon": "networks.lora",
     "LyCORIS/LoCon": "networks.lora",
     "LoCon": "networks.lora",
+    "LyCORIS/LoKr": "networks.lokr",
     "Flux1": "networks.lora_flux",
     "Anima": "networks.lora_anima",
 }
@@ -68,6 +69,9 @@ def _network(options: dict[str, Any], hidden: list[str]) -> None:
         hidden += ["conv_dim", "conv_alpha"]
     else:
         options["network_args"] = [f"conv_dim={options.pop('conv_dim', 0)}"]
+    if kind == "LyCORIS/LoKr":
+        options["network_args"].append(f"factor={options.pop('factor', -1)}")
+        options["network_args"].append(f"full_matrix={options.pop('full_matrix', False)}")
     hidden += [] if kind.startswith("LyCORIS") else _OF_LYCORIS
     text, unet = (not is_off(options.get(name)) for name in ("text_encoder_lr", "unet_lr"))
     if text != unet:

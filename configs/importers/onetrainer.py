@@ -9,7 +9,16 @@ from typing import Any
 
 from ..errors import UserError
 from . import noise_levels
-from .common import FLOWS, Find, finish, import_optimizer, put_resolutions, share_settings, unsupported_model
+from .common import (
+    FLOWS,
+    Find,
+    finish,
+    import_lokr,
+    import_optimizer,
+    put_resolutions,
+    share_settings,
+    unsupported_model,
+)
 from .reading import flattened, read_settings, read_text
 from .report import ImportReport, by_name
 from .values import flag, hub_file, location, precision, whole
@@ -220,9 +229,13 @@ def _method(report: ImportReport, family: str) -> None:
     report.put("method.alpha", report.take_number(float, "lora_alpha", "method.alpha", 1))
     report.carry("dropout_probability", "method.dropout", float)
     report.carry("lora_model_name", "method.init", location)
-    for option, plain in (("peft_type", "LORA"), ("lora_decompose", False)):
+    others = [("peft_type", "LORA"), ("lora_decompose", False)]
+    if report.options.get("peft_type") == "LOKR":
+        import_lokr(report, "lokr_decompose_factor", "lokr_full_matrix")
+        others = [("peft_type", "LOKR"), ("lokr_weight_decompose", False)]
+    for option, plain in others:
         if report.take(option, "method.kind", plain) != plain:
-            report.refuse(option, "a plain LoRA is trained instead")
+            report.refuse(option, f"a plain {'LoKr' if 'lokr' in option else 'LoRA'} is trained instead")
     if report.take("layer_filter", "method.conv"):
         report.refuse(
             "layer_filter", "the projections of the transformer blocks are adapted; see method.targets"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UserError
 from . import noise_levels
-from .common import FLOWS, Find, finish, import_optimizer, unsupported_model
+from .common import FLOWS, Find, finish, import_lokr, import_optimizer, unsupported_model
 from .report import ImportReport
 from .sd_scripts_datasets import import_datasets, import_prompts
 from .sd_scripts_options import CARRIED, NEEDS, NEUTRAL, NOT_NEEDED
@@ -22,6 +22,7 @@ _SCHEDULES = {
 # Where sd-scripts' defaults are not a recipe's, they are written out.
 _DEFAULTS = {"train.learning_rate": 2e-6, "train.steps": 1600}
 _LORA_DEFAULTS = {"method.rank": 4, "method.alpha": 1.0}
+_LYCORIS_LOKR = "lycoris.kohya", "lokr"
 _ONLY_FOR = {"network_dim": ("lora", "lllite"), "cond_emb_dim": ("lllite",)}
 
 
@@ -87,6 +88,9 @@ def _lora(report: ImportReport) -> None:
     module = report.take("network_module", "method.kind", "networks.lora")
     if module == "lycoris.kohya" and report.options.get("network_args algo", "lora") in ("lora", "locon"):
         report.take("network_args algo", "method.kind")
+    elif module == "networks.lokr" or (module, report.options.get("network_args algo")) == _LYCORIS_LOKR:
+        report.take("network_args algo", "method.kind")
+        import_lokr(report, "network_args factor", "network_args full_matrix")
     elif not re.fullmatch(r"networks\.lora(_flux|_anima)?", str(module)):
         report.refuse("network_module", "a plain LoRA is trained instead")
     if not is_off(conv := report.take("network_args conv_dim", "method.conv")):

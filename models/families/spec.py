@@ -79,7 +79,7 @@ class FamilySpec:
     is_flow = True
     patch = 1
     """The side of the square of latents that the denoiser takes as one token."""
-    methods: tuple[str, ...] = ("lora",)
+    methods: tuple[str, ...] = ("lora", "lokr")
     has_clip_skip = False
     guidance: float
     """The default guidance scale. As in ComfyUI, 1 is no guidance."""
@@ -112,6 +112,8 @@ class FamilySpec:
     """The default `export.formats` of a LoRA, if not all."""
     lora_prefix = ""
     """If diffusers reads no kohya keys for it, the start of those that both it and ComfyUI read."""
+    stock_reads_lokr = False
+    """Whether diffusers' pipeline loads a LoKr."""
 
     # Single files.
     original_names: ClassVar[dict[str, str]] = {}

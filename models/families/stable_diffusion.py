@@ -57,7 +57,7 @@ class SD1Spec(FamilySpec):
     text = ClipChunks
     denoiser = "unet"
     is_flow = False
-    methods: tuple[str, ...] = ("lora", "textual_inversion", "pivotal", "full")
+    methods: tuple[str, ...] = ("lora", "lokr", "textual_inversion", "pivotal", "full")
     has_clip_skip = True
     guidance = 7.5
     vae_defaults: ClassVar[Config] = {"scaling_factor": _SD1_SCALE}  # their configs predate the setting

@@ -42,6 +42,7 @@ class ZImageSpec(QwenTextSpec):
     qkv_groups = (QKV, ("feed_forward.w1", "feed_forward.w3"))
     kohya_module = "networks.lora_zimage"
     lora_prefix = "transformer."  # the original joins q, k and v, and ComfyUI maps diffusers' names
+    stock_reads_lokr = True
     training_adapter = (
         "hf://ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
     )

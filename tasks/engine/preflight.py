@@ -9,7 +9,7 @@ from pathlib import Path
 from ...configs.data import ALPHA
 from ...configs.errors import UserError
 from ...configs.locations import contains, is_url
-from ...configs.method import EARLIER_SNAPSHOTS, KINDS, SNAPSHOTS, export_path, numbered_path
+from ...configs.method import EARLIER_SNAPSHOTS, KINDS, SNAPSHOTS, Method, export_path, numbered_path
 from ...configs.recipe import Recipe
 from ...models.files.headers import read_header
 from ...models.files.lora_names import DOWN, lora_names
@@ -20,7 +20,7 @@ from ...store.folder import Folder
 def check_locations(recipe: Recipe) -> None:
     check_destinations(recipe)
     if recipe.method.init:
-        _check_starting_lora(recipe.method.init, recipe.method.rank or 0)
+        _check_starting_lora(recipe.method.init, recipe.method)
 
 
 def dataset_folders(recipe: Recipe) -> list[str]:
@@ -87,10 +87,10 @@ def _check_inputs_survive(recipe: Recipe) -> None:
             )
 
 
-def _check_starting_lora(location: str, rank: int) -> None:
+def _check_starting_lora(location: str, method: Method) -> None:
     tensors = read_header(on_this_machine(location, "method.init"), "method.init").tensors
-    names = lora_names(tensors, location, "method.init")
+    names = lora_names(tensors, location, "method.init", method.adapter or "")
     ranks = [tensors[name]["shape"][0] for spelt, name in names.items() if spelt.endswith(DOWN)]
     is_fused = any("qkv." in name or "_linear1." in name for name in tensors)  # then only torch can tell
-    if max(ranks) > rank and not is_fused:
+    if method.rank and max(ranks) > method.rank and not is_fused:
         raise UserError(f"method.init: {location} has rank {max(ranks)}. Set method.rank to at least that.")

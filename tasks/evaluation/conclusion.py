@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...configs.errors import counted, some
-from ...configs.method import KINDS
 from ...trainer.validation.statistics import NOT_MOVING, SETTLED_STEPS, Verdict
 from ..engine.context import StageContext
 from ..engine.outcomes import Conclusion, Evaluation
@@ -46,7 +45,7 @@ def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Ve
     recipe, command = context.recipe, context.session.invocation.command
     last = context.result("train").info["checkpoints"][-1]["step"]
     if learning.causes == NOT_MOVING:
-        usual = 1.0 if recipe.train.optimizer == "prodigy" else KINDS[recipe.method.kind].learning_rate
+        usual = recipe.train.usual_rate(recipe.method.kind)
         return _with_rate(context, max(10, usual / (recipe.train.learning_rate or usual)))
     if learning.state == "none" and recipe.method.needs_control:
         return _Next(

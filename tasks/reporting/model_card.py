@@ -85,6 +85,11 @@ def usage_notes(context: StageContext) -> list[str]:
     return notes
 
 
+def _loads_in_diffusers(context: StageContext) -> bool:
+    method = context.recipe.method
+    return context.model.family.stock_reads_lokr if method.kind == "lokr" else not method.needs_control
+
+
 def _front_matter(context: StageContext) -> list[str]:
     """The hub's metadata, which it reads from a repository's README.md. A JSON value is YAML too."""
     recipe, source = context.recipe, context.recipe.model.source
@@ -94,7 +99,7 @@ def _front_matter(context: StageContext) -> list[str]:
     fields = {
         "base_model": is_hub_id(source) and source,
         "base_model_relation": is_hub_id(source) and ("finetune" if recipe.method.trains_base else "adapter"),
-        "library_name": not recipe.method.needs_control and "diffusers",
+        "library_name": _loads_in_diffusers(context) and "diffusers",
         "pipeline_tag": "text-to-image",
         "tags": ["text-to-image", kind, "safelight"],
         "instance_prompt": inert(trigger_of(context)),
@@ -179,6 +184,8 @@ def model_card(
             f"{ancestry.total_steps:,} steps on {images} images in all. It continues {parent} with {training}"
         )
     shared = {"kohya": "ComfyUI's `models/loras`, or diffusers"} if context.model.family.lora_prefix else {}
+    if not _loads_in_diffusers(context):
+        shared = {"kohya": "ComfyUI's `models/loras`, or `safelight sample`; diffusers cannot load it"}
     places = _PLACES | shared
     lines = [
         *_front_matter(context),
@@ -198,7 +205,7 @@ def model_card(
         *(f"- {code(path)}: the checkpoint of step {step}." for step, path in others.items()),
         *(f"- {note}" for note in usage_notes(context)),
     ]
-    if paths.keys() - {"lllite", "sd-scripts"}:
+    if _loads_in_diffusers(context) and paths.keys() - {"sd-scripts"}:
         lines += ["", "With diffusers, from this folder:", ""]
         lines += [f"    {line}".rstrip() for line in loading_code(context.recipe, context.model, paths)]
     lines += ["", "## Lineage", ""]

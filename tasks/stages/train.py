@@ -249,6 +249,8 @@ class TrainStage(Stage):
         """Roughly: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of SDXL's."""
         method, model = self.recipe.method, self.context.model
         share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
+        if method.factor:
+            share = 1 / method.factor**2
         return int(12 * share * parameter_count(model.components[model.family.denoiser]))
 
     def _check_steps(self, manager: CheckpointManager, done: int) -> None:

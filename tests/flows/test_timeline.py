@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from safelight.api.running import expects_worker
+from safelight.api.running import repeats_last_run
 from safelight.flows.selection import chosen_stages
 from safelight.trainer import timeline
 
@@ -36,13 +36,13 @@ def test_the_answer_and_the_report_have_the_whole_job(filled, served, scorers):
     assert "<td>previews</td>" in Path(answer["files"]["report"]).read_text("utf-8")
 
 
-def test_the_worker_starts_early_unless_the_run_repeats_the_last_or_needs_none(fake):
-    def expects(until=None, force=(), **changes):
+def test_the_worker_starts_early_unless_the_run_repeats_the_last(fake):
+    def repeats(until=None, force=(), **changes):
         session = fake.open(**changes)
-        return expects_worker(session, chosen_stages(session.recipe, until), force)
+        return repeats_last_run(session, chosen_stages(session.recipe, until), force)
 
-    assert (expects(), expects("bucket")) == (True, False)
+    assert not repeats()
     fake.run("text")
-    assert (expects("text"), expects()) == (False, True)
+    assert (repeats("text"), repeats()) == (True, False)
     fake.run()
-    assert (expects(), expects(seed=1), expects(force=["train"])) == (False, True, True)
+    assert (repeats(), repeats(seed=1), repeats(force=["train"])) == (True, False, False)

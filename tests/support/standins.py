@@ -25,6 +25,7 @@ RECIPES = {
         }
     },
     "textual inversion": {"method": {"kind": "textual_inversion", "tokens": TOKENS}},
+    "lokr": {"model": {"source": "miniature:sd15"}, "method": {"kind": "lokr"}},
     "full": {"method": {"kind": "full"}},
     "lllite": {"method": {"kind": "lllite"}},
     "flux": {"model": {"source": "miniature:flux"}},

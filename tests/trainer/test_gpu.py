@@ -7,7 +7,7 @@ from standins import RECIPES, vary, with_history
 from safelight.configs import load_recipe
 from safelight.configs.errors import Stopped
 from safelight.trainer import step
-from safelight.trainer.optimizers import make_optimizer
+from safelight.trainer.optimizers import make_optimizers
 from safelight.trainer.schedule import DENOISER
 
 pytestmark = pytest.mark.gpu
@@ -85,9 +85,9 @@ def test_optimizers_that_do_not_wait_agree_with_their_libraries(gpu, optimizer):
         train = {"optimizer": optimizer, "learning_rate": 1 if optimizer == "prodigy" else 0.01}
         settings = {"model": {"source": "a/b"}, "datasets": [{"path": "."}]}
         weight = torch.nn.Parameter(torch.zeros(5000, device=gpu))
-        own = make_optimizer(
-            load_recipe(settings | {"train": train | {"executor": executor}}), DENOISER, [weight]
-        )
+        own = make_optimizers(
+            load_recipe(settings | {"train": train | {"executor": executor}}), DENOISER, {"weight": weight}
+        )[DENOISER]
         (whole,) = own.param_groups[0]["params"]
         for _ in range(40):
             whole.grad = whole.detach() - torch.linspace(-1, 1, 5000).to(gpu)

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from safelight.configs import load_recipe
-from safelight.trainer.optimizer_steps import use_step_without_waiting
-from safelight.trainer.optimizers import make_optimizer
+from safelight.trainer.optimizers import OPTIMIZERS, make_optimizers
 from safelight.trainer.schedule import DENOISER
 
 TARGET = torch.linspace(-1, 1, 5000)
@@ -17,9 +16,9 @@ def optimizer_of(name, own_step, start=None):
     train = {"optimizer": name, "learning_rate": 1 if name == "prodigy" else 0.01, "weight_decay": 0.1}
     recipe = load_recipe({"model": {"source": "miniature:sd15"}, "datasets": [{"path": "."}], "train": train})
     weight = torch.nn.Parameter(torch.zeros(5000) if start is None else start.clone())
-    optimizer = make_optimizer(recipe, DENOISER, [weight])
+    optimizer = make_optimizers(recipe, DENOISER, {"weight": weight})[DENOISER]
     if own_step:
-        use_step_without_waiting(name, optimizer)
+        OPTIMIZERS[name].without_waiting(optimizer)
     return optimizer
 
 

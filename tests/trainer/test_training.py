@@ -202,7 +202,7 @@ def test_an_optimizer_that_waits_for_each_tensor_gets_one_and_moves_every_weight
     before = {name: weight.clone() for name, weight in student.weights.items()}
     student.set_phase(phase := loop.Phase(0, 1, frozenset(student.method.groups), True), list, 1)
     student.update(1, step_loader.micro_batches(phase, 1), 1)
-    assert [len(own.state) for own in student._optimizers.values()] == [1, 1, 1]
+    assert [len(own.state) for _, own in student._of(student._optimizers)] == [1, 1, 1]
     moved = {name for name, weight in student.weights.items() if not weight.equal(before[name])}
     pulled = {name for name, weight in student.weights.items() if weight.grad.abs().max() > 1e-6}
     assert moved >= pulled > set()

@@ -53,7 +53,7 @@ class ForwardExecutor:
         return graph.run(inputs) if (graph := graphs.by_shape.get(shape)) else self._pass(inputs)
 
     def unfuse(self) -> bool:
-        """Free the fused copy of the adapter, which no graph may still read. Returns whether there was one."""
+        """Free the fused copy of the adapter, once no graph reads it. Returns whether there was one."""
         fusion, self._fusion, self._untried = self._fusion, None, None
         return fusion is not None
 

@@ -16,7 +16,7 @@ from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..families import family_of
 from ..protocol.requests import ExportRequest, ExportResult, SnapshotPlan, WriteFiles
-from .formats import FORMATS
+from .formats import format_class
 from .verify import ExportCheck
 
 
@@ -29,7 +29,7 @@ def export(context: WorkerContext, request: ExportRequest) -> ExportResult:
     for done, name in enumerate(recipe.export.formats):
         context.progress(done, len(recipe.export.formats), name)
         form, paths[name] = (
-            FORMATS[name](family, request.metadata),
+            format_class(name, recipe)(family, request.metadata),
             export_path(name, recipe.name, recipe.method),
         )
         form.write(weights, Path(request.folder, paths[name]))
@@ -54,7 +54,7 @@ def _write(
     family = family_of(context.model, recipe, torch.device("cpu"))
     paths = {name: export_path(name, recipe.name, recipe.method) for name in names}
     for name, path in paths.items():
-        FORMATS[name](family, metadata).write(weights, folder / path)
+        format_class(name, recipe)(family, metadata).write(weights, folder / path)
     return paths
 
 

@@ -20,8 +20,7 @@ from ..executors.rounding import rounding_step
 from ..families import family_of
 from ..families.base import Batch, Components, Family
 from ..loading.collator import Collator
-from ..methods import Trainable
-from ..methods.lora import adapted_layers
+from ..methods import PARTS, Trainable
 from .formats.base import Format, Weights
 
 # The share of the change that may be lost, by the coarser of the file's and the model's precision.
@@ -41,7 +40,7 @@ class ExpectedOutputs(NamedTuple):
     untrained: Outputs
     rounded: Outputs
     """The trained model's, under another rounding."""
-    lora: Outputs
+    deltas: Outputs
 
 
 def cached_input(context: WorkerContext, family: Family) -> Batch:
@@ -57,19 +56,6 @@ def cached_input(context: WorkerContext, family: Family) -> Batch:
 def _prompts(family: Family, part: str) -> list[str]:
     tokens = family.recipe.method.tokens if part == "embeddings" else ()
     return ["a photo of a thing", *(f"a {token.token}" for token in tokens)]
-
-
-def _lora_outputs(components: Components) -> Outputs:
-    """What each LoRA layer adds to fixed vectors."""
-    found = {}
-    for name, network in components.items():
-        for path, layer in adapted_layers(network):
-            (adapter,) = layer.lora_A
-            down = layer.lora_A[adapter].weight.cpu().double().flatten(1)
-            up = layer.lora_B[adapter].weight.cpu().double().flatten(1)
-            vectors = torch.randn(down.shape[1], 4, generator=torch.Generator().manual_seed(0)).double()
-            found[f"{name}.{path}"] = (layer.scaling[adapter] * up @ (down @ vectors)).float()
-    return found
 
 
 def _text_outputs(texts: list[Batch]) -> Outputs:
@@ -111,13 +97,13 @@ class ExportCheck:
             return
         family, dtype = self._family, self._runtime.dtype
         texts: list[list[Batch]] = [[], [], []]
-        lora: Outputs = {}
+        deltas: Outputs = {}
         if family.recipe.method.changes_text:
             components = family.load(family.encoders, dtype)
             method = Trainable(family, components, [form.part])
             texts[0] = self._encode(components, form.part)
             self._load_trained(method, form)
-            texts[1], lora = self._encode(components, form.part), _lora_outputs(components)
+            texts[1], deltas = self._encode(components, form.part), PARTS[form.part].layer_deltas(components)
             with jittered(components.values(), self._step):
                 texts[2] = self._encode(components, form.part)
             del components, method
@@ -131,12 +117,12 @@ class ExportCheck:
         trained |= self._predict(components, method, after)
         with jittered(components.values(), self._step):
             rounded |= self._predict(components, method, moved)
-        lora |= _lora_outputs(components)
+        deltas |= PARTS[form.part].layer_deltas(components)
         if not all(t.isfinite().all() for t in trained.values()):
             raise SafelightError(
                 "The trained model predicts NaN, so nothing was exported. Lower train.learning_rate."
             )
-        self._references[form.part] = ExpectedOutputs(trained, untrained, rounded, lora)
+        self._references[form.part] = ExpectedOutputs(trained, untrained, rounded, deltas)
 
     @torch.no_grad()
     def verify(self, name: str, form: Format, path: Path) -> float:
@@ -156,7 +142,7 @@ class ExportCheck:
         floor = _FLOAT16_FLOOR * (torch.float16 in (form.dtype, self._runtime.dtype))
         wrong = [
             *_wrong_outputs(reference, outputs, share),
-            *_wrong_lora_layers(reference.lora, _lora_outputs(components), share, floor),
+            *_wrong_layers(reference.deltas, PARTS[form.part].layer_deltas(components), share, floor),
             *self._wrong_weights(form, pipeline, method),
         ]
         if wrong:
@@ -189,7 +175,7 @@ def _wrong_outputs(reference: ExpectedOutputs, found: Outputs, share: float) -> 
     return [name for name, trained in reference.trained.items() if not agrees(name, trained)]
 
 
-def _wrong_lora_layers(trained: Outputs, found: Outputs, share: float, floor: float) -> list[str]:
+def _wrong_layers(trained: Outputs, found: Outputs, share: float, floor: float) -> list[str]:
     def agrees(name: str) -> bool:
         if name not in trained:  # a fused layer's other parts, which must do nothing
             return not found[name].any()

@@ -185,6 +185,17 @@ class Family(ABC):
         place = self.original_place(path)
         return place._replace(name=f"lora_unet_{place.name}".replace(".", "_"))
 
+    def shared_name(self, component: str, path: str) -> str:
+        """For a family with a `lora_prefix`: the name of a layer that both ComfyUI and diffusers read."""
+        prefix = self.spec.lora_prefix
+        return prefix + (path if prefix == f"{component}." else self.original_place(path).name)
+
+    def lokr_name(self, component: str, path: str) -> str:
+        """The name under which ComfyUI applies a change to that layer alone."""
+        if self.spec.lora_prefix:
+            return self.shared_name(component, path)
+        return self.kohya_place(component, path).name
+
     def sd_scripts_name(self, path: str) -> str:
         """The name of a layer of the denoiser in the LoRA files of sd-scripts and musubi-tuner."""
         return self.kohya_place(self.denoiser, path).name

@@ -48,6 +48,10 @@ class Flux(FlowFamily):
         ).sample
         return pixel_shuffle(flow.transpose(1, 2).reshape(packed.shape), 2)
 
+    def lokr_name(self, component: str, path: str) -> str:
+        """The original layers join q, k and v, whose Kronecker products do not make one."""
+        return f"{component}.{path}"
+
     def original_place(self, path: str) -> KohyaPlace:
         if not (inside := re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)):
             return KohyaPlace(next((name for name, ours in OUTSIDE_BLOCKS.items() if ours == path), path))

@@ -12,9 +12,16 @@ from .base import Part
 from .embeddings import Embeddings
 from .full import Full
 from .lllite import LLLite
+from .lokr import LoKr
 from .lora import Lora
 
-_PARTS: dict[str, type[Part]] = {"lora": Lora, "embeddings": Embeddings, "full": Full, "lllite": LLLite}
+PARTS: dict[str, type[Part]] = {
+    "lora": Lora,
+    "lokr": LoKr,
+    "embeddings": Embeddings,
+    "full": Full,
+    "lllite": LLLite,
+}
 
 
 class Trainable:
@@ -22,7 +29,7 @@ class Trainable:
 
     def __init__(self, family: Family, components: Components, parts: Iterable[str] | None = None) -> None:
         names = family.recipe.method.parts if parts is None else parts
-        self._parts = [_PARTS[name](family, components) for name in names]
+        self._parts = [PARTS[name](family, components) for name in names]
         self.groups = {
             param_group: group for part in self._parts for param_group, group in part.groups.items()
         }

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..families.base import Batch, Components, Family
 from ..schedule import DENOISER, TEXT
@@ -15,6 +16,11 @@ class Slot:
     """Hands a tensor to a layer that its caller would not pass it to."""
 
     value: Any = None
+
+
+def probes(size: int) -> Tensor:
+    """Four fixed vectors, as columns."""
+    return torch.randn(size, 4, generator=torch.Generator().manual_seed(0)).double()
 
 
 class Part:
@@ -30,6 +36,11 @@ class Part:
         encoders = self.family.encoders if self.settings.text_encoders else []
         param_groups = {self.family.denoiser: DENOISER, **dict.fromkeys(encoders, TEXT)}
         return [(name, param_group) for name, param_group in param_groups.items() if name in self.components]
+
+    @staticmethod
+    def layer_deltas(components: Components) -> dict[str, Tensor]:
+        """What each layer of this kind adds to `probes`, whether a part has attached it or a stock loader."""
+        return {}
 
     def start_from_files(self) -> None:
         """Load the weights that the recipe says to start from."""

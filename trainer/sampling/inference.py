@@ -13,7 +13,7 @@ from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
-from ..export.formats import FORMATS
+from ..export.formats import format_class
 from ..families import family_of
 from ..loaded import TEXT
 from ..model import TunedModel
@@ -26,7 +26,10 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
     """The files are loaded into a stock pipeline, as their users would: one format of each part."""
     runtime, samples = Runtime.of(context.recipe, context.model), request.samples
     family = family_of(context.model, context.recipe, runtime.device)
-    forms = [(FORMATS[name](family, {}), Path(path)) for name, path in reversed(request.paths.items())]
+    forms = [
+        (format_class(name, context.recipe)(family, {}), Path(path))
+        for name, path in reversed(request.paths.items())
+    ]
     chosen = {form.part: (form, path) for form, path in forms}
     encoded = None
     if not context.recipe.method.changes_text:  # then the text encoders need not stay in memory

@@ -1,4 +1,4 @@
-"""Reading a LoRA file, whichever trainer's names it has."""
+"""Reading a LoRA or a LoKr file, whichever trainer's names it has."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from safetensors.torch import load_file
 from torch import Tensor
 
 from ...configs.errors import UserError
 from ...models.files.headers import read_header
-from ...models.files.lora_names import ALPHA, DOWN, UP, lora_names
+from ...models.files.lora_names import ALPHA, DOWN, FACTORS, UP, lora_names
 
 
 class KohyaPlace(NamedTuple):
@@ -41,10 +41,14 @@ class LoraLayer(NamedTuple):
         return self.scale * self.up.float().flatten(1) @ self.down.float().flatten(1)
 
 
-class LoraFile:
+class AdapterFile:
+    kind: ClassVar[str]
+    _marks: ClassVar[tuple[str, ...]]
+    """How the tensor of a layer ends that is zero until it is trained."""
+
     def __init__(self, path: Path | str, setting: str) -> None:
-        self._path, self._setting, header = path, setting, read_header(path)
-        self._names = lora_names(header.tensors, path, setting)
+        self.path, self._setting, header = path, setting, read_header(path)
+        self._names = lora_names(header.tensors, path, setting, self.kind)
         try:
             self._config = dict(json.loads(header.metadata.get("lora_adapter_metadata", "{}")))
         except (ValueError, TypeError, RecursionError):
@@ -56,11 +60,11 @@ class LoraFile:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        return load_file(self._path)
+        return load_file(self.path)
 
     def find(self, places: Iterable[KohyaPlace]) -> KohyaPlace | None:
-        """The first of a layer's places that has a LoRA."""
-        return next((p for p in places if p.name + DOWN in self._names and p.name + UP in self._names), None)
+        """The first of a layer's places that has an adapter."""
+        return next((p for p in places if any(p.name + mark in self._names for mark in self._marks)), None)
 
     def _scale(self, component: str, name: str, rank: int) -> float:
         """From an alpha beside the layer, as ComfyUI reads it, or else in the header, as diffusers does."""
@@ -73,9 +77,25 @@ class LoraFile:
         alpha = self._tensors[own] if own else next(listed, config.get("lora_alpha", rank))
         return float(alpha) / rank ** (0.5 if config.get("use_rslora") else 1)
 
+    def pass_over(self, pattern: str) -> list[str]:
+        """Count the layers whose names match as used. Returns those of them that have an effect."""
+        names = {spelt: name for spelt, name in self._names.items() if re.search(pattern, spelt)}
+        self.unused -= set(names.values())
+        ends = ((spelt, mark) for spelt in names for mark in self._marks if spelt.endswith(mark))
+        return sorted(spelt.removesuffix(mark) for spelt, mark in ends if self._tensors[names[spelt]].any())
+
+    def _other_shapes(self) -> UserError:
+        return UserError(
+            f"{self._setting}: {self.path} was made for a model of other shapes. Check model.source."
+        )
+
+
+class LoraFile(AdapterFile):
+    kind, _marks = "LoRA", (UP,)
+
     def take(self, component: str, places: Iterable[KohyaPlace], shape: tuple[int, ...]) -> LoraLayer | None:
         """The LoRA of a layer with a weight of that shape."""
-        if not (place := self.find(places)):
+        if not (place := self.find(places)) or place.name + DOWN not in self._names:
             return None
         self.unused -= {self._names.get(place.name + end) for end in (DOWN, UP, ALPHA)}
         down, up = (self._tensors[self._names[place.name + end]] for end in (DOWN, UP))
@@ -85,15 +105,36 @@ class LoraFile:
             len(down),
             math.prod(shape[1:]),
         ):
-            raise UserError(
-                f"{self._setting}: {self._path} was made for a model of other shapes. Check model.source."
-            )
+            raise self._other_shapes()
         own = up.flatten(1).any(0) if place.rows else slice(None)  # of a fused rank, what this layer uses
         return LoraLayer(down[own], up[:, own], self._scale(component, place.name, len(down)))
 
-    def pass_over(self, pattern: str) -> list[str]:
-        """Count the layers whose names match as used. Returns those of them that have an effect."""
-        names = {spelt: name for spelt, name in self._names.items() if re.search(pattern, spelt)}
-        self.unused -= set(names.values())
-        ups = (spelt for spelt in names if spelt.endswith(UP))
-        return sorted(spelt.removesuffix(UP) for spelt in ups if self._tensors[names[spelt]].any())
+
+class LoKrFile(AdapterFile):
+    kind, _marks = "LoKr", (FACTORS[1], f"{FACTORS[1]}_b")
+
+    def take(self, component: str, places: Iterable[KohyaPlace], shape: Sequence[int]) -> list[Tensor] | None:
+        """The two factors of a layer with a weight of that shape, whole, with the scale in the first."""
+        if not (place := self.find(places)):
+            return None
+        if place.rows:
+            raise UserError(
+                f"{self._setting}: {self.path} has one LoKr for the fused layer {place.name}, which cannot "
+                "be divided into q, k and v. Merge the file into the base model, and train on that."
+            )
+        factors, scale = [], 1.0  # ComfyUI and LyCORIS ignore alpha where both factors are whole
+        for stem in (place.name + end for end in FACTORS):
+            names = [self._names[stem + end] for end in ("", "_a", "_b") if stem + end in self._names]
+            self.unused -= {*names, self._names.get(place.name + ALPHA)}
+            match [self._tensors[name].float().flatten(1) for name in names]:
+                case [whole]:
+                    factors.append(whole)
+                case [a, b] if a.shape[1] == len(b):
+                    factors.append(a @ b)
+                    scale = self._scale(component, place.name, len(b))
+                case _:
+                    raise self._other_shapes()
+        small, large = factors
+        if [len(small) * len(large), small.shape[1] * large.shape[1]] != list(shape[:2]):
+            raise self._other_shapes()
+        return [scale * small, large]

@@ -16,8 +16,9 @@ from ..families import family_of
 from ..families.base import Family
 from ..fitting import fitting_advice
 from ..gpu_checks import gpu_problem
+from ..methods.lokr import LoKr
 from ..methods.lora import Lora
-from ..optimizers import STATE_BYTES, optimizer_class
+from ..optimizers import OPTIMIZERS, optimizer_class
 from ..protocol.requests import CheckDevice, DescribeDevice, DeviceInfo
 from ..timeline import timed
 from ..trackers import check_installed
@@ -40,7 +41,7 @@ def _weight_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
     if not recipe.method.trains_base:
         return int(count * BYTES.get(recipe.train.quantization or "", size) + text * size)
     trained = count + text * recipe.method.text_encoders
-    for_each_trained = 4 + STATE_BYTES[recipe.train.optimizer] + (4 if recipe.method.ema else 0)
+    for_each_trained = 4 + OPTIMIZERS[recipe.train.optimizer].state_bytes + (4 if recipe.method.ema else 0)
     return 4 * (count + text) + trained * for_each_trained
 
 
@@ -70,7 +71,8 @@ def _check_files(context: WorkerContext, family: Family) -> None:
 
 def _check_starting_lora(context: WorkerContext, family: Family, location: str) -> None:
     names = [family.denoiser, *(family.encoders if family.recipe.method.text_encoders else [])]
-    lora = Lora(family, {name: empty_network(family.model, name) for name in names})
+    kind = LoKr if family.recipe.method.kind == "lokr" else Lora
+    lora = kind(family, {name: empty_network(family.model, name) for name in names})
     if frozen := lora.load_file(on_this_machine(location, "method.init")):
         context.alert(
             f"method.init: {location} also changes {some(frozen, 2)}. {family.spec.title}'s llm_adapter "

@@ -9,6 +9,7 @@ from .base import Format, Weights
 from .embedding import Embedding
 from .full_model import Checkpoint, Pipeline
 from .lllite import LLLiteFile
+from .lokr import LoKrFormat
 from .lora import Diffusers, Kohya, SdScripts
 
 FORMATS: dict[str, type[Format]] = {
@@ -22,9 +23,14 @@ FORMATS: dict[str, type[Format]] = {
 }
 
 
+def format_class(name: str, recipe: Recipe) -> type[Format]:
+    """`kohya` is the file for UIs of both kinds of adapter."""
+    return LoKrFormat if recipe.method.kind == "lokr" else FORMATS[name]
+
+
 def as_exported(weights: Weights, recipe: Recipe) -> dict[str, Tensor]:
     """Rounded as their files will be, so that what is scored is what users load."""
-    forms = {FORMATS[name].part: FORMATS[name] for name in recipe.export.formats}
+    forms = {form.part: form for form in (format_class(name, recipe) for name in recipe.export.formats)}
     main = next((form for part, form in forms.items() if part != "embeddings"), Embedding)
     return {
         name: weight.to((Embedding if name.startswith("embeddings.") else main).dtype_for(recipe))

@@ -53,15 +53,17 @@ def _scaled_halves(weights: Weights, method: Method, stem: Callable[[str, str], 
     }
 
 
+def model_hash(tensors: dict[str, Tensor]) -> str:
+    """What A1111 and Civitai know a file by: the hash of all but its header."""
+    data = save(tensors)
+    return hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
+
+
 class Kohya(Format):
     """The file for UIs. A family with a `lora_prefix` gets keys that diffusers reads too."""
 
     part = "lora"
     kind = "/lora"
-
-    def _shared_stem(self, component: str, path: str) -> str:
-        prefix = self.family.spec.lora_prefix
-        return prefix + (path if prefix == f"{component}." else self.family.original_place(path).name)
 
     @property
     def _has_kohya_keys(self) -> bool:
@@ -76,7 +78,7 @@ class Kohya(Format):
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         if not self._has_kohya_keys:
-            return self._cast(_scaled_halves(weights, self.recipe.method, self._shared_stem))
+            return self._cast(_scaled_halves(weights, self.recipe.method, self.family.shared_name))
         tensors: dict[str, Tensor] = {}
         fused = defaultdict(list)
         for component, path, down, up in _layers(weights):
@@ -101,10 +103,8 @@ class Kohya(Format):
         if self._has_kohya_keys:  # that module would apply no layer of any other file
             network |= {"module": self.family.spec.kohya_module, "alpha": str(method.alpha)}
         tensors = self.tensors(weights)
-        data = save(tensors)
-        model_hash = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
         metadata = {f"ss_network_{key}": text for key, text in network.items()}
-        self._save(tensors, path, sshs_model_hash=model_hash, **metadata)
+        self._save(tensors, path, sshs_model_hash=model_hash(tensors), **metadata)
 
     def apply(self, pipeline: Any, path: Path) -> None:
         if not self._stock_reads_it:
