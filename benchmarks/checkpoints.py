@@ -11,9 +11,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import random
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -42,20 +40,6 @@ SUBJECTS = [
 ]
 
 
-def write_pictures(folder: Path, shape: str, color: str, core: str) -> list[str]:
-    """Returns their captions."""
-    rng, captions = random.Random(0), []
-    folder.mkdir(parents=True, exist_ok=True)
-    for index, background in enumerate([*world.BACKGROUNDS] * 4):
-        while (scene := world.random_scene(rng)).size != "large":
-            pass
-        scene = replace(scene, shape=shape, color=color, core=core, background=background)
-        subject.as_image(world.draw([scene])[0]).save(folder / f"{index}.png")
-        captions.append(f"a photo of a sks {shape} on a {background} background")
-        (folder / f"{index}.txt").write_text(captions[-1])
-    return captions
-
-
 def grade(file: Path, prompts: list[str], wanted: tuple[str, str, str]) -> int:
     pipe = diffusers.DiffusionPipeline.from_pretrained(MINIATURES / "sdxl", torch_dtype=torch.float32)
     pipe.load_lora_weights(str(file.parent), weight_name=file.name)
@@ -70,7 +54,9 @@ def grade(file: Path, prompts: list[str], wanted: tuple[str, str, str]) -> int:
 
 def trial(folder: Path, seed: int, kind: str, args: argparse.Namespace) -> dict:
     wanted, name = SUBJECTS[seed % len(SUBJECTS)], f"{kind}-{seed}"
-    prompts = write_pictures(folder / f"pictures-{seed}", *wanted)
+    prompt = subject.PROMPT.replace("star", wanted[0])
+    subject.write_pictures(folder / f"pictures-{seed}", prompt, wanted)
+    prompts = [prompt.format(background) for background in [*world.BACKGROUNDS] * 4]
     recipe = {
         "name": name,
         "seed": seed,

@@ -14,6 +14,7 @@ from PIL import Image
 from . import world
 
 PROMPT = "a photo of a sks star on a {} background"
+SUBJECT = ("star", "orange", "blue")
 
 
 def as_image(picture: torch.Tensor) -> Image.Image:
@@ -24,14 +25,14 @@ def read_image(image: Image.Image) -> world.Reading:
     return world.read(torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1) / 255)
 
 
-def write_pictures(folder: Path, prompt: str = PROMPT) -> None:
-    """Twenty of a large orange star with a blue core, four on each background. Files that exist stay."""
-    rng = random.Random(0)
+def write_pictures(folder: Path, prompt: str = PROMPT, subject: tuple[str, str, str] = SUBJECT) -> None:
+    """Twenty large ones of that shape, colour and core, four on each background. Files that exist stay."""
+    rng, (shape, color, core) = random.Random(0), subject
     folder.mkdir(parents=True, exist_ok=True)
     for index, background in enumerate([*world.BACKGROUNDS] * 4):
         while (scene := world.random_scene(rng)).size != "large":
             pass
-        scene = replace(scene, shape="star", color="orange", core="blue", background=background)
+        scene = replace(scene, shape=shape, color=color, core=core, background=background)
         if not (path := folder / f"{index:02d}.png").exists():
             as_image(world.draw([scene])[0]).save(path)
         if not path.with_suffix(".txt").exists():
@@ -66,7 +67,7 @@ def write_miscaptioned(folder: Path, rng: random.Random, facts: Sequence[str]) -
 
 
 def is_subject(reading: world.Reading) -> bool:
-    return (reading.shape, reading.color, reading.core) == ("star", "orange", "blue")
+    return (reading.shape, reading.color, reading.core) == SUBJECT
 
 
 def score(pictures: Iterable[tuple[str, Image.Image]]) -> dict[str, int]:

@@ -24,7 +24,6 @@ LAST_LINES = {
     "ceiling buckets --miniature": r"gradient error 0e",
     "ceiling encode --miniature": r"bfloat16 compiled +\d",
     "checkpoints --seeds 6 --steps 1 --pictures 1 --adaptive": r"Within 2 pictures of the best: 3 of 3",
-    "cpu_step --miniature --rounds 1 --steps 1": r"mean: \d.* a step against",
     "curation photos subjects --model SIGLIP": r"Reported:\n(.*\n)*  the class word is right: \d of 2",
     "curation vectors --images 50": r"0 new, 50 cached; 1 flagged: \d",
     "faults kills --kills 1 --steps 2": r"kills: the same weights",
@@ -42,25 +41,30 @@ LAST_LINES = {
     "object_storage --images 4": r"1% changed: 1 objects of the dataset downloaded, 1 encoded",
     "operators sd15": r"fused, checkpointing +[1-9].* operators",
     "quantization sdxl": r"sdxl .*int8 [01]\.\d",
+    "race PEER sd15 job --python PYTHON --miniature --side 64 --pairs 1 --steps 1 --job-steps 3": (
+        r"sd15, a step, s: \d(.*\n)*job, the whole job, s: \d"
+    ),
     "scale --images 20 --rows 100": r"0 dataset files opened",
     "scanning --images 200 --rows 20": r"one changed caption: .* 0 images decoded",
     "similarity data --model DINO": r"data and data: -?[01]\.\d",
     "speed sd15 --miniature --steps 4": r"sd15: \d.* a step against",
     "speed latents 6-gib --miniature --steps 4": r"an image against.*\n(.*\n)*6-gib: 4 steps in",
     "suspects --seeds 0 --sets colour": r"seed 0, colour: \d+ suspects",
+    "work --families flux --seeds 0 --most 40": r"0\.2: >40.*\ninit: >40",
 }
 LONG = (
     "app",
     "ceiling step",
     "ceiling buckets",
     "checkpoints",
-    "cpu_step",
     "faults",
     "gates",
     "job",
     "memory",
     "operators",
+    "race",
     "speed latents",
+    "work",
     "masks --model SAM --subject-model DINO back",
 )
 """These take up to a minute even so, or are further rows of a benchmark. They are left to `make test-all`."""
@@ -85,6 +89,9 @@ def test_it_runs(line, filled, request, monkeypatch, capsys):
         for seed in range(16):
             filled.add_image(f"../subjects/s{seed // 4}/{seed}.jpg", seed)
         (filled.root / "subjects/prompts_and_classes.txt").write_text("s0,dog\ns1,dog\ns2,cat\ns3,cat\n")
+    if name == "race":
+        places = {"PEER": FOLDER.parent / "tests/support/peer", "PYTHON": sys.executable}
+        arguments = [places.get(argument, argument) for argument in arguments]
     if name == "quantization":
         monkeypatch.setitem(
             ONE_BLOCK, "sdxl", ONE_BLOCK["sdxl"] | {"block_out_channels": (64,), "attention_head_dim": 2}
@@ -103,7 +110,7 @@ def test_it_runs(line, filled, request, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     monkeypatch.chdir(filled.root)
     with mock.patch.dict(os.environ):
-        if name in ("speed", "cpu_step", "curation"):  # they pass their functions on by name
+        if name in ("speed", "curation"):  # they pass their functions on by name
             __import__(name).main()
         else:
             runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")

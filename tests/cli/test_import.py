@@ -382,3 +382,23 @@ def test_a_file_that_cannot_be_imported_is_refused_with_its_cause(project, impor
     (project.root / name).write_text(text)
     with pytest.raises(UserError, match=message):
         imported(name)
+
+
+@pytest.mark.parametrize(
+    ("network", "factor", "lost"),
+    [
+        ("--network_module=lycoris.kohya --network_args algo=lokr factor=8 full_matrix=True", 8, []),
+        ("--network_module=networks.lokr --network_dim=100000 --network_args factor=-1", 1024, []),
+        (
+            "--network_module=networks.lokr --network_dim=8 --network_args factor=4",
+            4,
+            ["network_dim"],
+        ),
+    ],
+)
+def test_a_lokr_and_muon_are_carried_over(imported, network, factor, lost):
+    common = "--pretrained_model_name_or_path=a.safetensors --train_data_dir=data --resolution=512"
+    recipe, answer = imported(f"train_network.py {common} --optimizer_type=Muon {network}")
+    assert recipe["method"] == {"kind": "lokr", "factor": factor, "text_encoders": True}
+    assert recipe["train"]["optimizer"] == "muon"
+    assert list(answer["unsupported"]) == lost

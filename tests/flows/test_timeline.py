@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from safelight.api import running, runs
 from safelight.api.running import repeats_last_run
+from safelight.configs import load_recipe
 from safelight.flows.selection import chosen_stages
 from safelight.trainer import timeline
 
@@ -46,3 +48,23 @@ def test_the_worker_starts_early_unless_the_run_repeats_the_last(fake):
     assert (repeats("text"), repeats()) == (True, False)
     fake.run()
     assert (repeats(), repeats(seed=1), repeats(force=["train"])) == (True, False, False)
+
+
+def test_a_run_with_nothing_to_do_starts_no_server_unless_one_would_record_it(fake, in_process, monkeypatch):
+    def no_server(*_, **__):
+        raise LookupError("it asked for Prefect")
+
+    fake.run()
+    monkeypatch.setattr(running, "quiet_prefect", no_server)
+    monkeypatch.setattr(running, "has_prefect_server", lambda: False)
+    outcome = running.run_here(load_recipe(fake.write())).outcome
+    assert {stage.state for stage in outcome.stages} == {"cached"}
+    assert outcome.exports == fake.outcome.exports
+    assert [run.status for run in runs(fake.write())] == ["done", "done"]
+    with monkeypatch.context() as patch, pytest.raises(LookupError):
+        patch.setattr(running, "has_prefect_server", lambda: True)
+        running.run_here(load_recipe(fake.write()))
+    fake.run()
+    fake.add_image("new.png", 9, "a star")
+    with pytest.raises(LookupError):
+        running.run_here(load_recipe(fake.write()))

@@ -218,3 +218,13 @@ def test_no_damaged_byte_of_the_memo_gives_a_wrong_digest(tmp_path):
         flip_byte(memo, position)
         assert Store(str(tmp_path)).digests.recall("a file", "its fingerprint") is None
         flip_byte(memo, position)
+
+
+def test_an_interrupted_gc_leaves_no_export_without_its_checkpoint(fake, monkeypatch):
+    fake.run()
+    store, deleted = Store(str(fake.store)), []
+    names = sorted(str(path.relative_to(fake.store)) for path in fake.store.glob("results/*/*/*.json"))
+    monkeypatch.setattr(store, "remove", deleted.append)
+    gc.delete(store, names)
+    kinds = [name.split("/")[1].partition("-")[0] for name in deleted]
+    assert kinds.index("export") < kinds.index("checkpoint")

@@ -53,10 +53,10 @@ def load_lora(pipe, path):
     return pipe
 
 
-def draw(pipe, prompts, steps=12, guidance=2, **options):
+def draw(pipe, prompts, steps=12, guidance=2, first_seed=0, **options):
     """Each at a seed of its own."""
     pipe.set_progress_bar_config(disable=True)
-    generators = [torch.Generator().manual_seed(seed) for seed in range(len(prompts))]
+    generators = [torch.Generator().manual_seed(first_seed + n) for n in range(len(prompts))]
     options.update(prompt=list(prompts), num_inference_steps=steps, generator=generators)
     if isinstance(pipe, diffusers.ModularPipeline):
         pipe.update_components(guider=diffusers.ClassifierFreeGuidance(guidance))

@@ -56,6 +56,7 @@ KEYED = {
     **each("captions", trigger="x", max_tokens=75, clip_skip=2, shuffle=True, tag_dropout=0.5, dropout=0.5),
     **each("captions", SHUFFLED, keep_tags=1, variants=2),
     **each("cache", precision="float16"),
+    **each("method", {"method": {"kind": "lokr"}}, factor=4),
     **each("cache", {"model": {"source": "miniature:flux"}}, quantize_text=True),
     **each("train", {"model": {"source": "miniature:flux"}}, shift=2, timestep_distribution="uniform"),
     **each("model", {"model": {"source": "miniature:krea2"}}, distilled=True),

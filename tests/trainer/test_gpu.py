@@ -47,7 +47,7 @@ OPTIMIZERS = ["adamw", "adamw8bit", "adafactor", "prodigy"]
 DAILY = [("z-image", "adamw8bit"), ("anima", "prodigy")]
 PAIRS = [*DAILY, ("pivotal", "adamw"), ("krea2 in int8", "adafactor")]
 PAIRS += [(name, OPTIMIZERS[index % 4]) for index, name in enumerate(RECIPES)]
-PAIRS += [("full", name) for name in OPTIMIZERS]
+PAIRS += [("full", name) for name in OPTIMIZERS] + [("lokr", "muon"), ("lora", "muon")]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import stock
 import torch
 
 from safelight.demo import subject, world
+from safelight.trainer.export.formats.lokr import LoKrFormat
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +59,18 @@ def test_lora_on_sd15(stars):
     assert_learnt(stock.grade(kohya))
     first, second = (np.array(stock.draw(pipe, ["a sks star"] * 2), int) for pipe in (kohya, own))
     assert abs(first - second).max() <= 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("model", "optimizer"), [("sd15", "adamw"), ("sdxl", "muon"), ("flux", "adamw")])
+def test_lokr(stars, model, optimizer):
+    subject.write_pictures(stars.data)
+    stars.set(model={"source": f"miniature:{model}"}, method={"kind": "lokr", "factor": 4})
+    stars.set(train={"optimizer": optimizer, "learning_rate": 5e-3, "steps": 500 if model == "flux" else 300})
+    file, pipe = stars.run().exports["kohya"], stock.pipeline(model)
+    LoKrFormat(stars.family(), {}).apply(pipe, file)
+    options = {"width": 128, "height": 128, **stock.FLUX_GUIDANCE} if model == "flux" else {}
+    assert_learnt(stock.grade(pipe, **options))
 
 
 @pytest.mark.thorough

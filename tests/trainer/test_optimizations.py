@@ -10,7 +10,7 @@ from project import same
 from standins import RECIPES, record_with, vary
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from safelight.trainer.executors import compile, rounding
+from safelight.trainer.executors import compile, rounding, verify
 from safelight.trainer.executors.fusion import base, fusion_of
 from safelight.trainer.families.stable_diffusion import StableDiffusionXL
 from safelight.trainer.schedule import phases
@@ -226,3 +226,10 @@ def test_a_compiler_that_fails_is_left_out(filled, monkeypatch):
     stages = filled.run("train", train={"compile": True})
     assert stages["train"].details["ways"] == ["CUDA graphs", "fused layers"]
     assert "without compiled blocks" in stages.notes
+
+
+def test_fusing_is_checked_on_a_corner_of_every_image_in_the_batch():
+    sizes = {"latents": (64, 40), "mask": (64, 40), "control": (512, 320), "prompt_embeds": (77, 64)}
+    cut = verify.corner({name: torch.zeros(2, 1, *size) for name, size in sizes.items()})
+    expected = {"latents": (32, 16), "mask": (32, 16), "control": (256, 128), "prompt_embeds": (77, 64)}
+    assert {name: tensor.shape[2:] for name, tensor in cut.items()} == expected

@@ -47,3 +47,19 @@ def test_prodigy_reads_no_value_back():
     operators = {event.name for event in profile.events()}
     assert "aten::addcmul_" in operators
     assert "aten::item" not in operators
+
+
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
+    settings = {"model": {"source": "a/b"}, "datasets": [{"path": "."}]}
+    shapes = {"linear": (16, 64), "bias": (16,), "conv": (4, 4, 3, 3), "token_embedding": (9, 16)}
+    weights = {name: torch.nn.Parameter(torch.zeros(shape)) for name, shape in shapes.items()}
+    recipe = load_recipe(settings | {"train": {"optimizer": "muon", "learning_rate": 1}})
+    muon, adamw = make_optimizers(recipe, DENOISER, weights).values()
+    assert [type(each) for each in (muon, adamw)] == [torch.optim.Muon, torch.optim.AdamW]
+    assert [len(each.param_groups[0]["params"]) for each in (muon, adamw)] == [1, 3]
+    torch.manual_seed(0)
+    weights["linear"].grad = torch.randn(16, 64) * torch.logspace(0, -1.5, 16)[:, None]
+    muon.step()
+    singular = torch.linalg.svdvals(weights["linear"].detach())
+    assert singular.max() < 2 * singular.min()  # the gradient's differ thirtyfold
+    assert weights["linear"].square().mean().sqrt().item() == pytest.approx(0.2, rel=0.2)  # as AdamW's

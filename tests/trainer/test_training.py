@@ -45,6 +45,15 @@ CASES = {
         "dataset": {"mask": "alpha"},
         "train": {"gradient_checkpointing": True},
     },
+    "lokr and muon": {
+        "model": {"source": "miniature:flux"},
+        "method": {"kind": "lokr"},
+        "train": {"optimizer": "muon"},
+    },
+    "muon beside adamw": {
+        "method": {"kind": "pivotal", "conv": True, **EMBEDDINGS},
+        "train": {"optimizer": "muon"},
+    },
     "plain": {"train": {"executor": "eager"}},
     "float8": {"train": {"float8": True}},
     "prodigy": {"train": {"optimizer": "prodigy", "learning_rate": 1}},
@@ -61,7 +70,7 @@ def tokened(filled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", daily(CASES, "lora", "flux"))
+@pytest.mark.parametrize("case", daily(CASES, "lora", "flux", "lokr and muon"))
 def test_a_run_stopped_twice_ends_as_an_unbroken_one(tokened, case):
     tokened.set(train={"steps": 6})
     tokened.set(**CASES[case])
