@@ -61,10 +61,9 @@ def test_a_run_with_nothing_to_do_starts_no_server_unless_one_would_record_it(fa
     assert {stage.state for stage in outcome.stages} == {"cached"}
     assert outcome.exports == fake.outcome.exports
     assert [run.status for run in runs(fake.write())] == ["done", "done"]
-    with monkeypatch.context() as patch, pytest.raises(LookupError):
+    with monkeypatch.context() as patch:
         patch.setattr(running, "has_prefect_server", lambda: True)
-        running.run_here(load_recipe(fake.write()))
+        assert isinstance(running.run_here(load_recipe(fake.write())).error, LookupError)
     fake.run()
     fake.add_image("new.png", 9, "a star")
-    with pytest.raises(LookupError):
-        running.run_here(load_recipe(fake.write()))
+    assert isinstance(running.run_here(load_recipe(fake.write())).error, LookupError)

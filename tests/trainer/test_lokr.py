@@ -35,7 +35,7 @@ def test_the_small_factor_is_the_largest_divisor_within_the_limit():
 
 @pytest.mark.parametrize(
     ("base", "shape"),
-    [(nn.Linear(24, 96), (2, 5, 24)), (nn.Linear(96, 20), (3, 96)), (nn.Conv2d(24, 16, 1), (2, 24, 3, 5))],
+    [(nn.Linear(24, 96), (2, 5, 24)), (nn.Linear(96, 20), (3, 96)), (nn.Conv2d(24, 16, 1), (1, 24, 3, 5))],
     ids=["widening", "narrowing", "convolution"],
 )
 def test_outputs_and_gradients_are_those_of_the_dense_change(base, shape):

@@ -28,9 +28,9 @@ def add_kronecker(outputs: Tensor, rows: Tensor, w1: Tensor, w2: Tensor) -> Tens
     mixers = w1.expand(count, a, b)
     if a * d <= b * c:
         mixed = torch.bmm(mixers, rows.reshape(count, b, d))
-        return outputs.view(-1, c).addmm(mixed.view(-1, d), w2.T).view(count, -1)
+        return outputs.reshape(-1, c).addmm(mixed.view(-1, d), w2.T).view(count, -1)
     narrowed = (rows.reshape(-1, d) @ w2.T).view(count, b, c)
-    return outputs.view(count, a, c).baddbmm(mixers, narrowed).view(count, -1)
+    return outputs.reshape(count, a, c).baddbmm(mixers, narrowed).view(count, -1)
 
 
 class LoKrLayer(nn.Module):
