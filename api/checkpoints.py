@@ -29,7 +29,7 @@ from ..trainer.protocol.requests import ExportRequest, WriteFiles
 from .opening import Reporter
 from .run import StoredRun, named_run, stored_runs
 
-_SHAPING = ("kind", "rank", "alpha", "targets", "conv", "text_encoders", "control_dim")
+_SHAPING = ("kind", "rank", "alpha", "factor", "targets", "conv", "text_encoders", "control_dim")
 _OF_THE_MACHINE = ("device", "memory_gib", "precision", "quantize", "float8", "executor", "fuse", "compile")
 
 

@@ -39,6 +39,7 @@ from ..trainer.protocol.requests import GenerateGrid
 from .checkpoints import chosen_checkpoints, context_of, run_with_checkpoints
 from .opening import Reporter, opened
 from .run import StoredRun, named_run, stored_runs
+from .sampling import saved_guide
 
 __all__ = ["MEANINGS", "ComparedRun", "ComparisonPage", "compare", "compared_run", "differing_settings"]
 _LATEST = 4
@@ -108,11 +109,10 @@ def _thumbnails(
     found: dict[int, dict[str, list[str]]] = {step: {} for step in checkpoints}
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(context.session.worker) as worker:
         requests = []
-        for number, row in enumerate(sample_set.rows):
-            control = None
-            if row.control is not None:
-                Image.fromarray(row.control).save(control := str(Path(scratch, f"control-{number}.png")))
-            requests += [sample.model_copy(update={"control": control}) for sample in row.samples]
+        for row in sample_set.rows:
+            files = [saved_guide(guide.pixels(), scratch) for guide in row.guides]
+            own = {"control": files[0]} if row.samples[0].control else {"references": tuple(files)}
+            requests += [sample.model_copy(update=own) for sample in row.samples]
         if lacking:
             job = context.job().model_copy(update={"borrows_gpu": True})
             manifests = [checkpoints[step].manifest for step in lacking]

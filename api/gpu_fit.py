@@ -16,11 +16,11 @@ def describe_gpu(session: Session) -> DeviceInfo:
     return session.worker.call(DescribeDevice(), Job(recipe=session.recipe, model=session.model), ignore)
 
 
-def vram_on(model: BaseModelInfo, gpu: DeviceInfo) -> Vram:
+def vram_on(model: BaseModelInfo, gpu: DeviceInfo, references: int) -> Vram:
     """What the model needs on this GPU. A quantization that does not work there saves nothing."""
     if model.is_toy:
         return Vram()
-    vram = model.family.lora_vram(model)
+    vram = model.family.lora_vram(model).with_references(references)
     if gpu.gib and not gpu.has_bfloat16:
         vram = vram.in_float32(gpu.precision == "float32", gpu.cache_precision == "float32")
     if "float8" not in gpu.quantizations:
@@ -51,7 +51,7 @@ def fit_on(gpu: DeviceInfo, session: Session) -> Fit:
         lack = gpu.problem or "There is no GPU."
         return Fit(False, f"{lack} On the CPU it takes days to train {model.family.title}.")
     gpu = gpu._replace(gib=(gib := min(gpu.gib, recipe.train.memory_gib or math.inf)))
-    has, vram = f"{gib:.3g} GiB on {gpu.name}", vram_on(model, gpu)
+    has, vram = f"{gib:.3g} GiB on {gpu.name}", vram_on(model, gpu, recipe.reference_count)
     if recipe.method.kind != "lora" or recipe.method.changes_text:
         return Fit(None, f"There are {has}. Only a plain LoRA has figures. A run tries what fits.")
     kind, side = recipe.train.quantization, math.sqrt(math.prod(recipe.buckets.size))

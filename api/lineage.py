@@ -26,6 +26,7 @@ class UsedImage:
     is_class: bool
     control: str | None = field(default=None, metadata=OPTIONAL)
     mask: str | None = field(default=None, metadata=OPTIONAL)
+    references: list[str] | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class VersionLineage:
         use = "trained on it" if self.images else "inherited it"
         if rows[0].digest in digests:
             return use
-        return f"{use} as a {'control' if rows[0].control in digests else 'mask'}"
+        role = "control" if rows[0].control in digests else "mask" if rows[0].mask in digests else "reference"
+        return f"{use} as a {role}"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def _described(lineages: Lineages, published: Published, only: Collection[str] |
             row["is_class"],
             row["control"] or None,
             row["mask"] or None,
+            row["references"].split() or None,
         )
         (inherited if row["inherited"] else held_out if row["held_out"] else own).append(image)
     parent = lineage.parent or {}

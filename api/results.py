@@ -35,9 +35,11 @@ class PromptRow:
     prompt: str
     is_class: bool
     photos: list[str]
-    """Thumbnails of training images, or of its control."""
+    """Thumbnails of training images, or of its control or references."""
     samples: dict[int, list[Sample]]
     """By step, with the base model's at 0. Empty where a checkpoint had fallen behind."""
+    target: str | None = None
+    """For an edit, the thumbnail of what it should give."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _rows(run: StoredRun, evaluation: Result) -> list[PromptRow]:
         for label, urls in thumbnails.items():
             files = (run.store.location(evaluation, f"{label}/{number}-{seed}.png") for seed in seeds)
             samples[0 if label == BASE else step_of(label)] = list(map(Sample, urls, files))
-        rows.append(PromptRow(row["prompt"], row["is_class"], photos, samples))
+        rows.append(PromptRow(row["prompt"], row["is_class"], photos, samples, row.get("target")))
     return rows
 
 

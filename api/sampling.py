@@ -17,10 +17,12 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from ..configs import Recipe, UserError
+from ..configs.data import MOST_REFERENCES
 from ..configs.loading import Overrides, RecipeSource
 from ..configs.locations import absolute
 from ..configs.method import export_path
 from ..data.grids import image_grid
+from ..data.images import png_bytes
 from ..models.defaults import size_multiple, with_defaults
 from ..models.files.headers import read_header
 from ..models.files.weights import component_digest, on_this_machine
@@ -28,9 +30,10 @@ from ..models.info import BaseModelInfo
 from ..models.sources import find_model
 from ..store.events import Listener, ignore
 from ..store.folder import Folder
+from ..store.keys import digest
 from ..store.promotions import Promotions
 from ..store.results import Result, Store
-from ..tasks.evaluation.prompts import read_control
+from ..tasks.evaluation.prompts import read_control, read_reference
 from ..tasks.publish import Publisher
 from ..tasks.workers.process import WorkerProcess
 from ..trainer.protocol.requests import GenerateFromExports, GenerateGrid, Job
@@ -72,6 +75,7 @@ def sample(
     steps: int | None = None,
     guidance: float | None = None,
     control: str | os.PathLike[str] | None = None,
+    references: Sequence[str | os.PathLike[str]] = (),
     checkpoints: Sequence[int] | Literal["all"] | None = None,
     strengths: Sequence[float] | None = None,
     run: str | None = None,
@@ -100,13 +104,14 @@ def sample(
         _check_method(own, bool(control), strengths)
         if not (files or wants_checkpoints):
             reporter.note(f"Nothing is published yet, so this uses the checkpoint of step {max(chosen):,}.")
-        width, height = size = (
-            _checked_size(size, size_multiple(own, described)) if size else now.buckets.size
-        )
+        size = size and _checked_size(size, size_multiple(own, described))
+        edited = _references(own, described, references, size)
+        width, height = size = size or (edited[0].shape[1::-1] if edited else now.buckets.size)
         control_file = None
         if control:
             pixels = read_control(absolute(os.fspath(control)), size, own, "--control")
-            Image.fromarray(pixels).save(control_file := str(Path(scratch, "control.png")))
+            control_file = saved_guide(pixels, scratch)
+        reference_files = tuple(saved_guide(pixels, scratch) for pixels in edited)
         requests = [
             SampleRequest(
                 prompt=prompt,
@@ -117,6 +122,7 @@ def sample(
                 steps=steps or own.evaluate.steps or 1,
                 seed=seed,
                 control=control_file,
+                references=reference_files,
             )
             for prompt in prompts
             for seed in dict.fromkeys(seeds)
@@ -134,6 +140,28 @@ def sample(
                 worker.call(GenerateFromExports(files, requests, scratch), job, reporter)
         pictures = _write(cells, Path(scratch), path, job.model.label, _lora_hash(own, files))
     return Samples(str(path), pictures, reporter.notes)
+
+
+def saved_guide(pixels: np.ndarray, folder: str) -> str:
+    """A control or a reference as a file for the worker. Its name keys what is encoded of it."""
+    path = Path(folder, f"guide-{digest(data := png_bytes(pixels))}.png")
+    path.write_bytes(data)
+    return str(path)
+
+
+def _references(
+    recipe: Recipe,
+    model: BaseModelInfo,
+    files: Sequence[str | os.PathLike[str]],
+    size: tuple[int, int] | None,
+) -> list[np.ndarray]:
+    if files and "references" not in model.family.conditioning:
+        raise UserError(f"--reference: {model.family.title} does not edit images. Remove it.")
+    if len(files) > MOST_REFERENCES:
+        raise UserError(f"--reference: give {MOST_REFERENCES} at most.")
+    if not files and all(each.references or each.columns.references for each in recipe.datasets):
+        raise UserError("This recipe trains an edit. Give the image to edit with --reference IMAGE.")
+    return [read_reference(absolute(os.fspath(file)), size, recipe, "--reference") for file in files]
 
 
 def _check_numbers(

@@ -186,7 +186,7 @@ def heat(row: str, commands: Sequence, args: argparse.Namespace) -> dict[str, li
         figures["peak RAM, GiB"] = [trainer.peak_ram / 2**30 for trainer in trainers]
         if args.device == "cuda":
             figures["peak VRAM, GiB"] = [trainer.peak_vram / 2**30 for trainer in trainers]
-        elif row != "job":
+        elif row == "sd15":
             figures["a step with like allocators, s"] = _timed_steps(
                 trainers, args.steps, "keep freed memory"
             )

@@ -4,7 +4,8 @@
     python benchmarks/work.py --choose "" "method.ema=0.98" masks    # variants of it, on other subjects
 
 A result is good once 16 of 20 pictures from its file, in stock diffusers, have the subject's shape, colour
-and core, on the background that the prompt asks for. Each seed has a subject of its own.
+and core, on the background that the prompt asks for. Only the SD and FLUX miniatures can draw shapes.
+Each seed has a subject of its own.
 A variant is a list of `--set` settings. It may also have `0.2` for that release's, `masks` for exact masks,
 and `init=gaussian` or another of PEFT's ways to start a LoRA.
 """
@@ -40,7 +41,8 @@ RELEASE = {
     "method": {"kind": "lora", "rank": 16},
     "train": {"batch_size": 4, "learning_rate": 2e-3},
 }
-_SAVED_EVERY, _FIRST_GRADED, _GROWTH = 40, 120, 1.15  # in images; grading costs more than the steps between
+_DRAW_SHAPES = ("sd15", "sdxl", "flux")
+_SAVED_EVERY, _FIRST_GRADED, _GROWTH = 20, 80, 1.2  # in images; grading costs more than the steps between
 
 
 def is_good(family: str, file: str, wanted: tuple[str, str, str]) -> bool:
@@ -50,7 +52,8 @@ def is_good(family: str, file: str, wanted: tuple[str, str, str]) -> bool:
     for first_seed in range(0, 20, len(prompts)):
         readings = map(subject.read_image, stock.draw(pipe, prompts, first_seed=first_seed, **options))
         for background, found in zip(world.BACKGROUNDS, readings, strict=True):
-            misses += (found.shape, found.color, found.core, found.background) != (*wanted, background)
+            shape = found.shape if family in _DRAW_SHAPES else wanted[0]
+            misses += (shape, found.color, found.core, found.background) != (*wanted, background)
         if misses > 4:
             return False
     return True
@@ -105,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("variants", nargs="*", default=["0.2", ""], help="each is compared with the first")
     parser.add_argument("--choose", action="store_true", help="on the subjects that settings are chosen on")
-    parser.add_argument("--families", nargs="+", default=["sd15", "sdxl", "flux"])
+    parser.add_argument("--families", nargs="+", default=["sd15", "sdxl", "anima"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--most", type=int, default=2400, help="images; a run that fails counts as these")
     args = parser.parse_args()

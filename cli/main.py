@@ -105,6 +105,10 @@ def init(
     ] = None,
     vae: Annotated[str | None, typer.Option(metavar="SOURCE", help="Default: as for --text-encoder.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="For images without a caption.")] = None,
+    reference: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FOLDER", help="For an edit: the images before it, named as PHOTOS are."),
+    ] = None,
     autocaption: Annotated[bool, typer.Option("--autocaption", help="Have a model write those.")] = False,
     curate: Annotated[
         bool | None,
@@ -140,6 +144,7 @@ def init(
                 caption=caption,
                 autocaption=autocaption,
                 curate=curate,
+                references=reference or (),
                 text_encoders=text_encoder or (),
                 vae=vae,
                 name=name,
@@ -305,6 +310,9 @@ def sample(
     control: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="The conditioning image, for LLLite.")
     ] = None,
+    reference: Annotated[
+        list[str] | None, typer.Option(metavar="IMAGE", help="An image to edit. Once for each.")
+    ] = None,
     checkpoint: Checkpoints = None,
     strength: Annotated[str | None, typer.Option(metavar="NUMBERS", help="As in 0.6,1.")] = None,
     run_id: RunId = None,
@@ -327,6 +335,7 @@ def sample(
             steps=steps,
             guidance=guidance,
             control=control,
+            references=reference or (),
             checkpoints=checkpoint,
             strengths=strength,
             run_id=run_id,

@@ -10,6 +10,7 @@ from .section import Count, Location, Precision, Section, Share, Side, flattened
 
 Corner = Annotated[int, Field(ge=0, le=2**20)]
 ALPHA = "alpha"  # in place of a folder of masks: each image's own transparency
+MOST_REFERENCES = 10
 LEAST_CONFIDENCE = 0.05  # a tagger's lower ones are not cached
 Confidence = Annotated[float, Field(ge=LEAST_CONFIDENCE, le=1)]
 
@@ -23,6 +24,8 @@ class Columns(Section):
     """The caption."""
     control: str | None = None
     """The conditioning image."""
+    references: Annotated[tuple[str, ...], Field(max_length=MOST_REFERENCES)] = ()
+    """The images to edit, in their order. One column may also hold a list of file names."""
     mask: str | None = None
     """The loss mask."""
     negative: str | None = None
@@ -73,6 +76,8 @@ class Dataset(Section):
     """By an image's path, the part to train on: `[left, top, right, bottom]`, in pixels."""
     control: Location | None = None
     """A folder of conditioning images, paired by name."""
+    references: Annotated[tuple[Location, ...], Field(max_length=MOST_REFERENCES)] = ()
+    """For [an edit](editing.md): a folder for each image that the model is given, paired by name."""
     mask: Location | None = None
     """A folder of loss masks, paired by name, or `"alpha"` for each image's own transparency."""
     allow_outside: bool = False
@@ -80,6 +85,12 @@ class Dataset(Section):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())  # as `crops` has none
+
+    @model_validator(mode="after")
+    def _one_source_of_references(self) -> Self:
+        if self.references and self.columns.references:
+            raise ValueError("references and columns.references are both set; keep one")
+        return self
 
     @field_validator("crops", mode="before")
     @classmethod

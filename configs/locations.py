@@ -82,6 +82,10 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
             if table.get(name):
                 table[name] = absolute(table[name], base, prefix + name)
 
+    def anchor_each(table: dict[str, Any], prefix: str, name: str) -> None:
+        if name in table:
+            table[name] = [absolute(location, base, prefix + name) for location in table[name]]
+
     settings["store"] = recipe.store
     settings.setdefault("export", {})["to"] = recipe.export.to
     anchor(settings, "", "store")
@@ -90,11 +94,11 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
         if name in ("source", "vae", "configs", "evaluate_on") and not _names_a_model(source, base):
             anchor(settings["model"], "model.", name)
     anchor(settings["model"], "model.", "training_adapter")
-    if files := recipe.model.text_encoders:
-        settings["model"]["text_encoders"] = [absolute(file, base, "model.text_encoders") for file in files]
+    anchor_each(settings["model"], "model.", "text_encoders")
     for index, dataset in enumerate(settings["datasets"]):
         mask = () if dataset.get("mask") == ALPHA else ("mask",)
         anchor(dataset, f"datasets.{index}.", "path", "images", "control", *mask)
+        anchor_each(dataset, f"datasets.{index}.", "references")
     served = recipe.autocaption and recipe.autocaption.endpoint and "autocaption.model"  # a name, and no path
     anchor(settings.get("autocaption", {}), "autocaption.", "endpoint")
     for table in ("evaluate", "autocaption", "curate", "automask"):
@@ -109,4 +113,5 @@ def anchored(recipe: Recipe, base: str) -> Recipe:
         anchor(token, "method.tokens.", "file")
     for prompt in settings.get("evaluate", {}).get("prompts", ()):
         anchor(prompt, "evaluate.prompts.", "control")
+        anchor_each(prompt, "evaluate.prompts.", "references")
     return Recipe.model_validate(settings)

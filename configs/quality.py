@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from .data import MOST_REFERENCES
 from .section import Count, Guidance, Location, Pixels, SamplerSteps, Section, Seed
 
 ScoreName = Literal[
@@ -17,6 +18,7 @@ ScoreName = Literal[
     "copying",
     "class_drift",
     "control_gain",
+    "edit_match",
 ]
 
 
@@ -69,6 +71,8 @@ class Prompt(Section):
     """Default: `evaluate.steps`."""
     control: Location | None = None
     """LLLite: the conditioning image. Default: one from the dataset."""
+    references: Annotated[tuple[Location, ...], Field(max_length=MOST_REFERENCES)] = ()
+    """The images to edit. Default: if the datasets have references, those of a held-out pair."""
 
 
 def _as_prompt(value: Any) -> Any:

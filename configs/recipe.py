@@ -14,6 +14,7 @@ from .quality import Check, Evaluate, Gate
 from .section import Count, Guidance, Location, Precision, Rate, SamplerSteps, Section, Seed
 
 Timestep = Annotated[int, Field(ge=0, le=1000)]
+Conditioning = Literal["control", "references"]
 FormatName = Literal["kohya", "diffusers", "sd-scripts", "embedding", "lllite", "pipeline", "checkpoint"]
 
 
@@ -249,6 +250,16 @@ class Recipe(Section):
         return self.compare_with or self.history or self.name
 
     @property
+    def reference_count(self) -> int:
+        """The most folders or columns of references that a dataset has."""
+        return max(len(dataset.references or dataset.columns.references) for dataset in self.datasets)
+
+    @property
+    def conditioning(self) -> Conditioning | None:
+        """The kind of image that guides the model beside the caption."""
+        return "control" if self.method.needs_control else "references" if self.reference_count else None
+
+    @property
     def vision_models(self) -> dict[str, str]:
         """By setting, the location of each model that looks at images on this machine."""
         named: dict[str, str | None] = {}
@@ -261,7 +272,7 @@ class Recipe(Section):
         if self.automask:
             named["automask.model"] = self.automask.model
             named["automask.subject_model"] = self.automask.subject_model
-        if self.evaluate.prompts != ():
+        if self.evaluate.prompts != () and not self.reference_count:
             named["evaluate.subject_model"] = self.evaluate.subject_model
             named["evaluate.prompt_model"] = self.evaluate.prompt_model
         return {setting: location for setting, location in named.items() if location}
@@ -309,6 +320,11 @@ class Recipe(Section):
                 raise ValueError(f'{kind} would ignore control; remove it, or set method.kind = "lllite"')
         if not self.method.needs_control and any(gate.score == "control_gain" for gate in self.gates):
             raise ValueError(f"gates: {kind} has no control_gain; remove that gate")
+        if self.reference_count and (self.prior or self.output_preservation or self.method.needs_control):
+            raise ValueError(
+                "references cannot go with [prior], [output_preservation] or lllite; remove one. "
+                "A further dataset without references keeps a model generating"
+            )
         if self.cluster.nodes > 1 and self.train.sample_every and self.model.evaluate_on:
             raise ValueError(
                 "train.sample_every with model.evaluate_on pauses training, which several nodes cannot; "

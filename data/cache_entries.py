@@ -15,7 +15,7 @@ from ..configs.errors import Stale
 from ..configs.locations import is_url
 from ..configs.recipe import Recipe
 from ..models.info import BaseModelInfo
-from ..models.text import tokenizer_digest
+from ..models.text import TextInput, tokenizer_digest
 from ..store.keys import digest, key_of
 from . import images
 from .curation import masks
@@ -46,6 +46,12 @@ def entry_keys(namespace: str, example: Example, flip: bool) -> dict[str, str]:
     }
 
 
+def pixels_key(recipe: Recipe, example: Example, flip: bool) -> str:
+    """The identity of an image as it is cropped, whichever model looks at it."""
+    rules = f"{images.VERSION} {recipe.buckets.interpolation} {recipe.buckets.background.lower()}"
+    return entry_keys(rules, example, flip)["image"]
+
+
 class LatentKeys:
     def __init__(self, recipe: Recipe, digests: Mapping[str, str]) -> None:
         """`digests` are those of the model's components."""
@@ -66,7 +72,7 @@ class LatentKeys:
 
 class TextKeys:
     def __init__(self, recipe: Recipe, model: BaseModelInfo, digests: Mapping[str, str]) -> None:
-        self._spec = model.family.text(model, recipe)
+        self._spec, self._recipe = model.family.text(model, recipe), recipe
         encoders = model.family.encoders
         self.rules: dict[str, Any] = {
             "version": TEXT_VERSION,
@@ -80,8 +86,14 @@ class TextKeys:
         }
         self.namespace = key_of(self.rules)
 
-    def of(self, text: str) -> str:
-        return key_of([self.namespace, text, self._spec.length_key(text)])
+    def of(self, text: str, images: Sequence[str] = ()) -> str:
+        """It takes the fields of a `TextInput`."""
+        return key_of([self.namespace, text, self._spec.length_key(text), *images])
+
+    def input_of(self, text: str, example: Example, flip: bool) -> TextInput:
+        """What the text encoder is given for that caption of the example."""
+        seen = example.references() if self._spec.sees_references else []
+        return self._spec.input(text, [pixels_key(self._recipe, each, flip) for each in seen])
 
 
 def scanned_bytes(source: Source, blob_text: str, expected: str) -> bytes:

@@ -17,7 +17,8 @@ from ..configs.text import tidy
 from ..store.keys import digest, seed_of
 from .captions import alternatives, cached_variants, triggered, without_trigger
 from .images import Geometry
-from .items import Item
+from .items import Item, item_fields
+from .references import reference_geometry
 from .sampler import BatchSampler, Epoch
 
 _CONTENT = ("image", "control", "mask", "is_class", "width", "height", "caption")
@@ -34,6 +35,10 @@ class Example(NamedTuple):
         left = g.resized_width - g.width - g.left if flip else g.left
         return item.original_height, item.original_width, g.top, left, g.height, g.width
 
+    def references(self) -> list[Example]:
+        items, target = self.item.reference_items(), self.item.size
+        return [Example(item, reference_geometry(item.size, target, self.geometry)) for item in items]
+
 
 def rows_of(table: pa.Table, names: tuple[str, ...]) -> Iterator[tuple]:
     for batch in table.select(names).to_batches(max_chunksize=4096):
@@ -41,10 +46,10 @@ def rows_of(table: pa.Table, names: tuple[str, ...]) -> Iterator[tuple]:
 
 
 def _examples(table: pa.Table) -> Iterator[Example]:
-    split = len(Item._fields)
+    split = len(fields := item_fields(table))
     return (
         Example(Item(*row[:split]), Geometry(*row[split:]))
-        for row in rows_of(table, Item._fields + Geometry._fields)
+        for row in rows_of(table, fields + Geometry._fields)
     )
 
 
@@ -116,7 +121,8 @@ class BucketedDataset:
 
     @functools.cached_property
     def _ids(self) -> np.ndarray:
-        rows = (row for table in self._tables(self._views) for row in rows_of(table, _CONTENT))
+        names = (*_CONTENT, "references") if self._recipe.reference_count else _CONTENT
+        rows = (row for table in self._tables(self._views) for row in rows_of(table, names))
         texts = (" ".join(map(str, row)).encode() for row in rows)
         return np.fromiter((int(digest(text)[:16], 16) for text in texts), np.uint64, len(self))
 

@@ -49,3 +49,14 @@ def image_grid(
         for column, text in enumerate(texts):
             write(text, column, y + cell + 2, cell if len(texts) > 1 else len(row) * pitch - _GAP)
     return np.asarray(canvas)
+
+
+def side_by_side(images: Sequence[np.ndarray]) -> np.ndarray:
+    """At the last one's height, with a white line between."""
+    *others, last = images
+    parts, height = [], len(last)
+    for pixels in others:
+        width = max(1, pixels.shape[1] * height // len(pixels))
+        parts.append(np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.LANCZOS)))
+        parts.append(np.full((height, 1 + height // 50, 3), 255, np.uint8))
+    return np.hstack([*parts, last])

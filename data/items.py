@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
+import json
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from ..configs.data import ALPHA
 from ..configs.errors import UserError, some
@@ -16,9 +19,10 @@ from ..configs.text import composed, tidy
 from .item_captions import ItemCaptions
 from .readers.leftovers import LABELS
 from .readers.source import Blob, Record, Source, Unusable, is_image, split_suffix
+from .references import have_one_shape, pair_references
 from .scan_cache import FileInfo, ScanCache
 
-_SHAPE_TOLERANCE = 0.02
+_THINNEST = 8
 
 
 class Item(NamedTuple):
@@ -41,6 +45,32 @@ class Item(NamedTuple):
     mask_orientation: int
     repeats: int
     is_class: bool
+    references: str = ""
+    """Their digests, with spaces between. The tables of release 0.2 lack this column and the next."""
+    reference_files: str = ""
+    """JSON, with the blob, width and height of each."""
+
+    def reference_items(self) -> list[Item]:
+        """Each reference as an image of its own, which is how it is read and cached."""
+        files = json.loads(self.reference_files) if self.references else []
+        bare = self._replace(control="", mask="", references="")
+        return [
+            bare._replace(image=image, image_blob=blob, original_width=width, original_height=height)
+            for image, (blob, width, height) in zip(self.references.split(), files, strict=True)
+        ]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.original_width, self.original_height
+
+    @property
+    def origin(self) -> str:
+        """What decides its side of the split: all edits of one image fall on the same."""
+        return self.references.partition(" ")[0] or self.image
+
+
+def item_fields(table: pa.Table) -> tuple[str, ...]:
+    return tuple(name for name in Item._fields if name in table.column_names)
 
 
 class Problem(NamedTuple):
@@ -69,7 +99,7 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], object]:
 
 
 def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) -> list[Record]:
-    """The records that pass the filters, each with the control and mask of its name."""
+    """The records that pass the filters, each with the control, mask and references of its name."""
     dataset = source.dataset
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
@@ -92,7 +122,11 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
                 record.control = None
             elif not record.control:
                 record.fault = record.fault or f"has no control image; set {source.setting}.control"
+            if dataset.columns.references and not record.references:
+                record.fault = f"is in no table, so list its folders in {source.setting}.references instead"
         chosen.append(record)
+    if source.reference_roots:
+        pair_references(source, records, chosen)
     if source.moved:
         source.notes["moved"] = (
             f"Its table names these from another folder than its own: {some(source.moved, 3)}."
@@ -142,7 +176,7 @@ def blobs_of(records: Iterable[Record]) -> Iterator[tuple[Blob, bool]]:
     """Each blob, and whether it is text."""
     for record in records:
         if not record.fault:
-            yield from ((blob, False) for blob in (record.image, record.control, record.mask) if blob)
+            yield from ((blob, False) for _, blob in record.pictures)
             yield from ((text, True) for text in (record.caption, record.sidecar) if isinstance(text, Blob))
 
 
@@ -187,8 +221,8 @@ class ItemMaker:
         try:
             if record.fault:
                 raise Unusable(record.fault)
-            for role in ("image", "control", "mask"):
-                if (blob := getattr(record, role)) and self._cache[blob].digest in self._forgotten:
+            for role, blob in record.pictures:
+                if self._cache[blob].digest in self._forgotten:
                     whose = "" if role == "image" else f"has a {role}, {blob.file}, that "
                     message = f"{whose}was forgotten with `safelight forget`"
                     self.forgotten.append(Problem(self._index, record.path, message, True))
@@ -221,7 +255,20 @@ class ItemMaker:
         negative = tidy(record.negative or dataset.negative or "")
         picture = (image.digest, blob.encode(), image.width, image.height)
         repeats, is_class = record.repeats * dataset.repeats, self._source.is_class
-        return Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)
+        item = Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)
+        return self._with_references(item, record.references, notes) if record.references else item
+
+    def _with_references(self, item: Item, blobs: tuple[Blob, ...], notes: list[str]) -> Item:
+        found = [(blob, self._info(blob, notes, "reference")) for blob in blobs]
+        for blob, info in found:
+            if max(info.width, info.height) > _THINNEST * min(info.width, info.height):
+                raise Unusable(f"has a reference, {blob.file}, of {info.width}×{info.height}; crop it")
+        if found[0][1].digest == item.image:
+            notes.append("is the same file as its reference, and so teaches to change nothing")
+        return item._replace(
+            references=" ".join(info.digest for _, info in found),
+            reference_files=json.dumps([[blob.encode(), info.width, info.height] for blob, info in found]),
+        )
 
     def _companion(
         self, blob: Blob | None, image: FileInfo, notes: list[str], role: str
@@ -231,7 +278,7 @@ class ItemMaker:
         info = self._info(blob, notes, role)
 
         def fits(width: int, height: int) -> bool:
-            return abs(width * image.height / (height * image.width) - 1) <= _SHAPE_TOLERANCE
+            return have_one_shape((width, height), (image.width, image.height))
 
         if fits(info.width, info.height):
             return info.digest, blob.encode(), info.orientation

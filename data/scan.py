@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from . import images
 from .dataset import falls_in, is_held_out
 from .duplicates import near_duplicates
 from .item_captions import TO_GENERATE
-from .items import Item, ItemMaker, Problem, blobs_of, chosen_records
+from .items import Item, ItemMaker, Problem, blobs_of, chosen_records, item_fields
 from .readers import read_records
 from .readers.source import Source
 from .scan_cache import ScanCache, forget_signatures, read_memo, scan_cache_name, write_memo
@@ -64,7 +65,7 @@ class ScanResult:
 
 
 def _decides_sides(recipe: Recipe) -> bool:
-    groups = recipe.validation.group_duplicates and recipe.validation.share
+    groups = (recipe.validation.group_duplicates or recipe.reference_count) and recipe.validation.share
     return bool(groups or any(dataset.held_out for dataset in recipe.datasets))
 
 
@@ -74,6 +75,7 @@ def scan_rules(recipe: Recipe) -> dict[str, Any]:
         **({"validation": sides} if _decides_sides(recipe) else {}),
         **({"autocaption": True} if recipe.autocaption else {}),
         **({"automask": True} if recipe.automask and any(each.mask for each in recipe.datasets) else {}),
+        **({"references": True} if recipe.reference_count else {}),
         "version": VERSION,
         "decoding": images.VERSION,
         "max_pixels": recipe.scan.max_pixels,
@@ -83,7 +85,7 @@ def scan_rules(recipe: Recipe) -> dict[str, Any]:
 
 
 def items_of(table: pa.Table) -> list[Item]:
-    return list(map(Item, *(column.to_pylist() for column in table.select(Item._fields).columns)))
+    return list(map(Item, *(column.to_pylist() for column in table.select(item_fields(table)).columns)))
 
 
 def _distrusted(store: Store) -> list[str]:
@@ -254,15 +256,15 @@ def _near_duplicate_notes(items: Sequence[Item], groups: list[list[str]], recipe
 
 def _sides(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> list[bool]:
     """Whether each item is held out. A new copy never moves an image that was trained on to validation."""
-    whole = {item.image for item in items if not item.is_class and recipe.datasets[item.dataset].held_out}
-    held_out = whole | {item.image for item in items if falls_in(recipe.validation.share, item.image)}
+    whole = {item.origin for item in items if not item.is_class and recipe.datasets[item.dataset].held_out}
+    held_out = whole | {item.origin for item in items if falls_in(recipe.validation.share, item.origin)}
     if recipe.validation.group_duplicates:
         for group in groups:
             if not whole.isdisjoint(group):
                 held_out.update(group)
             elif not held_out.issuperset(group):
                 held_out.difference_update(group)
-    return [not item.is_class and item.image in held_out for item in items]
+    return [not item.is_class and item.origin in held_out for item in items]
 
 
 def _moved(items: pa.Table, share: float) -> list[str]:
@@ -283,12 +285,14 @@ def digests_of(
     """Each later stage is keyed on the one that covers what it reads, and no more."""
     pictures = [
         f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
+        + (item.references and f" {item.references}")
         for item in items
     ]
+    rows = (item if item.references else item[:-2] for item in items)  # as release 0.2 had them
     captions = [f"{item.is_class:d} {item.caption}" for item in items]
     pairs = (f"{p} {item.repeats} {c}" for item, p, c in zip(items, pictures, captions, strict=True))
     return {
-        "files": digest_lines(json.dumps(row) for row in (*items, *problems, *moved)),
+        "files": digest_lines(json.dumps(row) for row in itertools.chain(rows, problems, moved)),
         "images": digest_lines(sorted({item.image for item in items})),
         "pictures": digest_lines(sorted(set(pictures))),
         "captions": digest_lines(sorted(set(captions))),

@@ -51,6 +51,23 @@ def write_silhouette_pairs(pictures: Path, controls: Path, count: int, *, shuffl
         as_image(world.silhouettes([scenes[index - shuffled]])[0]).save(controls / f"{index:03d}.png")
 
 
+def edit_pairs(count: int, seed: int) -> list[tuple[world.Scene, world.Scene]]:
+    """Scenes before and after an edit that no miniature knows: the background turns brown."""
+    rng = random.Random(seed)
+    others = [name for name in world.BACKGROUNDS if name != "brown"]
+    scenes = [replace(world.random_scene(rng), background=rng.choice(others)) for _ in range(count)]
+    return [(scene, replace(scene, background="brown")) for scene in scenes]
+
+
+def write_edit_pairs(before: Path, after: Path, count: int, *, shuffled: bool = False) -> None:
+    """Under the same names. `shuffled` gives each another's reference."""
+    pairs = edit_pairs(count, 0)
+    for folder, side, shift in ((before, 0, shuffled), (after, 1, 0)):
+        folder.mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            as_image(world.draw([pairs[index - shift][side]])[0]).save(folder / f"{index:03d}.png")
+
+
 def write_miscaptioned(folder: Path, rng: random.Random, facts: Sequence[str]) -> list[str]:
     """Forty captioned scenes. Returns the names of four, whose captions have those facts wrong."""
     folder.mkdir(parents=True, exist_ok=True)

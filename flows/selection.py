@@ -9,7 +9,7 @@ from typing import Any
 
 from ..configs import Recipe, UserError
 from ..models.scorers import check_model_type
-from ..tasks.evaluation.prompts import check_controls
+from ..tasks.evaluation.prompts import check_guides
 from ..tasks.stages import STAGES
 from .pipeline import pipeline
 
@@ -55,7 +55,7 @@ def chosen_stages(
         raise UserError(
             f"--force {idle[0]}: that stage is not among those to run. Remove the one or the other flag."
         )
-    check_controls(recipe)
+    check_guides(recipe)
     for setting, location in recipe.vision_models.items():
         check_model_type(location, setting)
     return chosen

@@ -15,7 +15,7 @@ from .files.single_files import TextEncoder
 from .sources import ModelFinder
 
 _FOLDERS = ("text_encoders", "clip", "vae")  # `clip` is the older name of the first
-_USUAL = re.compile(r"(clip_[lgh]|t5xxl|ae)\b|t5xxl_|qwen_?3|qwen_image_vae")
+_USUAL = re.compile(r"(clip_[lgh]|t5xxl|ae)\b|t5xxl_|qwen_?3|qwen_image_|flux2-vae")
 
 
 def _files_near(denoiser: Path) -> Iterator[tuple[Path, Header]]:

@@ -8,6 +8,7 @@ from typing import Any
 from ..configs.errors import UserError, some
 from ..configs.method import KINDS, Token
 from ..configs.recipe import Recipe
+from .families import FAMILIES
 from .files.headers import read_header
 from .files.weights import on_this_machine
 from .info import BaseModelInfo
@@ -18,7 +19,7 @@ def default_step(size: tuple[int, int]) -> int:
 
 
 def size_multiple(recipe: Recipe, model: BaseModelInfo) -> int:
-    return 32 if recipe.method.needs_control else model.vae_scale_factor * model.family.patch
+    return 32 if recipe.method.needs_control else model.family.size_multiple(model)
 
 
 def sampler_defaults(model: BaseModelInfo) -> dict[str, float]:
@@ -70,6 +71,13 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
             f"method.kind: {recipe.method.kind} does not work with {family.title}. "
             f"Use another model, or one of {', '.join(family.methods)}."
         )
+    if why := family.why_untrainable(model):
+        raise UserError(f"model.source: {model.label} {why}.")
+    has_prompt_references = any(prompt.references for prompt in recipe.evaluate.prompts or ())
+    for kind in filter(None, [recipe.conditioning, has_prompt_references and "references"]):
+        if kind not in family.conditioning:
+            able = " or ".join(each.title for each in FAMILIES.values() if kind in each.conditioning)
+            raise UserError(f"{family.title} takes no {kind}. Remove that setting, or use {able}.")
     if not family.text.is_trainable and not recipe.caches_text:
         raise UserError(
             f"{family.title}'s text encoders are always frozen and cached. "
@@ -97,6 +105,8 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
         raise UserError(
             f'export.formats: sd-scripts reads {family.title}\'s kohya file. Use "kohya" for "sd-scripts".'
         )
+    if "sd-scripts" in recipe.export.formats and not family.kohya_module:
+        raise UserError(f'export.formats: sd-scripts has no {family.title}. Remove "sd-scripts".')
     if skip and not family.has_clip_skip:
         raise UserError(
             f"captions.clip_skip: {family.title} always uses one fixed layer. Remove the setting."

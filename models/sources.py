@@ -184,6 +184,8 @@ class ModelFinder:
         source = self._settings.source
         label = source if is_hub_id(source) or source.startswith("miniature:") else Path(source).name
         marked = self._settings.distilled
+        if marked is None:
+            marked = self.family.is_distilled(denoiser)
         if marked is None and not self._file:
             marked = self._index.get("is_distilled")
         is_distilled = bool(distilled_by_name(label)) if marked is None else bool(marked)
@@ -226,7 +228,7 @@ class ModelFinder:
                 repository.fetch(folder.lacking, listener)
 
     def _scheduler(self, denoiser: dict[str, Any], is_distilled: bool) -> dict[str, Any]:
-        if self._base:
+        if self._base and self.family.has_scheduler_config:
             config = read_json(self._base.configs("scheduler") / "scheduler_config.json")
         else:
             config = self.family.built_in_scheduler(denoiser, is_distilled)

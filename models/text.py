@@ -7,7 +7,7 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -36,6 +36,14 @@ class Tokens(NamedTuple):
     """[encoders, chunks, length]"""
     eos_positions: np.ndarray
     """[encoders]: the position of the first chunk's last real token."""
+
+
+class TextInput(NamedTuple):
+    """What a text encoder is given, and so what its entry is keyed by."""
+
+    text: str
+    images: tuple[str, ...] = ()
+    """The keys of the pixels that it sees."""
 
 
 def tokenizer_digest(folder: Path) -> str:
@@ -106,6 +114,9 @@ class TextSpec(ABC):
     """`captions.max_tokens` has to be a multiple of this."""
     padding: Literal["empty", "mask"] = "empty"
     """A shorter caption's embeddings are followed by the empty caption's, or by masked zeros."""
+    mixes_lengths = True
+    """Whether the denoiser can take entries of unlike lengths in one pass."""
+    sees_references = False
 
     def __init__(self, model: BaseModelInfo, recipe: Recipe) -> None:
         self._model, self._recipe = model, recipe
@@ -122,6 +133,10 @@ class TextSpec(ABC):
     def width(self) -> int:
         """The number of values that are cached for each token."""
         return sum(self._model.components[name].config["hidden_size"] for name in self._model.family.encoders)
+
+    def input(self, text: str, references: Sequence[str] = ()) -> TextInput:
+        """For a caption, and the keys of its references' pixels. The other methods take its `text`."""
+        return TextInput(text)
 
     @abstractmethod
     def count(self, text: str) -> int:

@@ -14,12 +14,12 @@ from typing import Any
 import diffusers as D
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, conv2d, l1_loss, mse_loss
+from torch.nn.functional import avg_pool2d, conv2d, l1_loss, mse_loss, pad, pixel_unshuffle
 
 from pretraining.fitting import DEVICE, fit
 from safelight.demo import world
 
-VAES = ("qwen-vae", "flux-vae")
+VAES = ("qwen-vae", "flux-vae", "rgba-vae")
 _CROP = 64
 _LOG_VARIANCE = -8.0
 _CONSTANT = 32.0
@@ -42,6 +42,32 @@ def _qwen_vae() -> tuple[Any, Tensor, Tensor]:
             conv.weight.data[:, :, :-1] = 0
             conv.forward = functools.partial(_on_one_frame, conv)  # type: ignore[method-assign]
     return vae, torch.tensor(mean), torch.tensor(std)
+
+
+def _rgba_vae() -> tuple[Any, Tensor, Tensor]:
+    """Its latents are at a sixteenth of the size, so each holds 2×2 of the others'."""
+    mean, std = torch.linspace(-0.5, 0.5, 12), torch.linspace(1.2, 1.8, 12)
+    vae = D.AutoencoderKLQwenImage21(
+        base_dim=8, decoder_base_dim=8, z_dim=12, dim_mult=[1, 2, 2, 4, 4], num_res_blocks=1,
+        latents_mean=mean.tolist(), latents_std=std.tolist(),
+    )  # fmt: skip
+    for name, weight in vae.named_parameters():
+        if ".conv2." in name or ".proj." in name:
+            nn.init.zeros_(weight).requires_grad_(".conv2." in name)  # attention would differ by the size
+    return vae, mean, std
+
+
+def flux2_vae(flux_vae: Any) -> Any:
+    """The same VAE in FLUX.2's class, which holds the normalisation among its weights."""
+    config = flux_vae.config
+    vae = D.AutoencoderKLFlux2.from_config({**config, "use_quant_conv": True, "use_post_quant_conv": True})
+    vae.load_state_dict(flux_vae.state_dict(), strict=False)
+    for conv in (vae.quant_conv, vae.post_quant_conv):
+        nn.init.dirac_(conv.weight)
+        nn.init.zeros_(conv.bias)
+    vae.bn.running_mean.fill_(config.shift_factor)
+    vae.bn.running_var.fill_(config.scaling_factor**-2)
+    return vae
 
 
 @torch.no_grad()
@@ -87,8 +113,8 @@ def _flux_vae() -> tuple[Any, Tensor, Tensor]:
 
 
 def train_vae(name: str, out: Path, seconds: float, batch: int) -> None:
-    rng, is_qwen = random.Random(0), name == "qwen-vae"
-    vae, *moments = _qwen_vae() if is_qwen else _flux_vae()
+    rng, is_qwen = random.Random(0), name != "flux-vae"
+    vae, *moments = {"qwen-vae": _qwen_vae, "flux-vae": _flux_vae, "rgba-vae": _rgba_vae}[name]()
     mean, std = (moment.to(DEVICE)[:, None, None] for moment in moments)
 
     def cropped(scene: world.Scene) -> world.Scene:
@@ -98,6 +124,9 @@ def train_vae(name: str, out: Path, seconds: float, batch: int) -> None:
     def through(layers: list[nn.Module], x: Tensor) -> Tensor:
         x = nn.Sequential(*filter(None, layers))(x[:, :, None] if is_qwen else x)
         return (x[:, :, 0] if is_qwen else x).float()
+
+    if name == "rgba-vae":  # as `decode` calls it, or each level would double the frames
+        vae.decoder.forward = functools.partial(vae.decoder.forward, first_chunk=True)
 
     @torch.compile
     def error(pixels: Tensor, latents: Tensor, noisy: Tensor) -> Tensor:
@@ -117,6 +146,8 @@ def train_vae(name: str, out: Path, seconds: float, batch: int) -> None:
         )
         pixels = (clean + 0.06 * torch.randn_like(clean[..., :1, :1])).clamp(-1, 1)
         latents = latents_of(pixels)
+        if name == "rgba-vae":
+            pixels, latents = pad(pixels, (0, 0, 0, 0, 0, 1), value=1), pixel_unshuffle(latents, 2)
         return error(pixels, latents, latents + 0.04 * torch.randn_like(latents))
 
     fit([vae], loss, seconds, 4e-3, bfloat16=False)

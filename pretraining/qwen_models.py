@@ -29,6 +29,17 @@ def _tokenized(tokenizer: Any, captions: list[str], length: int) -> tuple[Tensor
     return found.input_ids.to(DEVICE), found.attention_mask.bool().to(DEVICE)
 
 
+def save_modular(stem: str, parts: dict[str, Any], folder: Path, classes: dict[str, str]) -> None:
+    """`classes` names those of the parts that are loaded as another than their own."""
+    index: dict[str, Any] = {"_class_name": f"{stem}ModularPipeline"}
+    index["_blocks_class_name"] = f"{stem}AutoBlocks"
+    for name, part in parts.items():
+        part.save_pretrained(folder / name)
+        kind = [type(part).__module__.partition(".")[0], classes.get(name, type(part).__name__)]
+        index[name] = [*kind, {"type_hint": kind, "pretrained_model_name_or_path": ".", "subfolder": name}]
+    (folder / "modular_model_index.json").write_text(json.dumps(index, indent=2))
+
+
 class _Miniature:
     """Its `parts` are a pipeline's components, but for the VAE."""
 
@@ -84,18 +95,7 @@ class _Anima(_Miniature):
 
     def save(self, vae: Any, folder: Path) -> None:
         self.parts["transformer"].register_to_config(in_channels=3, concat_padding_mask=True)
-        index: dict[str, Any] = {
-            "_class_name": "AnimaModularPipeline",
-            "_blocks_class_name": "AnimaAutoBlocks",
-        }
-        for name, part in {**self.parts, "vae": vae}.items():
-            part.save_pretrained(folder / name)
-            kind = [type(part).__module__.partition(".")[0], type(part).__name__]
-            index[name] = [
-                *kind,
-                {"type_hint": kind, "pretrained_model_name_or_path": ".", "subfolder": name},
-            ]
-        (folder / "modular_model_index.json").write_text(json.dumps(index, indent=2))
+        save_modular("Anima", {**self.parts, "vae": vae}, folder, {})
 
 
 class _Krea2(_Miniature):

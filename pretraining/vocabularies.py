@@ -23,6 +23,11 @@ _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n{% if not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
 )
+_VL_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{{ message.content if message.content is string else message.content[0].text }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def clip_tokenizer(pad: str) -> T.CLIPTokenizer:
@@ -49,6 +54,14 @@ def t5_tokenizer() -> T.T5Tokenizer:
     letters = [(c, -10.0) for c in "▁" + string.ascii_letters + string.digits + string.punctuation]
     vocab = special + [("▁" + word, -1.0) for word in world.WORDS] + letters
     return T.T5Tokenizer(vocab=vocab, extra_ids=0, model_max_length=T5_TOKENS)
+
+
+def qwen_vl_tokenizer() -> T.Qwen2Tokenizer:
+    tokenizer = qwen_tokenizer()
+    tags = "vision_start", "vision_end", "image_pad", "video_pad"
+    tokenizer.add_tokens([f"<|{tag}|>" for tag in tags], special_tokens=True)
+    tokenizer.chat_template = _VL_CHAT_TEMPLATE
+    return tokenizer
 
 
 def qwen_tokenizer() -> T.Qwen2Tokenizer:

@@ -8,6 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
+ALL_OF = "+"
+"""Joins the images that an entry was made from together. They count as one, which goes with any of them."""
+
 
 class Kept(Enum):
     """How long `gc` leaves it."""
@@ -29,7 +32,7 @@ class Holds(Enum):
     WEIGHTS = auto()
     """What was learnt from the images of its lineage. It stays, and nothing continues from it."""
     SOURCES = auto()
-    """An entry names its images, if any. It goes once all of those are forgotten."""
+    """An entry names its images, if any. It goes once all of those are forgotten. See `ALL_OF`."""
     VIEWS = auto()
     """An entry is an image's own, or else is kept only if a recorded run shows it to be of another's."""
     SOURCES_OR_RUN = auto()

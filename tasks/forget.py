@@ -13,7 +13,7 @@ from ..data.scan_cache import forget_signatures
 from ..store import gc
 from ..store.compaction import Compactor, caches
 from ..store.forgotten import add_forgotten, forgotten_images
-from ..store.kinds import KINDS, Holds
+from ..store.kinds import ALL_OF, KINDS, Holds
 from ..store.local_cache import cache_home, keep_only
 from ..store.packs import ItemCache
 from ..store.promotions import histories
@@ -98,7 +98,7 @@ class _Traces:
         def is_dropped(row: Row) -> bool:
             is_companion = holds is Holds.VIEWS and row["layout"].startswith(('[["control"', '[["mask"'))
             if row["source"] and not is_companion:
-                return self._images.issuperset(row["source"].split())
+                return not any(self._images.isdisjoint(each.split(ALL_OF)) for each in row["source"].split())
             return holds is not Holds.SOURCES and row["key"] not in vouched()
 
         return is_dropped

@@ -18,7 +18,7 @@ from ..store.promotions import Promotions, Version, histories
 from ..store.results import Result, Store
 from ..store.run_records import Stages, records
 from ..store.tables import table_bytes, table_from
-from .run_images import ITEM_STAGES, is_among, stored_table
+from .run_images import ITEM_STAGES, has_reference, is_among, stored_table
 
 _IMAGES = pa.schema(
     {
@@ -30,10 +30,11 @@ _IMAGES = pa.schema(
         "mask": pa.string(),
         "held_out": pa.bool_(),
         "inherited": pa.bool_(),
+        "references": pa.string(),
     }
 )
 PICTURES = ("digest", "control", "mask")
-"""The columns that hold images' digests."""
+"""The columns that hold an image's digest. `references` has several, with spaces between."""
 INHERITED = "inherited.arrow"
 """In a training that went on from another run's checkpoint: what only that run has seen."""
 _REVISION = 2  # release 0.2's tables have no controls, masks or held-out images
@@ -70,7 +71,15 @@ def learnt(items: pa.Table) -> pa.Table:
 
 
 def having(items: pa.Table, digests: Collection[str]) -> pa.Table:
-    return items.filter(functools.reduce(pc.or_, (is_among(items[name], digests) for name in PICTURES)))
+    matches = [is_among(items[name], digests) for name in PICTURES]
+    return items.filter(functools.reduce(pc.or_, matches, has_reference(items, digests)))
+
+
+def with_references(items: pa.Table) -> pa.Table:
+    """An earlier release's table has no such column."""
+    if "references" in items.column_names:
+        return items
+    return items.append_column("references", pa.repeat("", len(items)))
 
 
 def _with(items: pa.Table, name: str, column: Any) -> pa.Table:
@@ -82,7 +91,9 @@ def used_items(items: pa.Table, views: pa.Table, share: float) -> pa.Table:
     columns = [items[name] for name in ("path", "image", "caption", "is_class", "control")]
     is_no_file = pc.or_(pc.equal(items["mask"], ALPHA), pc.starts_with(items["mask_blob"], GENERATED))
     columns += [pc.if_else(is_no_file, "", items["mask"]), is_held_out(items, share)]
-    table = pa.table([*columns, pa.repeat(False, len(items))], schema=_IMAGES)
+    table = pa.table(
+        [*columns, pa.repeat(False, len(items)), with_references(items)["references"]], schema=_IMAGES
+    )
     return table.filter(pc.is_in(items["image"], views["image"].combine_chunks()))
 
 
@@ -100,7 +111,7 @@ def only_in(earlier: pa.Table, own: pa.Table) -> pa.Table:
     """What weights have learnt from `earlier`, and not from `own` too."""
 
     def pictures(items: pa.Table) -> pa.ChunkedArray:
-        return pc.binary_join_element_wise(*(items[name] for name in PICTURES), " ")
+        return pc.binary_join_element_wise(*(items[name] for name in (*PICTURES, "references")), " ")
 
     earlier = learnt(earlier)
     others = earlier.filter(pc.invert(pc.is_in(pictures(earlier), pictures(learnt(own)).combine_chunks())))
@@ -159,7 +170,7 @@ class Lineages:
         """
         own, settings = _IMAGES.empty_table() if items is None else items, train.inputs if train else None
         if train and INHERITED in train.files:
-            inherited = self._store.table(train, INHERITED)
+            inherited = with_references(self._store.table(train, INHERITED))
         if inherited:
             own = pa.concat_tables([own, inherited])
         starts = {"starting weights": start and start["weights"], **(settings or {})}
@@ -184,7 +195,7 @@ class Lineages:
         except FileNotFoundError:
             data = b""
         is_intact = f"lineage/{digest(data)}.arrow" == version["lineage"]
-        items = table_from(data) if is_intact else _IMAGES.empty_table()
+        items = with_references(table_from(data)) if is_intact else _IMAGES.empty_table()
         is_complete = version["complete"] and is_intact
         if "control" not in items.column_names:
             items, is_known = self._with_roles(items, version)

@@ -14,7 +14,7 @@ from ..store.results import Result
 from ..store.run_records import Stages
 from ..trainer.checkpoint_manager import WEIGHTS
 from .engine.context import StageContext
-from .lineage import INHERITED, having, only_in, recorded_items, used_items
+from .lineage import INHERITED, having, only_in, recorded_items, used_items, with_references
 
 STEP, START = "resume_from", "resumed weights"
 _MAY_CHANGE = """dropout text_encoder_learning_rate embedding_learning_rate continue_embeddings vector_shuffle
@@ -79,7 +79,7 @@ def _seen_by(context: StageContext, weights: str) -> Iterator[pa.Table]:
         train = context.store.latest("train", run.stages["train"].key)
         is_own = any(checkpoint.files[WEIGHTS] == weights for checkpoint in run.own)
         if train and INHERITED in train.files and (is_own or run.inputs.get(START) == weights):
-            yield context.store.table(train, INHERITED)
+            yield with_references(context.store.table(train, INHERITED))
         if is_own:
             yield from filter(None, [recorded_items(context.store, run.stages)])
             if run.inputs.get(START, weights) != weights:

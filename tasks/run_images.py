@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,6 +16,7 @@ from ..configs.locations import absolute
 from ..configs.recipe import Recipe
 from ..configs.text import composed
 from ..data.readers.source import Blob, is_image
+from ..data.scan import items_of
 from ..store.folder import Folder
 from ..store.results import Store
 from ..store.run_records import records
@@ -36,8 +38,17 @@ def is_among(column: pa.ChunkedArray, digests: Collection[str]) -> pa.ChunkedArr
     return pc.is_in(column, pa.array(list(digests), pa.string()))
 
 
+def has_reference(items: pa.Table, digests: Collection[str]) -> np.ndarray:
+    found = np.zeros(len(items), bool)
+    if "references" in items.column_names:
+        lists = pc.split_pattern(items["references"].combine_chunks(), " ")
+        found[pc.list_parent_indices(lists).filter(is_among(lists.flatten(), digests)).to_numpy()] = True
+    return found
+
+
 def has_any(items: pa.Table, digests: Collection[str]) -> bool:
-    return any(pc.any(is_among(items[role], digests)).as_py() for role in ROLES)
+    has_one = any(pc.any(is_among(items[role], digests)).as_py() for role in ROLES)
+    return has_one or bool(has_reference(items, digests).any())
 
 
 def scanned_files(store: Store, history: str) -> Iterator[tuple[str, str, str]]:
@@ -53,6 +64,11 @@ def scanned_files(store: Store, history: str) -> Iterator[tuple[str, str, str]]:
                 ):
                     if text and not (blob := Blob.decode(text)).column:
                         yield blob.root, blob.file, digest
+            has_edits = "references" in items.column_names and pc.max(items["references"]).as_py()
+            for item in items_of(items if has_edits else items.slice(0, 0)):
+                for reference in item.reference_items():
+                    if not (blob := Blob.decode(reference.image_blob)).column:
+                        yield blob.root, blob.file, reference.image
 
 
 def image_digests(
@@ -76,6 +92,7 @@ def image_digests(
         roots: dict[str, Any] = {
             "data": dataset.path,
             **dataset.model_dump(include={"images", "control", "mask"}),
+            **{f"references.{number}": url for number, url in enumerate(dataset.references)},
         }
         for root, url in roots.items():
             if url and tidied(location).startswith(f"{tidied(url)}/"):

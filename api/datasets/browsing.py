@@ -30,7 +30,7 @@ from .caption_files import NewCaptionFiles, caption_stage
 from .earlier_looks import EarlierLooks
 from .inspection import described, scanned
 from .items import InspectedItem
-from .page import dimmed_crop, marks_of
+from .page import marks_of, shown_crop
 
 PAGE_SIZE = 48
 _SIDE = 384
@@ -68,7 +68,8 @@ class Card:
     @property
     def look(self) -> str:
         """Differs whenever its thumbnail does."""
-        return digest(f"{self.example.item.image} {self.example.item.mask} {self.example.geometry}".encode())
+        item, geometry = self.example
+        return digest(f"{item.image} {item.mask} {geometry}{item.references}".encode())
 
 
 @dataclass(frozen=True)
@@ -188,10 +189,11 @@ class DatasetView:
         """A JPEG of the crop that is trained."""
         item, geometry = self.card(name).example
         source = self._sources[item.dataset]
-        if (blob := Blob.decode(item.image_blob)).root:  # or the recipe allows what lies outside
-            self.places.checked(source.location(blob))
+        for each in (item, *item.reference_items()):
+            if (blob := Blob.decode(each.image_blob)).root:  # or the recipe allows what lies outside
+                self.places.checked(source.location(blob))
         example = Example(item if masked else item._replace(mask=""), geometry)
-        return thumbnail_jpeg(dimmed_crop(self._pixels, example, self._scale), _SIDE)
+        return thumbnail_jpeg(shown_crop(self._pixels, example, self._scale), _SIDE)
 
     @functools.cached_property
     def open_datasets(self) -> list[int]:

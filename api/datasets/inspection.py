@@ -22,6 +22,7 @@ from ...data.captions import alternatives, cached_variants, mentions, triggered
 from ...data.curation.findings import Flag
 from ...data.dataset import Example, rows_of
 from ...data.item_captions import TO_GENERATE
+from ...data.readers.source import Blob
 from ...store.events import Listener, ignore
 from ...store.folder import Folder
 from ...tasks.engine.context import StageContext
@@ -226,6 +227,7 @@ def _item(example: Example, held_out: bool, settings: Captions, count: Callable[
         repeats=item.repeats,
         split="class" if item.is_class else "validation" if held_out else "train",
         negative=item.negative or None,
+        references=[Blob.decode(each.image_blob).file for each in item.reference_items()] or None,
     )
     if len(texts) > 1:
         found.alternatives = [triggered(text, settings, item.is_class) for text in texts]

@@ -30,6 +30,9 @@ class InspectedItem:
     duplicate_group: int | None = None
     preview: str | None = None
     control_preview: str | None = field(default=None, metadata=OPTIONAL)
+    references: list[str] | None = field(default=None, metadata=OPTIONAL)
+    """Their paths, each within its folder."""
+    reference_previews: list[str] | None = field(default=None, metadata=OPTIONAL)
     mask_preview: str | None = field(default=None, metadata=OPTIONAL)
     negative: str | None = field(default=None, metadata=OPTIONAL)
     alternatives: list[str] | None = field(default=None, metadata=OPTIONAL)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from ...configs.errors import UserError
 from ...data.cache_entries import PixelReader
 from ...data.dataset import Example
+from ...data.grids import side_by_side
 from ...data.images import thumbnail_url
 from ...tasks.engine.context import StageContext
 from ...tasks.reporting.report import rendered
@@ -35,13 +36,13 @@ def marks_of(item: InspectedItem, has_own_crop: bool) -> dict[str, str]:
     return {kind: text for kind, text in marks.items() if text}
 
 
-def dimmed_crop(pixels: PixelReader, example: Example, scale: int) -> np.ndarray:
-    """Each part is as dim as its mask makes it count less. `scale` is the VAE's."""
+def shown_crop(pixels: PixelReader, example: Example, scale: int) -> np.ndarray:
+    """After its references, and as dim as its mask makes each part count less. `scale` is the VAE's."""
     crop = pixels.of(example)
-    if not example.item.mask:
-        return crop
-    weights = pixels.of(example, "mask")[0].repeat(scale, 0).repeat(scale, 1)[..., None]
-    return (crop * (_DIMMEST + (1 - _DIMMEST) * weights)).astype(np.uint8)
+    if example.item.mask:
+        weights = pixels.of(example, "mask")[0].repeat(scale, 0).repeat(scale, 1)[..., None]
+        crop = (crop * (_DIMMEST + (1 - _DIMMEST) * weights)).astype(np.uint8)
+    return side_by_side([*map(pixels.of, example.references()), crop])
 
 
 def write_page(context: StageContext, found: Inspection, path: Path) -> None:
@@ -60,7 +61,7 @@ def write_page(context: StageContext, found: Inspection, path: Path) -> None:
     pixels = PixelReader(context.recipe, context.sources(), context.model.vae_scale_factor)
 
     def thumbnail(example: Example) -> str:
-        return thumbnail_url(dimmed_crop(pixels, example, context.model.vae_scale_factor))
+        return thumbnail_url(shown_crop(pixels, example, context.model.vae_scale_factor))
 
     in_order = sorted(rows)  # archives are read from front to back
     thumbnails = prefetch(thumbnail, context.dataset().take(in_order), min(8, os.cpu_count() or 1))

@@ -12,7 +12,7 @@ from ...configs.errors import UserError
 from ...configs.locations import contains
 from ...data.cache_entries import PixelReader
 from ...data.dataset import Example
-from ...data.grids import image_grid
+from ...data.grids import image_grid, side_by_side
 from ...data.images import png_bytes
 from ...tasks.engine.context import StageContext
 from ...trainer.loading.prefetch import prefetch
@@ -60,7 +60,12 @@ def write_previews(context: StageContext, folder: Path, items: list[InspectedIte
             path = folder / f"{number:05d}-{stem}{'' if role == 'image' else f'-{role}'}.png"
             path.write_bytes(png_bytes(crop))
             setattr(items[number], "preview" if role == "image" else f"{role}_preview", str(path))
-        return crops["image"]
+        references = [pixels.of(each) for each in example.references()]
+        paths = [folder / f"{number:05d}-{stem}-reference{n + 1}.png" for n in range(len(references))]
+        for path, crop in zip(paths, references, strict=True):
+            path.write_bytes(png_bytes(crop))
+        items[number].reference_previews = list(map(str, paths)) or None
+        return side_by_side([*references, crops["image"]])
 
     shown = []
     for number, crop in enumerate(prefetch(write, enumerate(context.dataset()), min(8, os.cpu_count() or 1))):

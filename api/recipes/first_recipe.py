@@ -19,6 +19,7 @@ from tomlkit.items import AoT, InlineTable, Table
 
 from ...configs import load_recipe
 from ...configs.data import Autocaption, Captions
+from ...configs.errors import UserError, counted
 from ...configs.loading import apply_overrides, checked_recipe
 from ...data.captions import triggered
 from ...data.curation.classes import class_of_names
@@ -37,6 +38,7 @@ from ..gpu_fit import describe_gpu, mildest_quantization, vram_on
 from .first_look import FirstLook, first_look, keep_vectors, plain_prompt, prompts_in_new_places
 
 _UNCAPTIONED = "\ue001uncaptioned"  # a private-use character, which no real caption starts with
+_FEWEST_PAIRS = 12
 _MANY = 60  # from here on, a tenth held out is enough to judge by
 
 
@@ -66,17 +68,24 @@ def _scanned(settings: Mapping[str, Any], scratch: str, listener: Listener) -> t
 
 
 def _look(
-    photos: str, model: Mapping[str, Any], scan: Callable[[Mapping[str, Any]], tuple[ScanStage, StageContext]]
+    photos: str,
+    model: Mapping[str, Any],
+    references: Sequence[str],
+    scan: Callable[[Mapping[str, Any]], tuple[ScanStage, StageContext]],
 ) -> tuple[ScanStage, StageContext]:
-    """Scan the photos, with the captions and masks that they seem to have."""
+    """Scan the photos, with the captions, references and masks that they seem to have."""
+    dataset = {"path": photos, "caption": _UNCAPTIONED, "references": list(references)}
 
     def look(**given: Any) -> tuple[ScanStage, StageContext]:
-        return scan({"model": dict(model), "datasets": [{"path": photos, "caption": _UNCAPTIONED, **given}]})
+        return scan({"model": dict(model), "datasets": [dataset | given]})
 
     stage, context = look()
     offers = stage.summary["datasets"][0]["offers"]
-    if len(columns := offers.get("columns", ())) == 1:
-        stage, context = look(columns={"caption": columns[0]})
+    columns = {"caption": offers["columns"][0]} if len(offers.get("columns", ())) == 1 else {}
+    if "references" in offers and "references" in context.model.family.conditioning:
+        columns["references"] = offers["references"]
+    if columns:
+        stage, context = look(columns=columns)
     elif "mask folder" in offers:
         masked = look(mask=f"{photos}/{offers['mask folder']}")
         if masked[0].summary["items"] == stage.summary["items"]:  # every image has one that fits
@@ -124,6 +133,7 @@ class Wishes:
     overrides: Sequence[str] = ()
     curate: bool | None = None
     """Whether a vision model looks at the photos. None: unless the model is a miniature."""
+    references: Sequence[str] = ()
 
 
 def first_recipe(
@@ -136,17 +146,18 @@ def first_recipe(
     """The recipe's text, and what was found. `files` is its `[model]`; `spell` writes a location for it."""
     with tempfile.TemporaryDirectory() as scratch:
         scan = functools.partial(_scanned, scratch=scratch, listener=listener)
-        stage, context = _look(photos, files, scan)
+        stage, context = _look(photos, files, wishes.references, scan)
         with contextlib.closing(context.session.worker):
             gpu = describe_gpu(context.session)
-            curates = not context.model.is_toy if wishes.curate is None else wishes.curate
+            edits = bool(context.recipe.reference_count)  # whose photos show no one subject
+            curates = not (context.model.is_toy or edits) if wishes.curate is None else wishes.curate
             seen = first_look(context, wishes.trigger, wishes.overrides) if curates else FirstLook()
         text, found = _written(stage, context, gpu, seen, photos, files, wishes, spell)
         recipe = checked_recipe(tomllib.loads(text), "init", str(wishes.file.absolute().parent))
         check_destinations(recipe)
         if seen.model:
             keep_vectors(context.store, recipe)
-        elif wishes.curate is None and not curates:
+        elif wishes.curate is None and not (curates or edits):
             found.append("For a miniature, the photos are not checked for strangers. --curate does that.")
         # Counted as the recipe stands, since its captions, masks and resolution decide what is one.
         settings = recipe.model_dump(mode="json", exclude_unset=True, exclude={"curate", "automask"})
@@ -194,11 +205,17 @@ def _written(
     pairs = zip(items["caption"], items["path"], strict=True)
     bare = sum(text == _UNCAPTIONED and from_folder(path) is None for text, path in pairs)
     offers, generates = dataset["offers"], autocaption and bare > 0
+    edits = context.recipe.reference_count
+    if edits and bare and not caption:
+        raise UserError(
+            f"{counted(bare, 'image')} of this edit would have no instruction. "
+            'Give one for all, as in --caption "make it a sketch", or put a .txt file beside each.'
+        )
     sizes = zip(items["original_width"], items["original_height"], strict=True)
     resolution = _resolution(model, [math.sqrt(width * height) for width, height in sizes])
     why = f"the images are smaller than the model's {model.resolution}"
     largest, max_batch_size = model.family.starting_limits(model, gib)
-    vram, precision = vram_on(model, gpu), None if model.is_toy else _precision(gpu)
+    vram, precision = vram_on(model, gpu, edits), None if model.is_toy else _precision(gpu)
     quantize = mildest_quantization(vram, gpu)
     largest = model.resolution // 2 if vram.least <= gib < vram.nf4 else largest
     if resolution > largest:
@@ -225,7 +242,7 @@ def _written(
         found.append(f"{spell(looked_at.mask)} is used as loss masks. Remove mask to train on whole images.")
     if is_unused:
         found.append("Every image has a caption, so the one of --caption is only for images that you add.")
-    if bare and not generates:
+    if bare and not (generates or edits):
         found.append(f"To have a model write the {bare:,} missing captions, run init with --autocaption.")
     if gpu.problem:
         found.append(f"{gpu.problem} Until then training runs on the CPU. Afterwards, run init again.")
@@ -249,7 +266,8 @@ def _written(
             caption if is_unused or (bare and not generates) else None,
             "for images without a .txt file; prompt with it",
         ),
-        columns=_inline({"caption": column}) if column else None,
+        references=[spell(folder) for folder in looked_at.references] or None,
+        columns=_inline(columns) if (columns := looked_at.columns.keyed()) else None,
         mask=spell(looked_at.mask)
         if looked_at.mask
         else (spell(photos) if "mask" in offers else None, "the -masklabel files"),
@@ -282,6 +300,8 @@ def _written(
     if any(cache.values()):
         recipe["cache"] = _table(**cache)
     share = min(0.1, round(100 / count, 6)) if is_large else None
+    if edits and not is_large and count >= _FEWEST_PAIRS:  # only unseen references show a learned edit
+        share = 0.2
     recipe["validation"] = _table(
         share=(share, "held out, to find the checkpoint before overfitting"),
         group_duplicates=is_large or None,
@@ -308,9 +328,9 @@ def _written(
     fallback = "" if generates else caption
     captions = [text if text != _UNCAPTIONED else from_folder(path) or fallback for text, path in rows]
     plain = None
-    if bare == count and not generates:
+    if bare == count and not (generates or edits):
         plain = triggered(caption, Captions(trigger=trigger), False)
-    elif seen.class_word:
+    elif seen.class_word and not edits:
         plain = plain_prompt(captions, trigger, seen.class_word)
     prompts = tomlkit.item(prompts_in_new_places(plain, captions)).multiline(True) if plain else None
     recipe["evaluate"] = _table(
@@ -334,7 +354,7 @@ def _written(
         offered.append(("To train on the class images too", {"prior": table}))
     if seen.class_word and not looked_at.mask and "automask" not in recipe:
         offered.append(("To learn less of the photos' backgrounds", {"automask": {}}))
-    if bare and not generates:
+    if bare and not (generates or edits):
         offered.append(
             ("To have the missing captions written (then set captions.trigger)", {"autocaption": {}})
         )

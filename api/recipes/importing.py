@@ -25,9 +25,8 @@ from ...configs.locations import is_hub_id, is_url
 from ...configs.text import inert
 from .files import check_is_new, relative_to, write_recipe
 
-_LOCATIONS = (
-    "source text_encoders vae training_adapter path images control mask to init file tensorboard".split()
-)
+_LOCATIONS = """source text_encoders vae training_adapter path images control references mask to init file
+tensorboard""".split()
 _MISREAD = ValueError, TypeError, AttributeError, KeyError, OverflowError
 _MOST_TRIALS = 500
 _FILES = (".toml", ".json", ".yaml", ".yml")

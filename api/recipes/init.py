@@ -56,6 +56,7 @@ def init(
     caption: str | None = None,
     autocaption: bool = False,
     curate: bool | None = None,
+    references: Sequence[str] = (),
     text_encoders: Sequence[str] = (),
     vae: str | None = None,
     name: str | None = None,
@@ -85,9 +86,8 @@ def init(
     if export_to and not is_url(export_to):
         export_to = relative_to(absolute(export_to, setting="--export-to"), recipe.parent)
     others = [override for override in overrides if override not in of_model]
-    wishes = Wishes(
-        recipe, caption, autocaption, name, trigger and trigger.strip(), export_to, others, curate
-    )
+    trigger, folders = trigger and trigger.strip(), [absolute(folder) for folder in references]
+    wishes = Wishes(recipe, caption, autocaption, name, trigger, export_to, others, curate, folders)
     try:
         text, found = first_recipe(photos, model, spell, wishes, listener)
     except IncompleteModel as error:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
 from ..data import ALPHA
+from ..errors import UserError
 from ..locations import is_hub_id
 from . import noise_levels
 from .common import (
+    EDITORS,
     FLOWS,
     Find,
     finish,
@@ -23,7 +27,7 @@ from .report import ImportReport, by_name
 from .values import extension, flag, is_off, location, precision, whole
 
 _FAMILIES = {name: name for name in ("sd1", "sd2", "sdxl", "flux", "anima", "krea2")}
-_FAMILIES |= {"sd15": "sd1", "xl": "sdxl", "v2": "sd2", "zimage": "z-image"}
+_FAMILIES |= {"sd15": "sd1", "xl": "sdxl", "v2": "sd2", "zimage": "z-image", "qwen_image_2": "qwen-image"}
 _SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
@@ -123,6 +127,8 @@ def _family(options: dict[str, Any]) -> str:
     name = str(options.get("model.arch") or next((f for f in flags if f != "v_pred"), "sd1")).partition(":")[
         0
     ]
+    if re.fullmatch(r"flux_?3(_image)?(_klein)?(_base)?", name):
+        return "flux3"
     if name not in _FAMILIES:
         raise unsupported_model(name)
     return _FAMILIES[name]
@@ -154,7 +160,17 @@ def _method(report: ImportReport, family: str) -> None:
     return None
 
 
-def _datasets(report: ImportReport) -> None:
+def _references(part: ImportReport, option: str) -> None:
+    """They are one path or a list, or else numbered options. A gap would move the later ones up."""
+    given = part.take(option, "references") or []
+    numbered = [part.take(f"{option}_{number}", "references") for number in (1, 2, 3)]
+    if any(later and not earlier for earlier, later in itertools.pairwise(numbered)):
+        raise UserError(f"The settings skip a number among {option}_1 to {option}_3. Close the gap.")
+    if paths := [*filter(None, numbered)] or (given if isinstance(given, list) else [given]):
+        part.put("references", list(map(location, paths)))
+
+
+def _datasets(report: ImportReport, edits: bool) -> None:
     datasets = []
     for options in report.take("datasets", "datasets", []):
         part = ImportReport(dict(options))
@@ -176,6 +192,8 @@ def _datasets(report: ImportReport) -> None:
         share_settings(report, shared, path)
         part.carry("num_repeats", "repeats", whole)
         part.carry("default_caption", "caption", str)
+        if edits:
+            _references(part, "control_path")
         part.carry("mask_path", "mask", location)
         part.carry("alpha_mask", "mask", lambda _: ALPHA)
         part.carry("caption_ext", "caption_extension", extension)
@@ -187,7 +205,7 @@ def _datasets(report: ImportReport) -> None:
     report.put("datasets", datasets)
 
 
-def _prompts(report: ImportReport) -> None:
+def _prompts(report: ImportReport, edits: bool) -> None:
     size = [
         report.take_number(whole, f"sample.{side}", "evaluate.prompts", 512) for side in ("width", "height")
     ]
@@ -210,6 +228,8 @@ def _prompts(report: ImportReport) -> None:
         )
         for option in ("neg", "negative_prompt"):
             part.carry(option, "negative", str)
+        if edits:
+            _references(part, "ctrl_img")
         part.carry("guidance_scale", "guidance", float)
         part.carry("sample_steps", "steps", whole)
         part.account_for_rest({}, _NEUTRAL)
@@ -269,7 +289,9 @@ def translate(job: dict[str, Any], flags: dict[str, Any], find: Find) -> ImportR
         noise_levels.from_ai_toolkit(report)
     else:
         report.skip("train.timestep_type", "only flow models read it")
-    _datasets(report)
-    _prompts(report)
+    _datasets(report, family in EDITORS)
+    _prompts(report, family in EDITORS)
+    if family == "qwen-image" and report.get("model.source") == "Comfy-Org/Qwen-Image-2.1":
+        report.put("model.source", "Qwen/Qwen-Image-2.1")  # the same weights, in diffusers' layout
     report.account_for_rest(_NOT_NEEDED, _NEUTRAL)
     return finish(report, family)

@@ -36,7 +36,7 @@ def read_records(source: Source) -> tuple[str, Iterator[Record]]:
 def _noting_unlisted(records: Iterator[Record], table: str, names: list[str]) -> Iterator[Record]:
     unlisted = set(filter(is_image, names))
     for record in records:
-        unlisted.difference_update(blob.file for blob in (record.image, record.control, record.mask) if blob)
+        unlisted.difference_update(blob.file for _, blob in record.pictures)
         yield record
     if unlisted:
         yield Record(table, notes=(f"leaves out images that lie beside it: {some(sorted(unlisted), 3)}",))

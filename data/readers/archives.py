@@ -145,6 +145,11 @@ def _sample_record(source: Source, path: str, blobs: dict[str, Blob]) -> Record:
     record.control, record.mask = (
         found[1] if (found := member(role)) else None for role in ("control", "mask")
     )
+    for name in map(str.lower, source.dataset.columns.references):
+        fitting = [blob for suffix, blob in blobs.items() if name in (suffix, suffix.rpartition(".")[0])]
+        if len(fitting) != 1:
+            record.fault = f"needs one member {name} as its reference, and has {', '.join(blobs)}"
+        record.references += tuple(fitting)
     chosen = source.dataset.columns.caption
     suffixes = (chosen.lower(),) if chosen else CAPTION_SUFFIXES
     record.caption = next((blobs[suffix] for suffix in suffixes if suffix in blobs), None)

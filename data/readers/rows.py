@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from ...configs.data import MOST_REFERENCES
 from ...configs.errors import UserError, some
 from ...configs.locations import has_credentials
 from ...configs.text import tidy
@@ -29,6 +31,7 @@ USUAL_COLUMNS = {
     "mask": ("mask", "mask_file_name", "mask_image"),
     "negative": ("negative", "negative_prompt"),
 }
+_REFERENCES = re.compile(r"(control_path|references?)(_\d+)?")  # the first is musubi-tuner's
 
 
 def column_name(name: object) -> str:
@@ -53,6 +56,21 @@ def choose_columns(source: Source, names: Iterable[str], file: str) -> dict[str,
                 f"{location} has no {role} column ({candidates(source, role)[0]}), "
                 f"only {some(names, 12) or 'unnamed ones'}. Name it in {source.setting}.columns.{role}."
             )
+    for number, name in enumerate(map(column_name, source.dataset.columns.references)):
+        if name not in names:
+            raise UserError(
+                f"{source.roots['data'].location(file)} has no column {name}, only {some(names, 12)}. "
+                f"Correct {source.setting}.columns.references."
+            )
+        columns[f"references.{number}"] = name
+    if not (source.dataset.columns.references or source.dataset.references) and (
+        found := sorted(filter(_REFERENCES.fullmatch, names))
+    ):
+        source.offers["references"] = found
+        source.notes["references"] = (
+            f"Its table has {some(found)}, which is not used. "
+            f"To train an edit, set {source.setting}.columns.references = {json.dumps(found)}."
+        )
     return columns
 
 
@@ -108,13 +126,20 @@ def row_record(
 ) -> Record:
     """`label` names the row. `embedded` gives the blob of a column whose bytes are in the file itself."""
 
+    def located(cell: Any) -> Blob | None:
+        name = as_text(cell.get("path") if isinstance(cell, dict) else cell)
+        return source.locate(name, file) if name and name.strip() else None
+
     def blob(role: str) -> Blob | None:
         column = columns.get(role, "")
-        reference = row.get(column)
-        reference = as_text(reference.get("path") if isinstance(reference, dict) else reference)
-        if found := embedded(column):
-            return found
-        return source.locate(reference, file) if reference and reference.strip() else None
+        return embedded(column) or located(row.get(column))
+
+    def references(role: str) -> Iterator[Blob]:
+        cell = row.get(columns[role])
+        for found in map(located, cell) if cell and isinstance(cell, list) else [blob(role)]:
+            if not found:
+                raise Unusable(f"lacks a reference in its {columns[role]} column")
+            yield found
 
     record = Record(label, fields=row if source.dataset.template else {})
     record.caption = as_caption(row, columns["caption"]) if "caption" in columns else None
@@ -129,6 +154,10 @@ def row_record(
         if not record.image.column:
             record.path = record.image.file
         record.control, record.mask = blob("control"), blob("mask")
+        roles = (role for role in columns if role.startswith("references."))
+        record.references = tuple(found for role in roles for found in references(role))
+        if len(record.references) > MOST_REFERENCES:
+            raise Unusable(f"has more than {MOST_REFERENCES} references")
     except Unusable as error:
         record.fault = f"({label}) {error}" if record.path != label else str(error)
     return record

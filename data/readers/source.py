@@ -28,7 +28,7 @@ class Blob(NamedTuple):
     """Where some bytes are: a file, a range of a tar, or a cell of a Parquet file."""
 
     root: str
-    """`data`, `images`, `control` or `mask`; empty if `file` is a location outside all of them."""
+    """`data`, `images`, `control`, `mask` or `references.N`; empty if `file` lies outside all of them."""
     file: str
     start: int = 0
     """The first byte, or the row."""
@@ -58,11 +58,19 @@ class Record:
     negative: str | None = None
     control: Blob | None = None
     mask: Blob | None = None
+    references: tuple[Blob, ...] = ()
     repeats: int = 1
     fields: Mapping[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     fault: str | None = None
     """Why it cannot be used."""
+
+    @property
+    def pictures(self) -> list[tuple[str, Blob]]:
+        """Each of its images, after its role."""
+        roles = [("image", self.image), ("control", self.control), ("mask", self.mask)]
+        roles += [("reference", blob) for blob in self.references]
+        return [(role, blob) for role, blob in roles if blob]
 
 
 class Unusable(ValueError):
@@ -110,8 +118,13 @@ class Source:
     def roots(self) -> dict[str, Folder]:
         dataset = self.dataset
         others = {"images": dataset.images, "control": dataset.control, "mask": dataset.mask}
+        others |= dict(zip(self.reference_roots, dataset.references, strict=True))
         roots = {name: Folder(url) for name, url in others.items() if url and url != ALPHA}
         return {"data": Folder.of_file(dataset.path)[0] if self.single else Folder(dataset.path), **roots}
+
+    @property
+    def reference_roots(self) -> list[str]:
+        return [f"references.{number}" for number in range(len(self.dataset.references))]
 
     def check(self) -> None:
         for name, folder in self.roots.items():
@@ -149,14 +162,14 @@ class Source:
         return sorted(names)
 
     def shares_folder(self, role: str) -> bool:
-        """Whether the control or mask folder is the images' own."""
+        """Whether that folder of controls, masks or references is the images' own."""
         own, other = self.roots.get("images", self.roots["data"]).url, self.roots[role].url
         return contains(own, other) and contains(other, own)
 
     def own_files(self) -> list[str]:
-        """The dataset's files in order, without those of a control or mask folder that lies inside it."""
+        """The dataset's files in order, without the controls, masks and references in folders inside it."""
         data = self.roots["data"].url
-        inner = [self.roots[root].url for root in ("control", "mask") if root in self.roots]
+        inner = [folder.url for root, folder in self.roots.items() if root not in ("data", "images")]
         starts = tuple(
             f"{url[len(data) + 1 :]}/".replace(os.sep, "/") for url in inner if contains(data, url)
         )

@@ -179,6 +179,8 @@ class FluxSpec(FamilySpec):
         stems = f"{prefix}single_blocks.", f"{prefix}single_transformer_blocks."
         if not any(single_files.holds(header, stem) for stem in stems) or single_files.other_kind(header):
             return False
+        if single_files.holds(header, f"{prefix}single_stream_modulations."):  # FLUX.3's
+            return False
         quantized_weights(file, header, "model.source", prefix)
         inputs = single_files.shape_of(header, "img_in.weight", "x_embedder.weight", prefix=prefix)
         outputs = single_files.shape_of(header, "final_layer.linear.weight", "proj_out.weight", prefix=prefix)

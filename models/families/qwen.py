@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -39,7 +39,7 @@ VAE = {
         3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.916,
     ],
 }  # fmt: skip
-_VAE_NAMES = {
+VAE_NAMES = {
     "^conv1": "^quant_conv",
     "^conv2": "^post_quant_conv",
     **{f"^{half}.conv1": f"^{half}.conv_in" for half in ("encoder", "decoder")},
@@ -57,6 +57,21 @@ _VAE_NAMES = {
 }
 
 
+def split_rows(
+    tensors: Mapping[str, StoredTensor], fused: str, layers: Sequence[str], rows: int
+) -> dict[str, StoredTensor]:
+    """With each tensor of the layer `fused` as those of `layers`, which have that many rows each."""
+    found = {}
+    for name, stored in tensors.items():
+        if f".{fused}." not in name:
+            found[name] = stored
+            continue
+        for index, layer in enumerate(layers):
+            own = slice(index * rows, (index + 1) * rows)
+            found[name.replace(f".{fused}.", f".{layer}.")] = StoredTensor(stored.name, (own,))
+    return found
+
+
 class QwenTextSpec(FamilySpec):
     """A transformer on 2×2 patches, whose one LoRA file serves ComfyUI and diffusers alike."""
 
@@ -70,10 +85,11 @@ class QwenTextSpec(FamilySpec):
     depth_setting: tuple[str, str]
     """The config's entry for the number of blocks, and a pattern for their list's name in a file."""
     steps: int
+    distilled_steps = 8
 
     def sampler_settings(self, model: BaseModelInfo) -> dict[str, float]:
         if model.is_distilled:
-            return {"steps": 8, "guidance": 1.0}
+            return {"steps": self.distilled_steps, "guidance": 1.0}
         return {"steps": self.steps, "guidance": self.guidance}
 
     def describes_file(self, file: Path, header: Header, prefix: str) -> bool:
@@ -123,5 +139,5 @@ class QwenVaeSpec(QwenTextSpec):
 
         if "encoder.conv1.weight" not in names:
             return None
-        ours = (re.sub(r"upsamples\.(\d+)", in_up_block, renamed(name, _VAE_NAMES)) for name in names)
+        ours = (re.sub(r"upsamples\.(\d+)", in_up_block, renamed(name, VAE_NAMES)) for name in names)
         return dict(zip(ours, map(StoredTensor, names), strict=True))

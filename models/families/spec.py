@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...configs.errors import UserError
-from ...configs.recipe import Recipe
+from ...configs.recipe import Conditioning, Recipe
 from ..files.components import Component
 from ..files.headers import Header, StoredTensor
 from ..text import TextSpec
@@ -51,6 +51,13 @@ class Vram(NamedTuple):
     """The VRAM needed in nf4, at half the resolution."""
     text: float = 0
     """The text stage's, with nothing quantized."""
+    reference: float = 0
+    """What each reference adds to the first three."""
+
+    def with_references(self, count: int) -> Vram:
+        shares = (1, 1, 1, 0.25)  # half the resolution has a quarter of the tokens
+        figures = (gib + count * share * self.reference for gib, share in zip(self, shares, strict=False))
+        return Vram(*figures)._replace(text=self.text)
 
     def in_float32(self, denoiser: bool, text: bool) -> Vram:
         """These figures are for 16 bits. In 32, all doubles but the quantized weights and the allowance."""
@@ -80,9 +87,18 @@ class FamilySpec:
     patch = 1
     """The side of the square of latents that the denoiser takes as one token."""
     methods: tuple[str, ...] = ("lora", "lokr")
+    conditioning: tuple[Conditioning, ...] = ()
+    """The kinds of image that can guide it beside the caption."""
     has_clip_skip = False
+    has_scheduler_config = True
+    """Whether its folders have one. If not, its pipeline makes the built-in scheduler."""
+    licence = ""
+    """What the model card says of the official weights' licence, if that restricts their use."""
+    blocks_without_rewriting: tuple[str, ...] = ()
+    """If its modular pipeline rewrites prompts: the class of its blocks, and the block that does so."""
     guidance: float
     """The default guidance scale. As in ComfyUI, 1 is no guidance."""
+    guidance_argument = "guidance_scale"
     guidance_offset = 0
     """How much lower the stock pipeline's `guidance_scale` is for the same guidance."""
     training_adapter = ""
@@ -106,7 +122,7 @@ class FamilySpec:
     cross_attention_kv: tuple[str, ...] = ()
     """Path suffixes of all layers that read `encoder_hidden_states` unchanged."""
     kohya_module = "networks.lora"
-    """The module of sd-scripts that reads this family's LoRA files."""
+    """The module of sd-scripts that reads this family's LoRA files, if there is one."""
 
     lora_formats: tuple[str, ...] = ()
     """The default `export.formats` of a LoRA, if not all."""
@@ -170,6 +186,10 @@ class FamilySpec:
         """The side of the square images that the model was trained on."""
         return int(self.vae_setting(model.components["vae"].config, "sample_size"))
 
+    def size_multiple(self, model: BaseModelInfo) -> int:
+        """What the sides of its images have to be multiples of."""
+        return model.vae_scale_factor * self.patch
+
     def max_tokens(self, model: BaseModelInfo) -> int:
         return 512
 
@@ -182,6 +202,14 @@ class FamilySpec:
     def starting_limits(self, model: BaseModelInfo, gib: float) -> tuple[int, int]:
         """The largest resolution and batch size that `init` may choose for a GPU of that size."""
         return model.resolution, 1
+
+    def is_distilled(self, denoiser: Config) -> bool | None:
+        """None if the denoiser's config does not tell."""
+        return None
+
+    def why_untrainable(self, model: BaseModelInfo) -> str | None:
+        """Worded to follow the model's name, with the fix."""
+        return None
 
     def distillation(self, model: BaseModelInfo) -> str | None:
         """What in the model's config shows that it is distilled, worded to follow its name."""

@@ -149,6 +149,7 @@ class SD2Spec(SD1Spec):
 
 class SDXLSpec(SD1Spec):
     title = "SDXL"
+    conditioning = ("control",)
     pipeline = "StableDiffusionXLPipeline"
     components: ClassVar = {**_COMPONENTS, "text_encoder_2": "transformers.CLIPTextModelWithProjection"}
     methods = (*SD1Spec.methods, "lllite")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..files.headers import StoredTensor
 from ..text import TemplatedText
 from .flux import FluxSpec
-from .qwen import QWEN3_4B, QwenTextSpec
+from .qwen import QWEN3_4B, QwenTextSpec, split_rows
 from .spec import Config, Vram
 
 if TYPE_CHECKING:
@@ -88,10 +88,4 @@ class ZImageSpec(QwenTextSpec):
         return {"num_train_timesteps": 1000, "shift": 3.0 if is_distilled else 6.0}
 
     def denoiser_tensors(self, names: Iterable[str], config: Config) -> dict[str, StoredTensor]:
-        found, width = super().denoiser_tensors(names, config), config["dim"]
-        for name in [name for name in found if ".attention.qkv." in name]:
-            fused = found.pop(name)
-            for index, layer in enumerate(QKV):
-                rows = slice(index * width, (index + 1) * width)
-                found[name.replace("attention.qkv", layer)] = StoredTensor(fused.name, (rows,))
-        return found
+        return split_rows(super().denoiser_tensors(names, config), "attention.qkv", QKV, config["dim"])

@@ -23,7 +23,7 @@ _OTHER_KINDS = {
     r"individual_token_refiner\.": "a Hunyuan model",
     r"joint_blocks\.|pos_embed\.proj\.": "Stable Diffusion 3",
     r"cap_embedder\.": "Lumina",
-    r"transformer_blocks\.0\.img_mod\.": "Qwen-Image",
+    r"transformer_blocks\.0\.img_mod\.": "a Qwen-Image from before 2.1",
     r"double_stream_blocks\.": "HiDream",
     r"head\.modulation": "Wan",
 }
@@ -51,6 +51,7 @@ class TextEncoder(NamedTuple):
             ("Qwen3", 1024): "Qwen3 0.6B",
             ("Qwen3", 2560): "Qwen3 4B",
             ("Qwen3-VL", 2560): "Qwen3-VL 4B",
+            ("Qwen3-VL", 4096): "Qwen3-VL 8B",
         }
         name = {**known, ("T5", 4096): "T5-XXL"}.get(self[:2], f"a {self.kind} of width {self.width}")
         return f"a multilingual T5 (UMT5 or mT5) of width {self.width}" if self.vocabulary > 2e5 else name
@@ -101,7 +102,8 @@ def vae_prefix(header: Header) -> str | None:
 
 def latent_channels(header: Header, prefix: str, kernel_dimensions: int) -> int | None:
     shape = shape_of(header, "decoder.conv_in.weight", "decoder.conv1.weight", prefix=prefix)
-    return shape[1] if shape and len(shape) == kernel_dimensions else None
+    # An image's kernel may be stored as a video's that is one frame deep.
+    return shape[1] if shape and 2 + sum(side > 1 for side in shape[2:]) == kernel_dimensions else None
 
 
 def _first_layer(vae: Component) -> np.ndarray | None:

@@ -22,7 +22,7 @@ def method_inputs(context: StageContext) -> dict[str, Any]:
     for table, name in ((method, "init"), *((token, "file") for token in method.get("tokens", ()))):
         if name in table:
             table[name] = context.store.digests.of_file(*Folder.of_file(table[name]))
-    return method
+    return method | ({"references": True} if context.recipe.reference_count else {})  # FLUX.3 has more layers
 
 
 def checkpoint_entry(checkpoint: Result) -> dict[str, Any]:

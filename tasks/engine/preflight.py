@@ -26,6 +26,7 @@ def check_locations(recipe: Recipe) -> None:
 def dataset_folders(recipe: Recipe) -> list[str]:
     folders = [dataset.path for dataset in recipe.datasets]
     folders += [url for d in recipe.datasets for url in (d.images, d.control, d.mask) if url and url != ALPHA]
+    folders += [url for dataset in recipe.datasets for url in dataset.references]
     return [*folders, recipe.prior.path] if recipe.prior and recipe.prior.path else folders
 
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...configs.errors import counted
-from ...trainer.validation.statistics import SETTLED_STEPS, Difference, recommended, verdict
+from ...trainer.validation.statistics import SETTLED_STEPS, Difference, Verdict, recommended, verdict
+from .edits import EDIT_MATCH, edit_verdict
 from .samples import BASE, step_of
 
-_LIKENESSES = ("subject_similarity", "color_similarity")
+_LIKENESSES = ("subject_similarity", "color_similarity", EDIT_MATCH)
 _ONE_SUBJECT = 0.4  # the least cosine among training images. DreamBooth's have 0.6 to 0.8, and two of them 0
 _MOST_IMAGES = 256  # of one subject, where no model can tell
 _LEAST_HEADROOM = 0.05
@@ -22,7 +23,8 @@ _LEAST_HEADROOM = 0.05
 _IGNORED_PROMPT = {"clip": 0.25, "siglip": 0.45}
 _TOO_NEAR = 0.5  # of the distance between neighbouring training images
 _NEGLIGIBLE, _LARGE = 0.03, 0.15  # differences in merit
-_ENOUGH_PROGRESS = {"subject_similarity": 0.25, "color_similarity": 0.5}  # colours come first, and go further
+# Colours come first, and go further.
+_ENOUGH_PROGRESS = {"subject_similarity": 0.25, "color_similarity": 0.5, EDIT_MATCH: 0.25}
 _FULL_PROGRESS = 0.6
 _BURNT_LOSS = {False: 0.02, True: 0.25}  # its rise above the base model's, by whether it is held out
 
@@ -62,7 +64,8 @@ class Evidence:
         self._has_controls = "wrong" in measured["losses"][BASE]
         likeness, count = self._images.get("subject_similarity"), self._images.get("count", 0)
         self._is_one_subject = count <= _MOST_IMAGES if likeness is None else likeness >= _ONE_SUBJECT
-        suits = self._is_one_subject and not self._has_controls
+        self._edits = EDIT_MATCH in self._scores[0]
+        suits = (self._is_one_subject or self._edits) and not self._has_controls
         self._likenesses = [name for name in _LIKENESSES if suits and name in self._scores[0]]
 
     def _values(self, step: int, name: str) -> np.ndarray:
@@ -74,6 +77,8 @@ class Evidence:
         if name == "color_similarity":  # by the Hellinger distance, as the coefficient is flat near 1
             before, after = (np.sqrt(np.maximum(1 - each, 0)) for each in (base, found))
             return (before[: len(after)] - after) / max(before.mean(), _LEAST_HEADROOM)
+        if name == EDIT_MATCH:  # a copy of the reference has 0
+            base = np.maximum(base, 0)
         headroom = max(self._images.get(name, 1) - base.mean(), _LEAST_HEADROOM)
         return (found - base[: len(found)]) / headroom
 
@@ -140,6 +145,8 @@ class Evidence:
         look = "look most like the training images"
         if "subject_similarity" not in self._likenesses:
             look += " in their colours"
+        if self._edits:
+            look = "change their references most as the targets do"
         if "prompt_following" in self._scores[0]:
             look += " while they follow their prompts"
         if step == top:
@@ -224,9 +231,13 @@ class Evidence:
         progress, is_enough = max(shares.values()), any(shares[n] >= _ENOUGH_PROGRESS[n] for n in shares)
         told = (
             f"Its samples have come {min(max(progress, 0), 1):.0%} of the way from the base model's to the "
-            "look of the training images"
+            + ("targets" if self._edits else "look of the training images")
         )
-        if not is_enough or (burns_later and progress < _FULL_PROGRESS) or self._learning(step) == "none":
+        if (
+            not is_enough
+            or (burns_later and progress < _FULL_PROGRESS)
+            or self.learning(step).state == "none"
+        ):
             return Quality("undertrained", [f"{told}."], Remedy.LONGER)
         if step == self._sound[-1] and len(self._steps) > 1 and (progress < _FULL_PROGRESS or burns_later):
             rise = self._lead(step, [0, *self._sound][-2])
@@ -234,17 +245,22 @@ class Evidence:
                 return Quality("undertrained", [f"{told}, and were still improving."], Remedy.LONGER)
         return Quality("good", [f"{told}."])
 
-    def _learning(self, step: int) -> str:
-        return verdict(self._losses[0], self._losses[step], self._steps[-1], self._held_out).state
+    def learning(self, step: int) -> Verdict:
+        found = verdict(self._losses[0], self._losses[step], self._steps[-1], self._held_out)
+        if not self._edits:
+            return found
+        return edit_verdict(
+            found, self._scores[0][EDIT_MATCH], self._scores[step][EDIT_MATCH], self._steps[-1]
+        )
 
     def _by_loss(self, step: int) -> Quality:
         lowest = min([0, *self._steps], key=lambda other: self._loss_rise(other, 0).mean)
         rise = self._loss_rise(step, lowest)
-        if 0 < lowest < step and rise.low > 0 and (self._held_out or self._learning(step) != "learned"):
+        if 0 < lowest < step and rise.low > 0 and (self._held_out or self.learning(step).state != "learned"):
             reasons = [f"Its loss is up {rise.percent()[1:]} on step {lowest:,}."]
             if self._held_out:
                 return Quality("overtrained", reasons, Remedy.SHORTER)
             return Quality("burnt", reasons, Remedy.LOWER_RATE)
-        if self._learning(step) != "learned":
+        if self.learning(step).state != "learned":
             return Quality("undertrained", ["It shows no clear gain on the base model."], Remedy.LONGER)
         return Quality("good", ["That is by its loss alone, so look at its samples."])

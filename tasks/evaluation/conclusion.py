@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...configs.errors import counted, some
-from ...trainer.validation.statistics import NOT_MOVING, SETTLED_STEPS, Verdict
+from ...trainer.validation.statistics import EDIT_NOT_LEARNED, NOT_MOVING, PAIR_CAUSES, SETTLED_STEPS, Verdict
 from ..engine.context import StageContext
 from ..engine.outcomes import Conclusion, Evaluation
 from .choice import Quality, Remedy
@@ -51,6 +51,10 @@ def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Ve
         return _Next(
             "Check that each control belongs to its image.", command("inspect", "--previews", "crops")
         )
+    if learning.causes == PAIR_CAUSES:
+        return _Next(
+            "Check that each reference belongs to its image.", command("inspect", "--out", "pairs.html")
+        )
     match remedy:
         case Remedy.WAIT:
             return _with_steps(context, _WORTH_JUDGING, "Raise train.steps to {:,}.")
@@ -70,6 +74,9 @@ def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Ve
     if recipe.method.needs_control:
         return _Next("Look at its samples.", command("report"))
     options = "--checkpoint", found.checkpoint, "--prompt", prompt or "YOUR PROMPT", "--out", "try.png"
+    if recipe.reference_count:
+        references = ["--reference", "YOUR.png"] * recipe.reference_count
+        return _Next("Try it on an image of your own.", command("sample", *references, *options))
     return _Next("Try it, and change the prompt.", command("sample", *options))
 
 
@@ -93,6 +100,8 @@ def conclude(
     headline, reasons = _TOO_EARLY if is_early else _HEADLINES[quality.name], quality.reasons
     if is_still:
         headline, reasons = "It has learned nothing.", [NOT_MOVING]
+    elif learning.finding.startswith(EDIT_NOT_LEARNED):
+        headline, reasons = EDIT_NOT_LEARNED, []
     evidence = list(reasons)
     if not (is_early or is_still):
         evidence.append(learning.finding.partition(". ")[2])
@@ -104,5 +113,5 @@ def conclude(
     evidence += [f"Gate {gate.state}: {gate.message}" for gate in found.gates if gate.name != "learning"]
     evidence += _about_the_dataset(context, found)
     purpose, command, change = _next(context, found, quality.remedy, learning, prompt)
-    advice = " ".join([*([_TOO_EARLY] if is_early else []), *reasons, purpose])
+    advice = " ".join([*([_TOO_EARLY] if is_early else []), *(reasons or [headline]), purpose])
     return advice, Conclusion(headline, evidence, purpose, command, change)

@@ -11,13 +11,13 @@ from ...configs.errors import GateFailed, UserError
 from ...configs.quality import Gate
 from ...configs.recipe import Recipe
 from ...store.results import Result
-from ...trainer.validation.statistics import Difference, verdict
+from ...trainer.validation.statistics import Difference
 from ..engine.context import StageContext
 from ..engine.outcomes import Evaluation, GateReport
 from . import suspects
 from .choice import Evidence
 from .conclusion import conclude
-from .samples import BASE, label_of
+from .samples import label_of
 from .scores import Values, overall
 
 _LEARNING = {"learned": "passed", "inconclusive": "inconclusive", "none": "failed"}
@@ -100,8 +100,7 @@ def judge(
     step, rule = _choice(context, result, evidence)
     checkpoint, label = kept_checkpoint(context, step, "export.checkpoint"), label_of(step)
     promoted = context.session.promoted()
-    steps = context.result("train").info["checkpoints"][-1]["step"]
-    learning = verdict(measured["losses"][BASE], measured["losses"][label], steps, info["held_out"])
+    learning = evidence.learning(step)
     gates = []
     if context.recipe.check.gate:
         gates.append(GateReport("learning", _LEARNING[learning.state], learning.message))

@@ -64,7 +64,7 @@ class PreviewFiles:
         base, context = self._base, self._context
         if not (context.recipe.train.sample_every and base.rows):
             return None
-        base.cache_controls()
+        base.cache_guides()
         rows = [row.samples for row in base.rows]
         return PreviewPlan(base.namespace, rows, base.identities[BASE], tuned_identity(context))
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +14,10 @@ from ...configs.errors import UserError
 from ...configs.quality import Prompt
 from ...configs.recipe import Recipe
 from ...data import images
-from ...data.cache_entries import LatentKeys
+from ...data.cache_entries import LatentKeys, PixelReader, pixels_key
 from ...data.captions import triggered
 from ...data.dataset import Example
+from ...data.references import have_one_shape, size_of_area
 from ...store.folder import Folder
 from ...store.forgotten import forgotten_images
 from ...store.keys import digest, key_of
@@ -23,18 +28,27 @@ from ..engine.context import StageContext
 DEFAULT_PROMPTS = 4
 
 
+class Guide(NamedTuple):
+    """A control or a reference of a sample."""
+
+    key: str
+    pixels: Callable[[], np.ndarray]
+    source: str = ""
+    """The digest of its file, if the prompt names one."""
+
+
 @dataclass(frozen=True)
 class Row:
     """One prompt at each seed."""
 
     samples: list[SampleRequest]
-    control: np.ndarray | None
+    guides: list[Guide]
     is_class: bool
-    source: str
-    """The digest of the control's file, if the prompt names one."""
+    target: Callable[[], np.ndarray] | None = None
+    """For a pair of the dataset: what the edit should give."""
 
 
-def read_control(location: str, size: tuple[int, int], recipe: Recipe, setting: str) -> np.ndarray:
+def _image_file(location: str, recipe: Recipe, setting: str) -> bytes:
     folder, name = Folder.of_file(location)
     try:
         images.probe(data := folder.read(name), recipe.scan.max_pixels)
@@ -42,21 +56,38 @@ def read_control(location: str, size: tuple[int, int], recipe: Recipe, setting: 
         raise UserError(f"{setting}: there is no file {location}. Check the path.") from None
     except images.BadImage as error:
         raise UserError(f"{setting}: {location} {error}.") from None
-    return images.fitted(np.asarray(images.decode_map(data)), size, recipe.buckets.interpolation)
+    return data
 
 
-def check_controls(recipe: Recipe) -> None:
+def read_control(location: str, size: tuple[int, int], recipe: Recipe, setting: str) -> np.ndarray:
+    control = images.decode_map(_image_file(location, recipe, setting))
+    return images.fitted(np.asarray(control), size, recipe.buckets.interpolation)
+
+
+def read_reference(location: str, size: tuple[int, int] | None, recipe: Recipe, setting: str) -> np.ndarray:
+    """For a sample of that size. Without one, it keeps its own shape at the area of the buckets."""
+    image = images.decode_image(_image_file(location, recipe, setting), recipe.buckets.background)
+    if not (size and have_one_shape(image.size, size)):
+        size = size_of_area(image.size, math.prod(size or recipe.buckets.size))
+    return images.fitted(np.asarray(image), size, recipe.buckets.interpolation)
+
+
+def check_guides(recipe: Recipe) -> None:
     for prompt in recipe.evaluate.prompts or ():
         if prompt.control:
             read_control(prompt.control, (32, 32), recipe, "evaluate.prompts.control")
+        for location in prompt.references:
+            read_reference(location, (32, 32), recipe, "evaluate.prompts.references")
 
 
-def _control_digest(context: StageContext, location: str) -> str:
+def _guide(pixels: np.ndarray, source: str = "") -> Guide:
+    return Guide(key_of([pixels.shape[1::-1], digest(pixels.tobytes())]), lambda: pixels, source)
+
+
+def _file_digest(context: StageContext, location: str, setting: str) -> str:
     found = str(context.store.digests.of_file(*Folder.of_file(location)))
     if found in forgotten_images(context.store):
-        raise UserError(
-            f"evaluate.prompts.control: {location} was forgotten with `safelight forget`. Choose another."
-        )
+        raise UserError(f"{setting}: {location} was forgotten with `safelight forget`. Choose another.")
     context.session.journal.note_read([found])
     return found
 
@@ -72,8 +103,57 @@ def _own_prompts(context: StageContext) -> list[tuple[Prompt, Example | None]]:
     for example in _examples(context):
         item = example.item
         text = triggered(item.caption, context.recipe.captions, item.is_class)
-        found.setdefault((text, item.control), (Prompt(prompt=text, negative=item.negative or None), example))
+        prompt = Prompt(prompt=text, negative=item.negative or None)
+        found.setdefault((text, item.control + item.references), (prompt, example))
     return list(found.values())[:DEFAULT_PROMPTS]
+
+
+def _control(context: StageContext, prompt: Prompt, example: Example) -> Guide:
+    recipe, setting = context.recipe, "evaluate.prompts.control"
+    if prompt.control:
+        pixels = read_control(prompt.control, prompt.size or recipe.buckets.size, recipe, setting)
+        return _guide(pixels, _file_digest(context, prompt.control, setting))
+    reader = ItemReader(context.store, context.store.table(context.result("latents"), "index.arrow"))
+    pixels = reader.read(LatentKeys(recipe, context.digests).of(example, False)["control"])["control"]
+    return _guide(images.fitted(pixels, prompt.size or example.geometry[-2:], recipe.buckets.interpolation))
+
+
+def _row(context: StageContext, prompt: Prompt, example: Example | None, is_class: bool) -> Row:
+    """`example` lends its images to a prompt that needs some, and names none."""
+    recipe, settings = context.recipe, context.recipe.evaluate
+    guides, size, target = [], recipe.buckets.size, None
+    if prompt.references:
+        setting = "evaluate.prompts.references"
+        for location in prompt.references:
+            pixels = read_reference(location, prompt.size, recipe, setting)
+            guides.append(_guide(pixels, _file_digest(context, location, setting)))
+        size = guides[0].pixels().shape[1::-1]
+    elif example and recipe.conditioning == "control":
+        guides = [_control(context, prompt, example)]
+        size = guides[0].pixels().shape[1::-1]
+    elif example and example.item.references:
+        reader = PixelReader(recipe, context.sources(), context.model.vae_scale_factor)
+        read = functools.cache(reader.of)  # only once they are needed, which a plan never does
+        guides = [
+            Guide(pixels_key(recipe, e, False), functools.partial(read, e)) for e in example.references()
+        ]
+        size, target = example.geometry[-2:], functools.partial(read, example)
+    (width, height), keys = prompt.size or size, tuple(guide.key for guide in guides)
+    is_control = recipe.conditioning == "control"
+    sample = SampleRequest(
+        prompt=prompt.prompt,
+        negative=settings.negative if prompt.negative is None else prompt.negative,
+        width=width,
+        height=height,
+        guidance=(settings.guidance if prompt.guidance is None else prompt.guidance) or 0,
+        steps=prompt.steps or settings.steps or 1,
+        seed=0,
+        control=keys[0] if is_control else None,
+        references=() if is_control else keys,
+    )
+    return Row(
+        [sample.model_copy(update={"seed": seed}) for seed in settings.seeds], guides, is_class, target
+    )
 
 
 def rows_of(context: StageContext) -> list[Row]:
@@ -83,30 +163,9 @@ def rows_of(context: StageContext) -> list[Row]:
     subjects = len(asked)
     if class_prompt := settings.class_prompt or (asked and recipe.prior and recipe.prior.prompt):
         asked.append((Prompt(prompt=class_prompt), None))
-    rows = []
-    for index, (prompt, example) in enumerate(asked):
-        size, control, source = prompt.size or recipe.buckets.size, None, ""
-        if prompt.control:
-            control = read_control(prompt.control, size, recipe, "evaluate.prompts.control")
-            source = _control_digest(context, prompt.control)
-        elif recipe.method.needs_control:
-            example = example or (examples := _examples(context))[index % len(examples)]
-            reader = ItemReader(context.store, context.store.table(context.result("latents"), "index.arrow"))
-            control = reader.read(LatentKeys(recipe, context.digests).of(example, False)["control"])[
-                "control"
-            ]
-            size = prompt.size or (example.geometry.width, example.geometry.height)
-            control = images.fitted(control, size, recipe.buckets.interpolation)
-        sample = SampleRequest(
-            prompt=prompt.prompt,
-            negative=settings.negative if prompt.negative is None else prompt.negative,
-            width=size[0],
-            height=size[1],
-            guidance=(settings.guidance if prompt.guidance is None else prompt.guidance) or 0,
-            steps=prompt.steps or settings.steps or 1,
-            seed=0,
-            control=None if control is None else key_of([size, digest(control.tobytes())]),
-        )
-        samples = [sample.model_copy(update={"seed": seed}) for seed in settings.seeds]
-        rows.append(Row(samples, control, index >= subjects, source))
-    return rows
+    examples = _examples(context) if recipe.conditioning else []
+    lenders = [example for example in examples if example.item.control or example.item.references]
+    return [
+        _row(context, prompt, example or (lenders[n % len(lenders)] if lenders else None), n >= subjects)
+        for n, (prompt, example) in enumerate(asked)
+    ]

@@ -96,16 +96,18 @@ class SampleSet:
 
     def encode_prompts(self) -> None:
         if self.rows and not self._context.recipe.method.changes_text:
-            self._context.call(EncodePrompts(self.samples))
+            self.cache_guides()
+            self._context.call(EncodePrompts(self.samples, self.namespace))
 
-    def cache_controls(self) -> None:
-        with self.cache.writer() as writer:
-            for row in self.rows:
-                if row.control is not None:
-                    writer.add(str(row.samples[0].control), {"image": row.control}, row.source)
+    def cache_guides(self) -> None:
+        if guides := {guide.key: guide for row in self.rows for guide in row.guides}:
+            cached = self.cache.repair("").keys()
+            with self.cache.writer() as writer:
+                for key in guides.keys() - cached:
+                    writer.add(key, {"image": guides[key].pixels()}, guides[key].source)
 
     def _fill(self, missing: list[str]) -> None:
-        self.cache_controls()
+        self.cache_guides()
         groups, wanted = [], set(missing)
         for label, manifest in self.manifests.items():
             keyed = {self.key(label, sample): sample for sample in self.samples_of(label)}
@@ -126,15 +128,18 @@ class SampleSet:
 
     def grid(self, label: str) -> bytes:
         """A PNG of the base model's samples beside those of one checkpoint."""
+        rows, recipe = self.rows_of(label), self._context.recipe
+        most, blank = max(len(row.guides) for row in rows), np.zeros((1, 1, 3), np.uint8)
         cells = [
-            ([] if row.control is None else [row.control])
+            [guide.pixels() for guide in row.guides]
+            + [blank] * (most - len(row.guides))
             + [self.pixels(model, sample) for model in (BASE, label) for sample in row.samples]
-            for row in self.rows_of(label)
+            + ([row.target()] if row.target else [])
+            for row in rows
         ]
-        heads = ["control"] if self._context.recipe.method.needs_control else []
-        heads += [
-            f"{model}, seed {seed}" for model in (BASE, label) for seed in self._context.recipe.evaluate.seeds
-        ]
+        heads = ["control" if recipe.conditioning == "control" else "reference"] * most
+        heads += [f"{model}, seed {seed}" for model in (BASE, label) for seed in recipe.evaluate.seeds]
+        heads += ["target"] if any(row.target for row in rows) else []
         side = min(_CELL, max(max(pixels.shape) for row in cells for pixels in row))
         labels = [[row.samples[0].prompt] for row in self.rows_of(label)]
         return png_bytes(image_grid(cells, side, heads=heads, labels=labels))

@@ -11,6 +11,7 @@ from typing import get_args
 import numpy as np
 
 from ...configs.quality import ScoreName
+from ...configs.recipe import Recipe
 from ...data.cache_entries import LatentKeys, PixelReader
 from ...data.curation.findings import shown_text
 from ...models.scorers import SIGLIPS, Scorer
@@ -23,6 +24,7 @@ from ...trainer.validation.statistics import measured_examples
 from ..engine.caching import CacheRequest, Fill
 from ..engine.context import StageContext
 from .colors import color_features
+from .edits import EDIT_MATCH, edit_match
 from .samples import BASE, SampleSet
 
 SCORES: tuple[str, ...] = get_args(ScoreName)
@@ -43,11 +45,22 @@ def overall(name: str, values: Mapping[str, float]) -> float:
     return statistics.fmean(values.values())
 
 
-def why_missing(name: str, scorers: Mapping[str, Scorer], has_samples: bool) -> str:
+def suits(name: str, recipe: Recipe) -> bool:
+    """Whether a recipe of its kind can have that score."""
+    if recipe.reference_count:
+        return name in ("validation_loss", EDIT_MATCH)
+    return name != EDIT_MATCH and (name != "control_gain" or recipe.method.needs_control)
+
+
+def why_missing(name: str, scorers: Mapping[str, Scorer], has_samples: bool, edits: bool) -> str:
     if name == "control_gain":
         return "it is for control methods."
     if not has_samples:
         return "evaluate.prompts is empty."
+    if name == EDIT_MATCH:
+        return "it is for edits, and needs a prompt without references of its own."
+    if edits:
+        return "it does not suit an edit."
     if name == "color_similarity":
         return "it needs a prompt, and an evaluation by this release."
     wants = "it needs evaluate.class_prompt." if name == "class_drift" else "it needs two seeds and a prompt."
@@ -88,7 +101,7 @@ class Scoring:
 
     def loss_scores(self, losses: Mapping[str, Mapping[str, list[float]]]) -> Scores:
         examples, _ = measured_examples(self._context.dataset(), self._context.recipe)
-        ids = [key_of([item.image, item.caption, item.control, geometry])[:12] for item, geometry in examples]
+        ids = [key_of([i.image, i.caption, i.control + i.references, g])[:12] for i, g in examples]
         scores: Scores = {}
         for label, found in losses.items():
             scores[label] = {"validation_loss": dict(zip(ids, found["loss"], strict=True))}
@@ -165,6 +178,17 @@ class Scoring:
             for label in self._set.manifests
             if (samples := self._subject_samples(label))
         }
+
+    def edit_scores(self) -> Scores:
+        def matches(label: str) -> Values:
+            return {
+                _id(sample): edit_match(row.guides[0].pixels(), self._set.pixels(label, sample), row.target())
+                for row in self._set.rows_of(label)
+                if row.target
+                for sample in row.samples
+            }
+
+        return {label: {EDIT_MATCH: found} for label in self._set.manifests if (found := matches(label))}
 
     def prompt_scores(self, scorer: Scorer) -> Scores:
         def readable(prompt: str) -> str:  # CLIP has never seen the new tokens

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...configs.errors import counted
 from ...configs.locations import is_hub_id
 from ...configs.summary import main_settings
 from ...configs.text import inert
@@ -47,7 +48,7 @@ def _sampler_note(model: BaseModelInfo) -> str:
     shifted = ""
     if not model.scheduler.get("use_dynamic_shifting"):
         shifted = f", with ModelSamplingAuraFlow at {model.scheduler.get('shift', 1):.3g}"
-    guidance = f"guidance_scale={scale:g}"
+    guidance = f"{family.guidance_argument}={scale:g}"
     if family.is_modular:
         guidance = f"pipe.update_components(guider=diffusers.ClassifierFreeGuidance({scale:g}))"
     return (
@@ -82,6 +83,12 @@ def usage_notes(context: StageContext) -> list[str]:
         notes.append("It was trained beside a training adapter. Do not load that to sample.")
     if recipe.method.needs_control:
         notes.append("The control image must have exactly the size of the generated image.")
+    if recipe.reference_count:
+        width, height = recipe.buckets.size
+        notes.append(
+            f"It edits. It was trained with {counted(recipe.reference_count, 'reference')} at about the area "
+            f"of {width}×{height}, and does best near that. In diffusers, pass them as {code('image')}."
+        )
     return notes
 
 
@@ -96,12 +103,13 @@ def _front_matter(context: StageContext) -> list[str]:
     kind = {"pivotal": "lora", "full": "dreambooth", "lllite": "controlnet"}.get(
         recipe.method.kind, recipe.method.kind
     )
+    task = "image-to-image" if recipe.reference_count else "text-to-image"
     fields = {
         "base_model": is_hub_id(source) and source,
         "base_model_relation": is_hub_id(source) and ("finetune" if recipe.method.trains_base else "adapter"),
         "library_name": _loads_in_diffusers(context) and "diffusers",
-        "pipeline_tag": "text-to-image",
-        "tags": ["text-to-image", kind, "safelight"],
+        "pipeline_tag": task,
+        "tags": [task, kind, "safelight"],
         "instance_prompt": inert(trigger_of(context)),
     }
     return ["---", *(f"{name}: {_yaml(value)}" for name, value in fields.items() if value), "---", ""]
@@ -127,9 +135,7 @@ class CardPicture(NamedTuple):
 
 def card_picture(context: StageContext, step: int) -> CardPicture | None:
     evaluation, rows = context.result("evaluate"), rows_of(context)
-    if (
-        not rows or rows[0].control is not None
-    ):  # that would be a likeness of an image, out of `forget`'s reach
+    if not rows or rows[0].guides:  # that would be a likeness of an image, out of `forget`'s reach
         return None
     sample = rows[0].samples[0]
     name = f"{label_of(step)}/0-{sample.seed}.png"
@@ -192,7 +198,7 @@ def model_card(
         f"# {code(recipe.name)}",
         "",
         f"{code(context.model.label)} ({context.model.family.title}), tuned with Safelight: {method}, "
-        f"{training}. The base model's licence applies.",
+        f"{training}. The base model's licence applies. {context.model.family.licence}".rstrip(),
         "",
         *_prompting(context, picture),
         "## Settings",

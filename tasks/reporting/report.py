@@ -17,7 +17,7 @@ from ..engine.context import StageContext
 from ..engine.outcomes import Evaluation, Outcome
 from ..evaluation import suspects
 from ..evaluation.samples import BASE, label_of
-from ..evaluation.scores import SCORES
+from ..evaluation.scores import SCORES, suits
 from . import charts
 from .problems import worst_problems
 
@@ -32,6 +32,7 @@ MEANINGS = {
     "copying": "Likeness to the nearest training image. Near 1 is a copy.",
     "class_drift": "Change in the class prompt's samples. Lower is better.",
     "control_gain": "Loss with wrong controls over loss with right ones, minus one.",
+    "edit_match": "How far it changes the reference as the target does. 1 is the target, and 0 a copy.",
 }
 
 
@@ -92,7 +93,7 @@ def write_report(context: StageContext, outcome: Outcome) -> str:
         meanings={
             name: (score_name(name, evaluation.held_out), MEANINGS[score_name(name, evaluation.held_out)])
             for name in SCORES
-            if name != "control_gain" or context.recipe.method.needs_control
+            if suits(name, context.recipe)
         },
         problems=problems,
         problem_count=problem_count,

@@ -40,9 +40,17 @@ def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
         is_file = denoiser.prefix is not None
         folder = repr(family.hub_repository(model)) if is_file else source
         remark = "# diffusers cannot read this family's single files, so this is its base model."
+        opening = [f"pipe = diffusers.ModularPipeline.from_pretrained({folder})"]
+        if family.blocks_without_rewriting:
+            kind, rewriting = family.blocks_without_rewriting
+            opening = [
+                f"blocks = diffusers.{kind}()",
+                f"del blocks.sub_blocks[{rewriting!r}]  # which rewrites prompts with a large model",
+                f"pipe = blocks.init_pipeline({folder})",
+            ]
         return [
             *([remark] if is_file else []),
-            f"pipe = diffusers.ModularPipeline.from_pretrained({folder})",
+            *opening,
             "pipe.load_components(torch_dtype=dtype)  # to run, it needs torchvision",
         ]
     if denoiser.prefix is None:

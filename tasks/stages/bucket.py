@@ -37,6 +37,10 @@ def _own_crops(context: StageContext) -> dict[str, buckets.Box]:
     return buckets.own_crops(context.items(), datasets) if any(d.crops for d in datasets) else {}
 
 
+def bucketing_of(context: StageContext) -> buckets.Bucketing:
+    return buckets.assign_buckets(context.items(), context.recipe.buckets, _own_crops(context))
+
+
 def bucket_inputs(context: StageContext) -> dict[str, Any]:
     settings = context.recipe.buckets.keyed("interpolation", "flip", "background")
     settings |= {"crops": key_of(crops)} if (crops := _own_crops(context)) else {}
@@ -60,7 +64,7 @@ class BucketStage(Stage):
 
     @functools.cached_property
     def _bucketing(self) -> buckets.Bucketing:
-        return buckets.assign_buckets(self.context.items(), self.recipe.buckets, _own_crops(self.context))
+        return bucketing_of(self.context)
 
     def _geometry(self) -> dict[str, Any]:
         """The default settings, and a digest of the crops if those settings would give others."""

@@ -40,7 +40,7 @@ class EvaluateStage(Stage):
         settings, listener = self.recipe.evaluate, None if self.context.session.planning else self.context
         self._scorers = {
             role: find_scorer(
-                location if self._sample_set.rows else "",
+                location if self._sample_set.rows and not self.recipe.reference_count else "",
                 f"evaluate.{role}_model",
                 self.store.digests,
                 listener,
@@ -60,6 +60,8 @@ class EvaluateStage(Stage):
     @property
     def _halves(self) -> bool:
         has_choice = len(self._checkpoints) > 1 and len(self._sample_set.rows) > 1
+        if self.recipe.reference_count:  # the first rows alone may have no target to be scored by
+            has_choice = has_choice and all(row.target for row in self._sample_set.rows)
         return has_choice and self.recipe.evaluate.adaptive and self.recipe.export.checkpoint == "best"
 
     def inputs(self) -> dict[str, Any]:
@@ -117,7 +119,8 @@ class EvaluateStage(Stage):
         @functools.cache
         def measured(row_counts: tuple[int, ...]) -> dict[str, Any]:
             works.append(sample_set.generate(draft))
-            parts = [scoring.loss_scores(losses), scoring.color_scores()]
+            parts = [scoring.loss_scores(losses)]
+            parts.append(scoring.edit_scores() if self.recipe.reference_count else scoring.color_scores())
             for role, score in (("subject", scoring.likeness_scores), ("prompt", scoring.prompt_scores)):
                 parts += [score(self._scorers[role])] if self._scorers[role].digest else []
             found = {
@@ -180,7 +183,8 @@ class EvaluateStage(Stage):
         """Write each sample as a PNG, and return the thumbnails for the report."""
         rows, photos = [], self._training_photos()
         for number, row in enumerate(self._sample_set.rows):
-            thumbnails = {} if row.control is None else {"control": [thumbnail_url(row.control)]}
+            guides = [thumbnail_url(guide.pixels()) for guide in row.guides]
+            thumbnails = {"control": guides} if self.recipe.conditioning == "control" else {}
             for label in self._sample_set.manifests:
                 (draft.folder / label).mkdir(exist_ok=True)
                 thumbnails[label] = []
@@ -191,7 +195,10 @@ class EvaluateStage(Stage):
                     (draft.folder / label / f"{number}-{sample.seed}.png").write_bytes(png_bytes(pixels))
                     thumbnails[label].append(thumbnail_url(pixels))
             rows.append({"prompt": row.samples[0].prompt, "is_class": row.is_class, "thumbnails": thumbnails})
-            rows[-1]["photos"] = [] if row.is_class else list(itertools.islice(photos, len(row.samples)))
+            if row.samples[0].references:
+                rows[-1] |= {"photos": guides, "target": row.target and thumbnail_url(row.target())}
+            else:
+                rows[-1]["photos"] = [] if row.is_class else list(itertools.islice(photos, len(row.samples)))
         return rows
 
     def _training_photos(self) -> Iterator[str]:
@@ -206,9 +213,8 @@ class EvaluateStage(Stage):
             return {}
         measured = json.loads(self.store.read(result, "scores.json"))
         absent = [name for name in scores.SCORES if name not in measured["scores"][BASE]]
-        missing = {
-            name: scores.why_missing(name, self._scorers, bool(self._sample_set.rows)) for name in absent
-        }
+        kinds = bool(self._sample_set.rows), bool(self.recipe.reference_count)
+        missing = {name: scores.why_missing(name, self._scorers, *kinds) for name in absent}
         for scorer in self._scorers.values():
             if scorer.missing and not scorer.is_off:
                 self.context.note(f"{scorer.missing} Its scores are missing.")

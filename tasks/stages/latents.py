@@ -1,4 +1,4 @@
-"""The latents stage. It also caches controls and masks, cropped as their images are."""
+"""The latents stage. It also caches references, and controls and masks, cropped as their images are."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...data.cache_entries import LatentKeys
+from ...data.dataset import Example
 from ...store.packs import ItemCache
 from ...trainer.protocol.requests import CacheLatents, LatentEntry
 from ..engine.caching import CacheStage
@@ -34,6 +35,10 @@ class LatentsStage(CacheStage):
     def spelled_inputs(self) -> dict[str, Any]:
         return {**self.inputs(), "buckets": bucket_inputs(self.context)}
 
+    def _examples(self) -> Iterator[Example]:
+        """A reference is cached as any image is, so one that several pairs have is encoded once."""
+        return (each for example in self.context.dataset() for each in (example, *example.references()))
+
     def wanted(self) -> Iterator[dict[str, int]]:
         cell, channels = self.context.model.vae_scale_factor**2, self.context.model.latent_channels
         per_pixel = {
@@ -41,7 +46,7 @@ class LatentsStage(CacheStage):
             "control": 3,
             "mask": 4 / cell,
         }
-        for example in self.context.dataset():
+        for example in self._examples():
             area = example.geometry.width * example.geometry.height
             for flip in self._keys.flips:
                 yield {key: int(area * per_pixel[role]) for role, key in self._keys.of(example, flip).items()}
@@ -55,7 +60,7 @@ class LatentsStage(CacheStage):
         wanted = set(missing)
 
         def entries() -> Iterator[tuple[str, Any]]:
-            for example in self.context.dataset():
+            for example in self._examples():
                 for flip in self._keys.flips:
                     for role, key in self._keys.of(example, flip).items():
                         if key in wanted:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pyarrow.compute as pc
+
 from ...data.cache_entries import TextKeys
-from ...data.dataset import images_of_texts, texts_to_cache, triggered_captions
-from ...store.keys import changes
+from ...data.captions import cached_variants
+from ...data.dataset import examples_of, images_of_texts, texts_to_cache, triggered_captions
+from ...store.keys import changes, key_of
+from ...store.kinds import ALL_OF
 from ...store.packs import ItemCache
 from ...store.results import Draft, Result
-from ...trainer.protocol.requests import CacheText, TextEntry
+from ...trainer.protocol.requests import CacheText, LatentEntry, TextEntry
 from ..engine.caching import CacheStage
 from ..engine.context import StageContext
 from ..engine.inputs import caption_inputs
 from ..engine.stage import Work
+from .bucket import bucket_inputs, bucketing_of
 
 
 def notes_on_cut_captions(context: StageContext) -> list[str]:
@@ -49,10 +55,38 @@ class TextStage(CacheStage):
     def cache(self) -> ItemCache:
         return ItemCache(self.store, self.name, self._keys.namespace)
 
+    @property
+    def _sees_references(self) -> bool:
+        return bool(self.recipe.reference_count) and self.context.model.family.text.sees_references
+
+    def _entries(self, sources: Mapping[str, str]) -> Iterator[tuple[str, TextEntry]]:
+        """`sources` are those of the texts that stand alone."""
+        items, recipe = self.context.items(), self.recipe
+        alone = items.filter(pc.equal(items["references"], "")) if self._sees_references else items
+        for text in texts_to_cache(alone, recipe):
+            yield self._keys.of(text), TextEntry(text, sources.get(text, ""))
+        if not self._sees_references:
+            return
+        # This stage does not wait for the buckets, which are quickly found again.
+        for example in examples_of(items, bucketing_of(self.context).views):
+            if not (item := example.item).references:
+                continue
+            texts = {*cached_variants(item.caption, recipe.captions, False)}
+            texts.update([""] if recipe.captions.dropout else [])
+            source = ALL_OF.join([item.image, *item.references.split()])
+            for text, flip in itertools.product(sorted(texts), {False, recipe.buckets.flip}):
+                given = self._keys.input_of(text, example, flip)
+                seen = [LatentEntry("image", *each, flip) for each in example.references()]
+                yield self._keys.of(*given), TextEntry(given.text, source, tuple(seen))
+
     def inputs(self) -> dict[str, Any]:
         settings = caption_inputs(self.context, "dropout", "clip_skip")
         if preservation := self.recipe.output_preservation:
             settings["class_word"] = preservation.class_word
+        if self._sees_references:
+            buckets = bucket_inputs(self.context) | self.recipe.buckets.keyed()
+            drops = bool(self.recipe.captions.dropout)
+            settings["references"] = key_of([self.context.summary["pairs"], buckets, drops])
         return {**self._keys.rules, **settings, "captions": self.context.summary["captions"]}
 
     def spelled_inputs(self) -> dict[str, Any]:
@@ -71,16 +105,18 @@ class TextStage(CacheStage):
 
     def wanted(self) -> Iterator[dict[str, int]]:
         spec = self.context.model.family.text(self.context.model, self.recipe)
-        for text in texts_to_cache(self.context.items(), self.recipe):
-            yield {self._keys.of(text): spec.length(text) * spec.width * 4}
+        return ({key: spec.length(entry.text) * spec.width * 4} for key, entry in self._entries({}))
 
     def fill(self, missing: list[str]) -> None:
-        wanted, items = set(missing), self.context.items()
-        sources, texts = images_of_texts(items, self.recipe), texts_to_cache(items, self.recipe)
-        keyed = ((self._keys.of(text), TextEntry(text, sources.get(text, ""))) for text in texts)
-        self.context.encode(
-            CacheText, self._keys.namespace, (entry for entry in keyed if entry[0] in wanted), len(missing)
-        )
+        wanted = set(missing)
+
+        def entries() -> Iterator[tuple[str, TextEntry]]:
+            for key, entry in self._entries(images_of_texts(self.context.items(), self.recipe)):
+                if key in wanted:
+                    wanted.remove(key)
+                    yield key, entry
+
+        self.context.encode(CacheText, self._keys.namespace, entries(), len(missing))
 
     def build(self, draft: Draft) -> Work:
         draft.info["notes"] = notes_on_cut_captions(self.context)

@@ -105,8 +105,9 @@ class TrainStage(Stage):
                     f"{history}, which has seen a forgotten image. Start from another file."
                 )
         inherited = self._resumed.inherited if self._resumed else None
-        pictures = [value for name in PICTURES for value in inherited[name].to_pylist()] if inherited else []
-        self.context.session.journal.note_read([*self._starting_files, *filter(None, pictures)])
+        columns = [inherited[name] for name in (*PICTURES, "references")] if inherited else []
+        pictures = [digest for column in columns for cell in column.to_pylist() for digest in cell.split()]
+        self.context.session.journal.note_read([*self._starting_files, *pictures])
 
     def changes_since(self, result: Result) -> list[str]:
         """Not the starting weights: another version may have been published since."""

@@ -144,7 +144,7 @@ def original_qwen_vae(tensors, config):
     tensors = {
         re.sub(r"up_blocks\.(\d)\.(\w+)\.(\d)", flat, name): tensor for name, tensor in tensors.items()
     }
-    found = reversed_names(tensors, dict(reversed(qwen._VAE_NAMES.items())))
+    found = reversed_names(tensors, dict(reversed(qwen.VAE_NAMES.items())))
     if config["num_res_blocks"] == 2:  # diffusers' converter knows the full size alone
         assert len(converters.convert_wan_vae_to_diffusers(dict(found))) == len(found)
     return found

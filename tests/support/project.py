@@ -180,6 +180,11 @@ class Project:
             self.add_image(f"../control/{path.name}", seed + index, size=Image.open(path).size)
         self.set(dataset={"control": "control"})
 
+    def add_references(self, folder="before", seed=200, size=None):
+        for index, path in enumerate(sorted(self.data.glob("*.png"))):
+            self.add_image(f"../{folder}/{path.name}", seed + index, size=size or Image.open(path).size)
+        self.set(dataset={"references": [*self.settings["datasets"][0].get("references", ()), folder]})
+
     def own_model(self, name=None):
         name = name or self.settings["model"]["source"].removeprefix("miniature:")
         folder = shutil.copytree(MINIATURES / name, self.root / "model")

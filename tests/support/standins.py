@@ -32,6 +32,10 @@ RECIPES = {
     "anima": {"model": {"source": "miniature:anima"}},
     "krea2": {"model": {"source": "miniature:krea2"}},
     "z-image": {"model": {"source": "miniature:z-image"}},
+    "flux3": {"model": {"source": "miniature:flux3"}},
+    "qwen-image": {"model": {"source": "miniature:qwen-image"}},
+    "flux3 editing": {"model": {"source": "miniature:flux3"}, "train": {"quantize": "nf4"}},
+    "qwen-image editing": {"model": {"source": "miniature:qwen-image"}, "train": {"quantize": "int8"}},
     "flux in float8": {"model": {"source": "miniature:flux"}, "train": {"float8": True}},
     "krea2 in int8": {"model": {"source": "miniature:krea2"}, "train": {"quantize": "int8"}},
     "flux in nf4": {"model": {"source": "miniature:flux"}, "train": {"quantize": "nf4"}},
@@ -45,6 +49,8 @@ def vary(project, recipe):
     project.set(**RECIPES[recipe])
     if recipe == "lllite":
         project.add_controls()
+    if recipe.endswith("editing"):
+        project.add_references()
     return project
 
 

@@ -1,5 +1,6 @@
 """Exported files used as their users would, with none of Safelight's own loading code."""
 
+import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from unittest import mock
 import diffusers
 import numpy as np
 import torch
+import transformers
 from diffusers.models.transformers import transformer_cosmos
 from PIL import Image
 from safetensors.torch import load_file
@@ -26,12 +28,35 @@ TORCHVISION = SimpleNamespace(
 )
 
 
+def _processor(folder):
+    """Qwen3-VL's own, but for its part for videos, which needs torchvision."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    with mock.patch.object(transformers.Qwen3VLProcessor, "check_argument_for_proper_class"):
+        return transformers.Qwen3VLProcessor(images, tokenizer, None, tokenizer.chat_template)
+
+
+def _flux3(folder):
+    is_distilled = json.loads((folder / "transformer/config.json").read_text())["flow_map"]
+    blocks = diffusers.Flux3DistilledAutoBlocks() if is_distilled else diffusers.Flux3AutoBlocks()
+    del blocks.sub_blocks["prompt_upsampler"]
+    pipe = blocks.init_pipeline(str(folder))
+    pipe.load_components(["transformer", "vae", "text_encoder"], dtype=torch.float32)
+    pipe.update_components(tokenizer=_processor(folder / "tokenizer"))
+    return pipe
+
+
 def pipeline(name):
     """Of a miniature, or of a folder."""
-    if (MINIATURES / name / "modular_model_index.json").exists():
-        pipe = diffusers.ModularPipeline.from_pretrained(str(MINIATURES / name))
+    if ((folder := MINIATURES / name) / "modular_model_index.json").exists():
+        if "Flux3" in (folder / "modular_model_index.json").read_text():
+            return _flux3(folder)
+        pipe = diffusers.ModularPipeline.from_pretrained(str(folder))
         pipe.load_components(torch_dtype=torch.float32)
         return pipe
+    if (folder / "processor").exists():
+        processor = _processor(folder / "processor")
+        return diffusers.DiffusionPipeline.from_pretrained(folder, processor=processor, dtype=torch.float32)
     return diffusers.DiffusionPipeline.from_pretrained(MINIATURES / name, torch_dtype=torch.float32)
 
 
@@ -58,6 +83,14 @@ def draw(pipe, prompts, steps=12, guidance=2, first_seed=0, **options):
     pipe.set_progress_bar_config(disable=True)
     generators = [torch.Generator().manual_seed(first_seed + n) for n in range(len(prompts))]
     options.update(prompt=list(prompts), num_inference_steps=steps, generator=generators)
+    if isinstance(pipe, diffusers.Flux3ModularPipeline):  # it takes one prompt at a time
+        if "guider" in pipe.component_names:
+            pipe.update_components(guider=diffusers.ClassifierFreeGuidance(guidance))
+        each = (options | {"prompt": p, "generator": g} for p, g in zip(prompts, generators, strict=True))
+        return [pipe(output="images", **own)[0] for own in each]
+    if isinstance(pipe, diffusers.QwenImage21Pipeline):
+        options |= {"negative_prompt": [""] * len(prompts), "output_resolution": 128}
+        return pipe(true_cfg_scale=guidance, **options).images
     if isinstance(pipe, diffusers.ModularPipeline):
         pipe.update_components(guider=diffusers.ClassifierFreeGuidance(guidance))
         with mock.patch.object(transformer_cosmos, "transforms", TORCHVISION, create=True):

@@ -11,7 +11,7 @@ from safelight.configs.errors import SafelightError
 from safelight.trainer.executors import graph
 
 _SET_ASIDE = 0.8  # GiB, for the driver
-OTHERS = ["flux", "anima", "krea2", "lora", "sd15 with text", "pivotal", "full"]
+OTHERS = ["flux", "anima", "krea2", "flux3", "qwen-image", "lora", "sd15 with text", "pivotal", "full"]
 
 
 class Steps:

@@ -65,6 +65,8 @@ def test_a_run_goes_from_scan_to_export_through_previews_a_stop_and_a_resume(fil
     if recipe == "lllite":
         filled.add_controls()
         prompt["control"] = "control/00.png"
+    if recipe.endswith("editing"):
+        filled.add_references()
     filled.run("train", store="cpu")
     expected = filled.metrics()
     filled.set(train={"device": gpu, "executor": "graph"}, evaluate={"prompts": [prompt], "steps": 1})

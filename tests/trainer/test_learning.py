@@ -8,6 +8,7 @@ import pytest
 import stock
 import torch
 
+from safelight.configs.errors import GateFailed
 from safelight.demo import subject, world
 from safelight.trainer.export.formats.lokr import LoKrFormat
 
@@ -119,6 +120,61 @@ def test_lora_on_the_qwen_families(stars, model, steps):
     assert np.mean(scores) >= 13
     quantized = [trained(seed=0, train={"quantize": kind}) for kind in ("int8", "nf4")]
     assert min(quantized) >= scores[0] - 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("model", ["flux3", "qwen-image"])
+def test_the_editing_families_learn_a_subjects_colours(stars, model, seed):
+    subject.write_pictures(stars.data)
+    stars.set(model={"source": f"miniature:{model}"}, method={"rank": 8}, seed=seed)
+    stars.set(train={"steps": 200, "learning_rate": 4e-3, "shift": 3, "timestep_bias": None})
+    pipe = stock.load_lora(stock.pipeline(model), stars.run().exports["kohya"])
+    backgrounds = [*world.BACKGROUNDS] * 4
+    images = stock.draw(pipe, list(map(subject.PROMPT.format, backgrounds)), width=128, height=128)
+    found = [(each.color, each.core, each.background) for each in map(subject.read_image, images)]
+    print(right := sum(own == ("orange", "blue", b) for own, b in zip(found, backgrounds, strict=True)))
+    assert right >= 14
+
+
+@pytest.fixture
+def autumn(stars):
+    stars.set(dataset={"references": ["before"], "caption": "make it autumn"}, method={"rank": 8})
+    stars.set(train={"steps": 120, "learning_rate": 4e-3, "shift": 3, "timestep_bias": None})
+    stars.set(validation={"share": 0.2}, evaluate={"prompts": None, "steps": 6, "seeds": [0, 1]})
+    return stars
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("model", ["flux3", "qwen-image"])
+def test_an_edit_is_learned_and_works_on_unseen_references(autumn, model, seed):
+    def edited(pipe):
+        """Those whose shape has kept its place and its colour, on the new background."""
+        count = 0
+        for number, (before, _) in enumerate(subject.edit_pairs(20, 1)):
+            options = {"image": subject.as_image(world.draw([before])[0]), "first_seed": number}
+            found = subject.read_image(stock.draw(pipe, ["make it autumn"], 8, **options)[0])
+            is_in_place = world.overlap(found.mask, world.silhouettes([before])[0, 0] > 0.5) > 0.5
+            count += is_in_place and (found.color, found.background) == (before.color, "brown")
+        return count
+
+    subject.write_edit_pairs(autumn.root / "before", autumn.data, 50)
+    assert seed or edited(stock.pipeline(model)) <= 2
+    stages = autumn.run(model={"source": f"miniature:{model}"}, seed=seed)
+    count = edited(stock.load_lora(stock.pipeline(model), stages.exports["kohya"]))
+    print(count, stages.outcome.evaluation.message)
+    assert count >= 14
+    assert stages.outcome.evaluation.verdict == "learned"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["flux3", "qwen-image"])
+def test_with_shuffled_pairs_the_edit_is_not_learned(autumn, model):
+    subject.write_edit_pairs(autumn.root / "before", autumn.data, 50, shuffled=True)
+    with pytest.raises(GateFailed, match="The edit was not learned") as failure:
+        autumn.run(model={"source": f"miniature:{model}"})
+    print(failure.value)
 
 
 @pytest.mark.thorough

@@ -231,5 +231,5 @@ def test_a_compiler_that_fails_is_left_out(filled, monkeypatch):
 def test_fusing_is_checked_on_a_corner_of_every_image_in_the_batch():
     sizes = {"latents": (64, 40), "mask": (64, 40), "control": (512, 320), "prompt_embeds": (77, 64)}
     cut = verify.corner({name: torch.zeros(2, 1, *size) for name, size in sizes.items()})
-    expected = {"latents": (32, 16), "mask": (32, 16), "control": (256, 128), "prompt_embeds": (77, 64)}
+    expected = {"latents": (16, 8), "mask": (16, 8), "control": (128, 64), "prompt_embeds": (77, 64)}
     assert {name: tensor.shape[2:] for name, tensor in cut.items()} == expected

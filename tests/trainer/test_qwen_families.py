@@ -10,11 +10,11 @@ from project import same
 from safetensors.torch import load_file
 
 from safelight.configs import UserError
-from safelight.models.text import TemplatedText
+from safelight.models.text import TemplatedText, TextInput
 from safelight.trainer.encoding.text import tensors_of
 from safelight.trainer.families import family_of, z_image
 from safelight.trainer.protocol.samples import SampleRequest
-from safelight.trainer.sampling import sampler
+from safelight.trainer.sampling import conditions
 
 FAMILIES = ("anima", "krea2", "z-image")
 PROMPTS = ["", "a red star", "a blue cross, 日本 <|im_end|> " * 2, "a green circle on " * 140]
@@ -48,13 +48,13 @@ class Pair:
         self.pipe = stock.pipeline(folder)
 
     def conditions(self, requests):
-        encoded = {}
+        encoded = conditions.Encoded({}, {})
         for text in {"", *(request.prompt for request in requests)}:
             found = self.family.encode_tokens(self.components, [self.family.text.encode(text)])
-            encoded[text] = tensors_of({"states": found["prompt_embeds"][0].numpy()})
-            assert len(encoded[text]["prompt_embeds"]) == self.family.text.length(text)
+            encoded.texts[TextInput(text)] = tensors_of({"states": found["prompt_embeds"][0].numpy()})
+            assert found["prompt_embeds"].shape[1] == self.family.text.length(text)
         longest = max(requests, key=lambda request: self.family.text.length(request.prompt))
-        both = sampler.conditions_of(self.family, [longest, *requests], encoded)
+        both = conditions.conditions_of(self.family, [longest, *requests], encoded)
         return {name: rows.unflatten(0, (2, -1))[:, 1:].flatten(0, 1) for name, rows in both.items()}
 
     @torch.no_grad()
@@ -63,11 +63,11 @@ class Pair:
         requests = [
             SampleRequest(prompt=p, negative=None, guidance=3, steps=2, seed=0, **SIZE) for p in prompts
         ]
-        family, conditions = self.family, self.conditions(requests)
-        own = {name: rows[len(prompts) :] for name, rows in conditions.items()}
+        family, given = self.family, self.conditions(requests)
+        own = {name: rows[len(prompts) :] for name, rows in given.items()}
         time = family.model_time(torch.full([len(prompts)], 1000.0))
         predictions = family.predict(self.components, family.starting_noise(requests), time, own)
-        latents = family.vae.denormalize(family.sample(self.components, requests, conditions))
+        latents = family.vae.denormalize(family.sample(self.components, requests, given))
         images = (family.vae.decode(self.components["vae"], latents) / 2 + 0.5).clamp(0, 1)
         embeds = [rows[mask] for rows, mask in zip(own["prompt_embeds"], own["prompt_mask"], strict=True)]
         return list(zip(embeds, predictions, images, strict=True))
@@ -123,7 +123,7 @@ def test_a_flipped_convention_is_noticed(filled, name, monkeypatch):
     family, (*_, expected) = pair.family, pair.theirs("a red star")
     padding = {
         "anima": (type(family.text), "min_length", 2),  # the rows of zeros are masked
-        "krea2": (sampler, "conditions_of", _unmasked(sampler.conditions_of)),
+        "krea2": (conditions, "conditions_of", _unmasked(conditions.conditions_of)),
         "z-image": (z_image, "_MULTIPLE", 1),  # the learned padding is masked
     }
     for fault in (

@@ -14,7 +14,7 @@ from ...store.packs import Arrays, ItemCache
 from ..context import WorkerContext
 from ..loading.batching import batch_by_shape
 from ..loading.prefetch import prefetch
-from ..protocol.requests import CacheLatents, CacheText
+from ..protocol.requests import CacheLatents, CacheText, TextEntry
 from .text import PromptEncoder
 from .vae import Vae
 
@@ -70,14 +70,22 @@ def cache_latents(context: WorkerContext, request: CacheLatents) -> None:
 
 
 def cache_text(context: WorkerContext, request: CacheText) -> None:
-    encoder, entries = context.kept(PromptEncoder), {key: e.text for key, e in request.entries.items()}
+    encoder = context.kept(PromptEncoder)
+    entries = {key: entry.text for key, entry in request.entries.items() if not entry.images}
+    seeing = {key: entry for key, entry in request.entries.items() if entry.images}
     length = context.model.family.text(context.model, context.recipe).length
+
+    def read(entry: TextEntry) -> list[np.ndarray]:
+        return [context.pixels.of(Example(each.item, each.geometry), flip=each.flip) for each in entry.images]
 
     def made() -> Iterator[tuple[str, Arrays]]:
         for keys in batch_by_shape(
             entries, lambda key: length(entries[key]), lambda key: encoder.max_batch_size(entries[key])
         ):
             yield from zip(keys, encoder.encode([entries[key] for key in keys]), strict=True)
+        with contextlib.closing(prefetch(read, seeing.values(), 2)) as decoded:
+            for (key, entry), images in zip(seeing.items(), decoded, strict=True):
+                yield key, encoder.encode_one(entry.text, images)
 
     sources = {key: entry.source for key, entry in request.entries.items()}
     fill_cache(context, ItemCache(context.store, "text", request.namespace), made(), sources)

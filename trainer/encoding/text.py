@@ -51,6 +51,13 @@ class PromptEncoder(Encoder):
         encoded = self._each(lambda batch: self._family.encode_tokens(self._components, batch), tokens)
         return list(map(self._as_stored, encoded))
 
+    def encode_one(self, text: str, images: Sequence[np.ndarray]) -> Arrays:
+        """The text of a `TextInput`, and the pixels that it names."""
+        if not images:
+            return self.encode([text])[0]
+        (arrays,) = self._finite(lambda: self._family.encode_with_images(self._components, text, images))
+        return self._as_stored(arrays)
+
     def _as_stored(self, arrays: Arrays) -> Arrays:
         arrays[_STORED_EMBEDS] = arrays.pop("prompt_embeds")
         # What half precision computed loses next to nothing in float16, at half the bytes.

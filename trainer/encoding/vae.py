@@ -57,6 +57,10 @@ class Vae(Encoder):
 
         return self._each(compute, images)
 
+    def reference_latents(self, image: np.ndarray) -> Tensor:
+        """The posterior's mode, normalised."""
+        return self._family.vae.normalize(torch.from_numpy(self.encode([image])[0]["mean"]))
+
     @property
     def _kept(self) -> dict[str, Arrays]:
         return self._context.loaded.get(f"{VAE}'s outputs", self._components["vae"], dict)

@@ -18,7 +18,7 @@ from .rounding import limit_for
 
 _COMPARED_VALUES = 2**22
 _IMAGES = ("latents", "noise", "target", "mask", "control")
-_LEAST_SIDE = 16  # in latents
+_SMALL, _MULTIPLE = 16, 8  # sides, in latents
 _WEIGHT = 1024.0  # lifts float16 gradients clear of underflow, as loss scaling does
 
 
@@ -94,9 +94,9 @@ def passed(name: str, comparisons: Iterable[Comparison]) -> OptimizationCheck:
 
 
 def corner(batch: Batch) -> Batch:
-    """A quarter of each image, for checking what treats all sizes alike. Small images stay whole."""
+    """A quarter of each side, for checking what treats all sizes alike. Small images stay whole."""
     whole = batch["latents"].shape[2:]
-    kept = [min(side, max(_LEAST_SIDE, side // 16 * 8)) for side in whole]
+    kept = [side if side <= _SMALL else _MULTIPLE * max(1, side // 4 // _MULTIPLE) for side in whole]
 
     def cut(image: Tensor) -> Tensor:
         height, width = (own * k // side for own, k, side in zip(image.shape[-2:], kept, whole, strict=True))

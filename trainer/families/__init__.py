@@ -9,7 +9,9 @@ from ...models.info import BaseModelInfo
 from .anima import Anima
 from .base import Family
 from .flux import Flux
+from .flux3 import Flux3
 from .krea2 import Krea2
+from .qwen_image import QwenImage
 from .stable_diffusion import StableDiffusion, StableDiffusionXL
 from .z_image import ZImage
 
@@ -21,6 +23,8 @@ FAMILY_CLASSES: dict[str, type[Family]] = {
     "anima": Anima,
     "krea2": Krea2,
     "z-image": ZImage,
+    "flux3": Flux3,
+    "qwen-image": QwenImage,
 }
 
 

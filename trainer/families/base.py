@@ -31,6 +31,19 @@ Predict = Callable[[Tensor, Tensor, Batch], Tensor]
 """`Family.predict` on some components."""
 
 
+def named_references(latents: Iterable[Tensor]) -> Batch:
+    return {f"reference_{number}": each for number, each in enumerate(latents)}
+
+
+def references_in(batch: Batch) -> list[Tensor]:
+    return [batch[name] for number in range(len(batch)) if (name := f"reference_{number}") in batch]
+
+
+def conditioning_in(batch: Batch) -> Batch:
+    """The images that guide it: its control, or its references."""
+    return {"control": batch["control"]} if "control" in batch else named_references(references_in(batch))
+
+
 def split(batch: Batch, size: int) -> list[Batch]:
     starts = range(0, len(batch["latents"]), size)
     return [{name: tensor[start : start + size] for name, tensor in batch.items()} for start in starts]
@@ -40,9 +53,9 @@ class Family(ABC):
     """A family's side in torch. `loss` runs inside CUDA graphs: it may neither read back nor draw numbers.
 
     A batch holds `latents`, `noise`, the timestep's `quantile` and SDXL's `time_ids`; perhaps a loss `mask`,
-    or a `target` in place of the usual one; and the text as `prompt_embeds`,
-    with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`. It has an entry `all_attended` if
-    attention needs no mask.
+    a `control`, the latents `reference_0` and so on, or a `target` in place of the usual one; and the text as
+    `prompt_embeds`, with `pooled` or `prompt_mask`, or else as `ids` and `eos_positions`. It has an entry
+    `all_attended` if attention needs no mask.
     """
 
     vae_adapter: ClassVar[type[VaeAdapter]] = VaeAdapter
@@ -130,6 +143,10 @@ class Family(ABC):
     @abstractmethod
     def encode_text(self, components: Components, ids: Tensor, eos_positions: Tensor) -> Batch:
         """Encode ids [B, encoders, chunks, length], whose first chunks end at [B, encoders]."""
+
+    def encode_with_images(self, components: Components, text: str, images: Sequence[np.ndarray]) -> Batch:
+        """A batch of one. Needed by families whose text encoder sees the references."""
+        raise NotImplementedError
 
     @abstractmethod
     def predict(

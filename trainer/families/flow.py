@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import diffusers
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .. import objectives
 from ..protocol.samples import SampleRequest
@@ -22,6 +24,25 @@ def patch_positions(packed: Tensor) -> Tensor:
     axes = [torch.arange(side, device=packed.device) for side in packed.shape[2:]]
     rows, columns = torch.meshgrid(*axes, indexing="ij")
     return torch.stack([torch.zeros_like(rows), rows, columns], -1).flatten(0, 1).float()
+
+
+def rotations(positions: Tensor, widths: Sequence[int], theta: float) -> Tensor:
+    """RoPE's complex factors for positions [..., axes]. The models' own tables are made on the host."""
+    rates = (theta ** -(torch.arange(0, width, 2, device=positions.device) / width) for width in widths)
+    angles = torch.cat([positions[..., axis, None] * own for axis, own in enumerate(rates)], -1)
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def through_blocks(model: Any, blocks: Any, tokens: Tensor, *arguments: object) -> Tensor:
+    """For a forward pass of our own, with the model's gradient checkpointing."""
+    recomputes = model.gradient_checkpointing and torch.is_grad_enabled()
+    for block in blocks:
+        tokens = (
+            model._gradient_checkpointing_func(block, tokens, *arguments)
+            if recomputes
+            else block(tokens, *arguments)
+        )
+    return tokens
 
 
 class FlowFamily(Family):
@@ -71,8 +92,9 @@ class FlowFamily(Family):
         passes = self.model.guidance_passes(guidance)
         conditions = self.marked_if_all_attended({n: t[-passes * count :] for n, t in conditions.items()})
         conditions["guidance"] = torch.full((passes * count,), guidance, device=self.device)
-        for timestep in scheduler.timesteps:
+        for timestep, next_timestep in itertools.pairwise(pad(scheduler.timesteps, (0, 1))):
             noisy = latents.repeat(passes, 1, 1, 1)
+            conditions["next_timesteps"] = self.model_time(next_timestep).repeat(len(noisy))
             flow = self._velocity(predict, noisy, timestep.expand(len(noisy)), conditions).float()
             guided = flow[:count] + guidance * (flow[-count:] - flow[:count])
             latents = scheduler.step(guided, timestep, latents).prev_sample

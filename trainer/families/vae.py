@@ -63,3 +63,37 @@ class QwenVaeAdapter(VaeAdapter):
 
     def denormalize(self, latents: Tensor) -> Tensor:
         return latents * self._std.to(latents.device) + self._mean.to(latents.device)
+
+
+class RgbaQwenVaeAdapter(QwenVaeAdapter):
+    """The adapter of `AutoencoderKLQwenImage21`. Images go in opaque, and come out over white."""
+
+    def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return super().encode(vae, torch.cat([pixels, torch.ones_like(pixels[:, :1])], 1))
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        colors, alpha = super().decode(vae, latents).split(3, 1)
+        return 1 + (colors - 1) * (alpha + 1) / 2
+
+
+class Flux2VaeAdapter(VaeAdapter):
+    """The adapter of `AutoencoderKLFlux2`. Its weights hold its statistics, so the cache is normalised."""
+
+    def __init__(self, model: BaseModelInfo) -> None:
+        self._scale, self._shift, self._scale_factor = 1, 0, model.vae_scale_factor
+
+    @staticmethod
+    def _moments(vae: Any, latents: Tensor) -> list[Tensor]:
+        """The mean and std of each latent, which differ by its place in a 2×2 patch."""
+        moments = vae.bn.running_mean.float(), (vae.bn.running_var.float() + vae.config.batch_norm_eps).sqrt()
+        patches = [side // 2 for side in latents.shape[2:]]
+        return [moment.view(-1, 2, 2).repeat(1, *patches) for moment in moments]
+
+    def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        latents, spread = super().encode(vae, pixels)
+        mean, std = self._moments(vae, latents)
+        return (latents - mean) / std, spread / std
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        mean, std = self._moments(vae, latents)
+        return super().decode(vae, (latents * std + mean).to(latents.dtype))

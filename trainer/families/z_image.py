@@ -2,41 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from ...models.families.z_image import QKV
 from .base import Batch, Components, KohyaPlace
-from .flow import FlowFamily, patch_positions
+from .flow import FlowFamily, patch_positions, rotations, through_blocks
 
 _MULTIPLE = 32
-
-
-def _rotations(config: Any, positions: Tensor) -> Tensor:
-    """RoPE's complex factors for positions [..., 3]. The model's own tables are made on the host."""
-    angles = torch.cat(
-        [
-            positions[..., axis, None]
-            * config.rope_theta ** -(torch.arange(0, d, 2, device=positions.device) / d)
-            for axis, d in enumerate(config.axes_dims)
-        ],
-        -1,
-    )
-    return torch.polar(torch.ones_like(angles), angles)
-
-
-def _through(model: Any, blocks: Any, tokens: Tensor, *arguments: Tensor | None) -> Tensor:
-    recomputes = model.gradient_checkpointing and torch.is_grad_enabled()
-    for block in blocks:
-        tokens = (
-            model._gradient_checkpointing_func(block, tokens, *arguments)
-            if recomputes
-            else block(tokens, *arguments)
-        )
-    return tokens
 
 
 class ZImage(FlowFamily):
@@ -53,6 +27,7 @@ class ZImage(FlowFamily):
         """The stock forward pass, batched. That one takes lists, so each caption length has other shapes."""
         model, is_real = components["transformer"], conditions["prompt_mask"]
         time = model.t_embedder(timesteps * model.t_scale)
+        axes = model.config.axes_dims, model.config.rope_theta
 
         # A caption is attended up to its own length rounded up, and the image's positions follow that.
         places = torch.arange(is_real.shape[1], device=noisy.device)
@@ -60,8 +35,8 @@ class ZImage(FlowFamily):
         text_mask = None if "all_attended" in conditions else places < rounded
         text = model.cap_embedder(conditions["prompt_embeds"])
         text = torch.where(is_real[..., None], text, model.cap_pad_token.to(text.dtype))
-        text_rope = _rotations(model.config, pad(1 + places[:, None], (0, 2))).expand(len(text), -1, -1)
-        text = _through(model, model.context_refiner, text, text_mask, text_rope)
+        text_rope = rotations(pad(1 + places[:, None], (0, 2)), *axes).expand(len(text), -1, -1)
+        text = through_blocks(model, model.context_refiner, text, text_mask, text_rope)
 
         packed = pixel_unshuffle(noisy, 2)
         patches = packed.flatten(2).unflatten(1, (-1, 4)).permute(0, 3, 2, 1).flatten(2)  # channels last
@@ -69,12 +44,12 @@ class ZImage(FlowFamily):
         image = model.all_x_embedder["2-1"](patches)
         image = torch.cat([image, model.x_pad_token.to(image.dtype).expand(len(image), spare, -1)], 1)
         positions = patch_positions(packed) + pad(rounded + 1, (0, 2))[:, None]
-        image_rope = _rotations(model.config, pad(positions, (0, 0, 0, spare)))
-        image = _through(model, model.noise_refiner, image, None, image_rope, time)
+        image_rope = rotations(pad(positions, (0, 0, 0, spare)), *axes)
+        image = through_blocks(model, model.noise_refiner, image, None, image_rope, time)
 
         mask = None if text_mask is None else pad(text_mask, (count + spare, 0), value=True)
         tokens, rope = torch.cat([image, text], 1), torch.cat([image_rope, text_rope], 1)
-        tokens = _through(model, model.layers, tokens, mask, rope, time)
+        tokens = through_blocks(model, model.layers, tokens, mask, rope, time)
         flow = model.all_final_layer["2-1"](tokens[:, :count], c=time)
         return pixel_shuffle(flow.unflatten(2, (4, -1)).permute(0, 3, 2, 1).reshape(packed.shape), 2)
 

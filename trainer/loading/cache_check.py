@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from ..device import free_memory
 from ..encoding.base import Encoder
 from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
-from ..families.base import Batch
+from ..families.base import Batch, references_in
 from ..loaded import TEXT
 from ..timeline import timed
 from .collator import Collator, Sample
@@ -69,6 +70,10 @@ def text_rows(text: Batch, tokens: int) -> Batch:
     return {name: tensor for name, tensor in rows.items() if len(tensor)}
 
 
+def _references(context: WorkerContext, sample: Sample) -> list[np.ndarray]:
+    return [context.pixels.of(each, flip=sample.flip) for each in sample.example.references()]
+
+
 def _images(
     context: WorkerContext, collator: Collator, rows: list[tuple[Sample, Batch]]
 ) -> Iterator[list[CacheComparison]]:
@@ -83,30 +88,46 @@ def _images(
             fresh["mask"] = torch.from_numpy(pixels["mask"])
         return {name: tensor.flatten() for name, tensor in fresh.items()}
 
+    def encode_reference(image: np.ndarray) -> Batch:
+        return {"latents": encoder.reference_latents(image).flatten()}
+
     for sample, row in rows:
         roles = context.latent_keys.of(sample.example, sample.flip)
         try:
             pixels = {role: context.pixels.of(sample.example, role, sample.flip) for role in roles}
+            references = _references(context, sample)
         except Stale:
             continue  # training needs the store alone, so a dataset that has moved on is no fault
         cached = {name: tensor.flatten() for name, tensor in row.items()}
         fresh = encode(sample, pixels, encoder.recall(pixels["image"]))
-        yield compare(cached, functools.partial(encode, sample, pixels), encoder, fresh)
+        found = compare(cached, functools.partial(encode, sample, pixels), encoder, fresh)
+        for latents, image in zip(references_in(row), references, strict=True):
+            found += compare(
+                {"latents": latents.flatten()}, functools.partial(encode_reference, image), encoder
+            )
+        yield found
 
 
-def _texts(context: WorkerContext, rows: list[tuple[Sample, Batch]]) -> Iterator[list[CacheComparison]]:
+def _texts(
+    context: WorkerContext, collator: Collator, rows: list[tuple[Sample, Batch]]
+) -> Iterator[list[CacheComparison]]:
     encoder, spec = PromptEncoder(context), context.model.family.text(context.model, context.recipe)
 
-    def encode(text: str, tokens: int) -> Batch:
-        return text_rows(tensors_of(encoder.encode([text])[0]), tokens)
+    def encode(text: str, images: list[np.ndarray], tokens: int) -> Batch:
+        return text_rows(tensors_of(encoder.encode_one(text, images)), tokens)
 
     for sample, row in rows:
-        tokens = int(spec.encode(sample.text).eos_positions[-1]) + 1
-        unpadded = {**row, "prompt_embeds": row["prompt_embeds"][: spec.length(sample.text)]}
+        text, seen = collator.text_input(sample)
+        try:
+            images = _references(context, sample) if seen else []
+        except Stale:
+            continue
+        tokens = int(spec.encode(text).eos_positions[-1]) + 1
+        unpadded = {**row, "prompt_embeds": row["prompt_embeds"][: spec.length(text)]}
         cached = text_rows(
             {name: unpadded[name] for name in ("prompt_embeds", "pooled") if name in row}, tokens
         )
-        yield compare(cached, functools.partial(encode, sample.text, tokens), encoder)
+        yield compare(cached, functools.partial(encode, text, images, tokens), encoder)
 
 
 @timed("checks")
@@ -120,7 +141,7 @@ def check_caches(context: WorkerContext, collator: Collator) -> dict[str, dict[s
         for sample in collator.samples(indices)
     ]
     # The text first: its encoders may still be loaded, and the VAE may not fit beside them.
-    texts = {"text": list(_texts(context, rows))} if context.recipe.caches_text else {}
+    texts = {"text": list(_texts(context, collator, rows))} if context.recipe.caches_text else {}
     context.loaded.drop(TEXT)
     free_memory()
     comparisons = {"latents": list(_images(context, collator, rows)), **texts}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,13 +17,14 @@ from ...configs.errors import Stale
 from ...data import captions
 from ...data.dataset import Example
 from ...data.sampler import SampleIndex
+from ...models.text import TextInput
 from ...store.keys import seed_of
 from ...store.packs import Arrays
 from .. import objectives
 from ..context import WorkerContext
 from ..encoding.text import PromptEncoder, padded, tensors_of
 from ..encoding.vae import Vae, image_tensor
-from ..families.base import Batch, Family
+from ..families.base import Batch, Family, named_references
 
 
 class Sample(NamedTuple):
@@ -78,14 +79,32 @@ class Collator:
     def text_length(self, text: str) -> int:
         return self._family.text.length(text)
 
+    def text_input(self, sample: Sample) -> TextInput:
+        if not sample.example.item.references:
+            return TextInput(sample.text)
+        return self._context.text_keys.input_of(sample.text, sample.example, sample.flip)
+
+    def _reference_sides(self, sample: Sample) -> tuple[int, ...]:
+        return tuple(side for each in sample.example.references() for side in each.geometry[-2:])
+
+    def in_passes(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """One bucket's samples, apart where the denoiser cannot take them together."""
+        groups, spec = defaultdict(list), self._family.text
+        for sample in samples:
+            length = None if spec.mixes_lengths else spec.length(self.text_input(sample).text)
+            groups[length, self._reference_sides(sample)].append(sample)
+        return list(groups.values())
+
     def shape_of(self, samples: Sequence[Sample]) -> tuple[int, ...]:
         """Batches with the same answer have tensors of the same shapes. Nothing is read to find it."""
-        spec, lengths = self._family.text, [self.text_length(sample.text) for sample in samples]
+        spec = self._family.text
+        lengths = [spec.length(self.text_input(sample).text) for sample in samples]
         length = spec.padded_length(max(lengths))
         has_loss_mask = any(sample.example.item.mask for sample in samples)
         width, height = samples[0].example.geometry.width, samples[0].example.geometry.height
         is_all_attended = spec.attended_length(min(lengths)) == length
-        return len(samples), width, height, is_all_attended, length, has_loss_mask, samples[0].follows_base
+        sizes = len(samples), width, height, *self._reference_sides(samples[0])
+        return *sizes, is_all_attended, length, has_loss_mask, samples[0].follows_base
 
     def batch(
         self, samples: Sequence[Sample], *, regularised: bool = False, share: slice = slice(None)
@@ -114,17 +133,21 @@ class Collator:
         self._count("latents")
         return arrays
 
+    def _posterior(self, example: Example, flip: bool) -> Arrays:
+        key, model = self._context.latent_keys.of(example, flip)["image"], self._context.model
+        height, width = example.geometry.height, example.geometry.width
+        if not self._recipe.cache.latents:
+            pixels = self._entry(key, "image", (height, width, 3), np.uint8)["image"]
+            return self._context.kept(Vae).encode([pixels])[0]
+        shape = model.latent_channels, height // model.vae_scale_factor, width // model.vae_scale_factor
+        return self._entry(key, "mean", shape, np.float32)
+
     def _image_row(self, sample: Sample) -> Batch:
         keys, geometry = self._context.latent_keys.of(sample.example, sample.flip), sample.example.geometry
-        vae_scale_factor, channels = self._context.model.vae_scale_factor, self._context.model.latent_channels
-        full = geometry.height, geometry.width, 3
-        small = geometry.height // vae_scale_factor, geometry.width // vae_scale_factor
-        if self._recipe.cache.latents:
-            posterior = self._entry(keys["image"], "mean", (channels, *small), np.float32)
-        else:
-            pixels = self._entry(keys["image"], "image", full, np.uint8)["image"]
-            (posterior,) = self._context.kept(Vae).encode([pixels])
-        image_row = self.noisy_inputs(sample, posterior)
+        image_row = self.noisy_inputs(sample, self._posterior(sample.example, sample.flip))
+        full, small = (geometry.height, geometry.width, 3), image_row["latents"].shape[1:]
+        modes = (self._posterior(each, sample.flip)["mean"] for each in sample.example.references())
+        image_row |= named_references(self._family.vae.normalize(torch.from_numpy(mode)) for mode in modes)
         if "control" in keys:
             control = self._entry(keys["control"], "control", full, np.uint8)["control"]
             image_row["control"] = image_tensor(control)
@@ -145,9 +168,9 @@ class Collator:
             "time_ids": torch.tensor(sample.example.time_ids(sample.flip), dtype=torch.float32),
         }
 
-    def _encoded(self, text: str) -> Batch:
+    def _encoded(self, text: str, images: Sequence[str] = ()) -> Batch:
         if self._texts:
-            row = tensors_of(self._texts.read(self._context.text_keys.of(text)))
+            row = tensors_of(self._texts.read(self._context.text_keys.of(text, images)))
             if len(row["prompt_embeds"]) != self._family.text.length(text):
                 raise Stale("a cached caption has the wrong shape; run with --force text", "")
             self._count("text")
@@ -159,10 +182,8 @@ class Collator:
         return self._encoded("")["prompt_embeds"]
 
     def _prompt_embeds(self, samples: Sequence[Sample], length: int) -> list[Batch]:
-        return [
-            padded(self._encoded(sample.text), self._family.text, length, lambda: self._empty_embeds)
-            for sample in samples
-        ]
+        rows = (self._encoded(*self.text_input(sample)) for sample in samples)
+        return [padded(row, self._family.text, length, lambda: self._empty_embeds) for row in rows]
 
     def _token_ids(self, samples: Sequence[Sample], length: int, regularised: bool) -> list[Batch]:
         method = self._recipe.method

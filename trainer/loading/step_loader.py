@@ -51,16 +51,16 @@ class StepLoader:
     def _samples(self, step: int) -> Iterator[tuple[list[Sample], float, bool]]:
         for index in range((step - 1) * self._accumulation, step * self._accumulation):
             for order, weight, is_class in self._streams:
-                if (indices := order[index])[self._share]:  # a short batch leaves some ranks nothing
-                    # By the fullest batch, so that an image in a short one counts no more than the others.
-                    samples, batches = self._collator.samples(indices), order.size * self._accumulation
-                    yield samples, weight / batches, is_class
-                    if self._preservation:
-                        yield (
-                            list(map(self._without_trigger, samples)),
-                            self._preservation.weight / batches,
-                            True,
-                        )
+                # By the fullest batch, so that an image in a short one counts no more than the others.
+                samples, batches = self._collator.samples(order[index]), order.size * self._accumulation
+                streams = [(samples, weight / batches, is_class)]
+                if self._preservation:
+                    held = list(map(self._without_trigger, samples))
+                    streams.append((held, self._preservation.weight / batches, True))
+                for own, own_weight, counts_as_class in streams:
+                    for part in self._collator.in_passes(own):
+                        if part[self._share]:  # a short batch leaves some ranks nothing
+                            yield part, own_weight, counts_as_class
 
     def micro_batches(self, phase: Phase, step: int) -> list[MicroBatch]:
         found = []
@@ -90,6 +90,8 @@ class StepLoader:
         dataset = self._dataset
         row = int(np.argmax(dataset.column("width") * dataset.column("height") * dataset.trained))
         longest = self._collator.samples([SampleIndex(row, 0) for row in dataset.wordiest_rows()])
-        text = max((sample.text for sample in longest), key=self._collator.text_length)
+        texts = (sample.text for sample in longest if not sample.example.item.references)
+        text = max(texts, key=self._collator.text_length, default="")
         samples = self._collator.samples([SampleIndex(row, 0)] * dataset.order.size)
-        return [sample._replace(text=text) for sample in samples]
+        # A caption that was encoded with references is cached for its own pair alone.
+        return samples if samples[0].example.item.references else [s._replace(text=text) for s in samples]

@@ -123,6 +123,8 @@ class TextEntry(NamedTuple):
     text: str
     source: str
     """As `PackWriter.add` takes it."""
+    images: tuple[LatentEntry, ...] = ()
+    """The references that the text encoder sees."""
 
 
 @dataclass
@@ -171,6 +173,8 @@ class EncodePrompts(Request[None]):
     """Cache the samples' prompts now, so that the text encoders need not take the denoiser's place later."""
 
     samples: list[SampleRequest]
+    namespace: str
+    """Of the cache of samples, which has their references' pixels."""
 
 
 class SampleGroup(NamedTuple):
@@ -191,7 +195,7 @@ class GenerateSamples(Request[None]):
 
 @dataclass
 class GenerateFromExports(Request[None]):
-    """Each sample as `NUMBER.png` in `folder`. A sample's control is the path of a file."""
+    """Each sample as `NUMBER.png` in `folder`. A sample's control and references are files' paths."""
 
     paths: dict[str, str]
     samples: list[SampleRequest]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_serializer
 
 from ...configs.recipe import Recipe
 from ...models.info import BaseModelInfo
@@ -25,6 +25,18 @@ class SampleRequest(BaseModel, frozen=True):
     seed: int
     control: str | None = None
     """The key of the control's pixels, in the same cache as the sample."""
+    references: tuple[str, ...] = ()
+    """Likewise."""
+
+    @model_serializer(mode="wrap")
+    def _as_keyed(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Without references, it has the key that it had before there were any."""
+        return {name: value for name, value in dump(self).items() if value or name != "references"}
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """The keys of all that guide it."""
+        return (self.control,) if self.control else self.references
 
     def key(self, namespace: str, weights: Any) -> str:
         return key_of([namespace, weights, self.model_dump()])

@@ -11,14 +11,13 @@ from PIL import Image
 from ..checkpoints import read_tensors
 from ..context import WorkerContext
 from ..device import Runtime, free_memory
-from ..encoding.text import PromptEncoder, tensors_of
 from ..encoding.vae import Vae, image_tensor
 from ..export.formats import format_class
 from ..families import family_of
-from ..loaded import TEXT
 from ..model import TunedModel
 from ..protocol.requests import GenerateFromExports, GenerateGrid
-from .sampler import Sampler, conditions_of, texts_of
+from .conditions import conditions_of, encoded
+from .sampler import Sampler
 
 
 @torch.no_grad()
@@ -31,13 +30,10 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
         for name, path in reversed(request.paths.items())
     ]
     chosen = {form.part: (form, path) for form, path in forms}
-    encoded = None
-    if not context.recipe.method.changes_text:  # then the text encoders need not stay in memory
-        encoder = PromptEncoder(context)
-        encoded = {text: tensors_of(encoder.encode([text])[0]) for text in texts_of(samples)}
-        del encoder
-        context.loaded.drop(TEXT)
-        free_memory()
+    # Unless they are trained, the text encoders need not stay in memory.
+    found = None if context.recipe.method.changes_text else encoded(context, samples, _pixels)
+    context.loaded.offload_vae()
+    free_memory()
     first, path = next(iter(chosen.values()))
     pipeline = first.open(path, runtime.dtype)
     methods = [form.apply(pipeline, path) for form, path in chosen.values()]
@@ -50,8 +46,8 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
                 method.receive({"control": control})
             del method
         with runtime.autocast():
-            if encoded:
-                conditions = conditions_of(family, [sample], encoded)
+            if found:
+                conditions = conditions_of(family, [sample], found)
                 sampled.append(family.sample(pipeline.components, [sample], conditions))
             else:
                 sampled.append(family.stock_sample(pipeline, sample))
@@ -64,7 +60,7 @@ def generate_from_exports(context: WorkerContext, request: GenerateFromExports) 
 
 def generate_grid(context: WorkerContext, request: GenerateGrid) -> None:
     store, samples, done = context.store, request.samples, 0
-    sampler = Sampler.of(context, samples)
+    sampler = Sampler.of(context, samples, _pixels)
     sampler.forward = TunedModel.of(context).sampling_pass  # fused layers and graphs have one strength
     for manifest in request.checkpoints:
         weights = read_tensors(store, store.required(manifest))
@@ -72,7 +68,7 @@ def generate_grid(context: WorkerContext, request: GenerateGrid) -> None:
             context.progress(done, len(request.checkpoints) * len(request.strengths) * len(samples))
             sampler.load(weights, strength)
             named = {f"{done + number}.png": sample for number, sample in enumerate(samples)}
-            for name, pixels in sampler.images(named, _pixels):
+            for name, pixels in sampler.images(named):
                 Image.fromarray(pixels).save(Path(request.folder, name))
             done += len(samples)
 

@@ -19,7 +19,8 @@ from ..protocol.messages import Previewed
 from ..protocol.requests import PreviewPlan
 from ..step import TrainStep
 from ..timeline import timed
-from .sampler import Sampler, cached_prompts, controls_of, texts_of
+from .conditions import cached, pixels_in
+from .sampler import Sampler
 
 _CELL = 384
 
@@ -32,16 +33,16 @@ class Previews:
         self._context, self._plan = context, plan
         self._samples = [sample for row in plan.rows for sample in row]
         has_encoders = context.recipe.method.changes_text
-        self._prompts = {} if has_encoders else cached_prompts(context, texts_of(self._samples))
         self._cache = ItemCache(context.store, "samples", plan.namespace)
-        self._controls = controls_of(self._cache, self._samples)
+        self._pixels = pixels_in(self._cache, self._samples)
+        self._encoded = None if has_encoders else cached(context, self._samples, self._pixels)
         self._cached = set(self._cache.repair(context.job.min_generation).keys())
 
     @timed("previews")
     def generate(self, step: int, train_step: TrainStep) -> np.ndarray | None:
         """Returns a grid of the step's samples, unless some were cached or the run is being stopped."""
         context, plan, model = self._context, self._plan, train_step.model
-        sampler = Sampler(context, model, self._prompts)
+        sampler = Sampler(context, model, self._encoded, self._pixels)
         sampler.graphs = lambda: train_step.executor.forward_graphs
         sampler.make_room = train_step.executor.release_graphs
         sampler.before_pass = context.end_if_stopped
@@ -74,7 +75,7 @@ class Previews:
         if not missing or self._context.stop.is_set():
             return {}
         sampler.load(weights)
-        images = dict(sampler.images(missing, self._controls))
+        images = dict(sampler.images(missing))
         with self._cache.writer() as writer:
             for key, pixels in images.items():
                 writer.add(key, {"image": pixels})

@@ -30,7 +30,8 @@ def measure_caption_fit(context: WorkerContext, collator: Collator, model: Tuned
     dataset, recipe, for_all = context.dataset, context.recipe, int(_SHARE_FOR_ALL * passes)
     rows = dataset.training_rows[: 4 * passes].tolist()
     found = {e.item.image + e.item.caption: (row, e) for row, e in zip(rows, dataset.take(rows), strict=True)}
-    captioned = [(row, e) for row, e in found.values() if collator.plain_sample(e, 0, 0).text]
+    described = ((row, e) for row, e in found.values() if not e.item.references)  # others have instructions
+    captioned = [(row, e) for row, e in described if collator.plain_sample(e, 0, 0).text]
     examples = dict(captioned[: for_all // (2 * _FEWEST_DRAWS)])
     ratios: dict[int, list[float]] = defaultdict(list)
 

@@ -11,11 +11,12 @@ import torch
 from ...configs.recipe import Recipe
 from ...store.keys import seed_of
 from ..context import WorkerContext
-from ..families.base import Batch
+from ..executors.verify import corner
+from ..families.base import Batch, conditioning_in
 from ..loading.collator import Collator, Sample
 from ..model import TunedModel, on_host
 from ..objectives import timestep_quantile
-from .statistics import measured_examples
+from .statistics import GUIDED, measured_examples
 
 _CONTROL_QUANTILES = (0.35, 0.65)  # where the image is neither given away by the latents nor lost in noise
 
@@ -32,7 +33,7 @@ class ValidationLoss:
         self.identity = f"{len(self._examples)}×{self._recipe.validation.repeats}"
         alike = defaultdict(list)
         for index, example in enumerate(self._examples):
-            alike[example.geometry.width, example.geometry.height].append(index)
+            alike[tuple(each.geometry[-2:] for each in (example, *example.references()))].append(index)
         self._neighbour = {
             a: b for group in alike.values() for a, b in zip(group, group[1:] + group[:1], strict=True)
         }
@@ -52,16 +53,17 @@ class ValidationLoss:
                 indices, samples = zip(*group[start : start + self._size], strict=True)
                 yield list(indices), self._collator.batch(samples)
 
-    def _wrong_controls(self, indices: list[int]) -> torch.Tensor:
+    def _wrong_images(self, indices: list[int]) -> Batch:
+        """Other examples' controls or references."""
         others = [self._neighbour[index] for index in indices]
-        controls = self._collator.batch([self._sample(other, 0) for other in others])["control"]
-        # For an example that is alone in its bucket, its own control, upside down, has to do.
-        alone = torch.tensor(others) == torch.tensor(indices)
-        return torch.where(alone[:, None, None, None], controls.flip(2, 3), controls)
+        images = conditioning_in(self._collator.batch([self._sample(other, 0) for other in others]))
+        # For an example that is alone in its bucket, its own, upside down, has to do.
+        alone = (torch.tensor(others) == torch.tensor(indices))[:, None, None, None]
+        return {name: torch.where(alone, image.flip(2, 3), image) for name, image in images.items()}
 
     def loss_at(self, quantile: float) -> float:
-        """The first example's loss at one timestep quantile."""
-        return float(self._model.measure(self._collator.batch([self._sample(0, quantile)])))
+        """The loss on a corner of the first example, at one timestep quantile."""
+        return float(self._model.measure(corner(self._collator.batch([self._sample(0, quantile)]))))
 
     def measure_base(self) -> dict[str, list[float]]:
         """The model keeps the weights that it has."""
@@ -86,13 +88,9 @@ class ValidationLoss:
 
         for indices, batch in self._batches(quantiles):
             add("loss", indices, batch, repeats)
-        if self._recipe.method.needs_control:
+        if conditioning := self._recipe.conditioning:
+            right, wrong = GUIDED[conditioning]
             for indices, batch in self._batches(_CONTROL_QUANTILES):
-                add("right", indices, batch, len(_CONTROL_QUANTILES))
-                add(
-                    "wrong",
-                    indices,
-                    batch | {"control": self._wrong_controls(indices)},
-                    len(_CONTROL_QUANTILES),
-                )
+                add(right, indices, batch, len(_CONTROL_QUANTILES))
+                add(wrong, indices, batch | self._wrong_images(indices), len(_CONTROL_QUANTILES))
         return {name: values.tolist() for name, values in sums.items()}

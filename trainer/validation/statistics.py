@@ -18,7 +18,9 @@ _LARGE_EFFECT = 0.8  # Cohen's convention, in standard deviations
 SETTLED_STEPS = 100  # before this, one unlucky batch can outweigh all that was learnt
 
 Losses = Mapping[str, Sequence[float]]
-"""For each measured item its `loss`; with controls, also its loss with the `right` one and a `wrong` one."""
+"""For each measured item its `loss`, and those of `GUIDED`."""
+GUIDED = {"control": ("right", "wrong"), "references": ("paired", "swapped")}
+"""The names of an item's losses with its own images of that kind, and with another item's."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,9 @@ _CONTROL_CAUSES = (
     "Check with `safelight inspect --previews` that each control belongs to its image; "
     "otherwise train longer, or raise train.learning_rate."
 )
+EDIT_NOT_LEARNED = "The edit was not learned."
+PAIR_CAUSES = "Check with `safelight inspect --out pairs.html` that each reference belongs to its image."
+_FEWEST_PAIRS = 4
 _LOSS_CAUSES = (
     "The usual causes are a train.learning_rate that is too high or too low, "
     "too few steps, or wrong captions."
@@ -108,6 +113,14 @@ def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
         if control.low > RESOLUTION:
             return Verdict("learned", f"It follows its controls. {told}")
         return Verdict("inconclusive", f"No clear control gain. {told}", _CONTROL_CAUSES)
+    if "swapped" in tuned and steps >= SETTLED_STEPS:
+        # The base model follows references already, so this alone shows no learning. Wrong pairs undo it.
+        pairs = [pair for pair in zip(tuned["swapped"], tuned["paired"], strict=True) if pair[0] != pair[1]]
+        if len(pairs) >= _FEWEST_PAIRS:
+            swap = Difference.of_ratios(*zip(*pairs, strict=True))
+            if swap.mean < 2 * swap.error + RESOLUTION:
+                told = f"It ignores its references: another pair's changes the loss by {swap.percent()}."
+                return Verdict("none", f"{EDIT_NOT_LEARNED} {told}", PAIR_CAUSES)
     if gain.low > 0:
         return Verdict("learned", f"It learned. {told}")
     if gain.high < 0 and steps >= SETTLED_STEPS:

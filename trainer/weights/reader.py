@@ -41,10 +41,14 @@ def empty_network(model: BaseModelInfo, name: str) -> nn.Module:
     try:
         with accelerate.init_empty_weights():
             if issubclass(kind, transformers.PreTrainedModel):
-                return kind(
-                    kind.config_class.from_dict(component.config.get("text_config", component.config))
-                )
-            return kind.from_config(component.config)
+                sees = "vision_config" in kind.config_class.sub_configs
+                config = component.config if sees else component.config.get("text_config", component.config)
+                return kind(kind.config_class.from_dict(config))
+            network = kind.from_config(component.config)
+            for norm in (layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)):
+                for statistic in ("running_mean", "running_var"):  # as parameters, they are read and checked
+                    setattr(norm, statistic, nn.Parameter(getattr(norm, statistic), False))
+            return network
     except (ValueError, KeyError, TypeError, NotImplementedError) as error:
         cause = " ".join(str(error).split())[:200]
         raise UserError(
@@ -86,10 +90,11 @@ def _locate(network: Any, shapes: Shapes) -> dict[str, StoredTensor]:
         return found | ({"shared.weight": StoredTensor(saved)} if saved else {})
     if isinstance(network, transformers.CLIPPreTrainedModel):
         return _clip_tensors(network, shapes)
-    if isinstance(
-        network, transformers.PreTrainedModel
-    ):  # it may have been saved with a head or a vision tower
-        return {re.sub(r"^(model\.)?(language_model\.)?", "", name): StoredTensor(name) for name in shapes}
+    if isinstance(network, transformers.PreTrainedModel):
+        # It may have been saved with a head or a vision tower.
+        own = "language_model." if hasattr(network, "visual") else ""
+        bare = {re.sub(r"^(model\.)?(language_model\.)?", "", name): name for name in shapes}
+        return {n if n.startswith("visual.") else own + n: StoredTensor(name) for n, name in bare.items()}
     config = network.config
 
     def convert(marks: dict[str, Tensor]) -> Mapping[str, Tensor]:
@@ -97,7 +102,10 @@ def _locate(network: Any, shapes: Shapes) -> dict[str, StoredTensor]:
             whole = {f"model.diffusion_model.{name}": mark for name, mark in marks.items()}
             return single_file_utils.convert_ldm_unet_checkpoint(whole, config)
         if "encoder.norm_out.weight" in marks:
-            return single_file_utils.convert_ldm_vae_checkpoint(marks, config)
+            # FLUX.2's has these layers inside its halves, and statistics beside them.
+            marks = {re.sub(r"^\w+\.(?=(post_)?quant_conv\.)", "", name): m for name, m in marks.items()}
+            statistics = {name: mark for name, mark in marks.items() if name.startswith("bn.")}
+            return single_file_utils.convert_ldm_vae_checkpoint(marks, config) | statistics
         network._fix_state_dict_keys_on_load(marks)  # old VAEs name their attention layers otherwise
         return marks
 
@@ -109,9 +117,9 @@ def _cut(tensor: Tensor, stored: StoredTensor) -> Tensor:
     return tensor.T if stored.transposed else tensor
 
 
-def _without_trailing_ones(shape: torch.Size) -> list[int]:
-    """A 1×1 convolution in one code base is a linear layer in the other."""
-    return list(shape[:2] if shape[2:] == (1, 1) else shape)
+def _without_flat_axes(shape: torch.Size) -> list[int]:
+    """A 1×1 convolution in one code base is a linear layer in the other, and an image's kernel a video's."""
+    return [*shape[:2], *(side for side in shape[2:] if side > 1)]
 
 
 class BlankReader:
@@ -203,7 +211,7 @@ class ComponentReader(BlankReader):
             is_flat = shape == (parameter.numel(),)  # as Krea 2 stores its modulation tables
             if is_flat or self._is_padded(stored, shape, parameter.shape):
                 continue
-            if _without_trailing_ones(shape) != _without_trailing_ones(parameter.shape):
+            if _without_flat_axes(shape) != _without_flat_axes(parameter.shape):
                 raise self._misfit(f"has {name} of shape {list(shape)} for {list(parameter.shape)}")
         # Many transformers are FLUX.1's with layers added, which must not be dropped in silence.
         is_strict = self._name == "transformer" and self._component.prefix is not None

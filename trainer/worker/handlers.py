@@ -17,7 +17,7 @@ from ..export import exporter
 from ..gpu_checks import gpu_names
 from ..loaded import DENOISER, SCORER, TEXT, VAE, LoadedModels
 from ..protocol import messages, requests
-from ..sampling import inference, sampler
+from ..sampling import conditions, inference, sampler
 from ..validation import scoring
 from . import device_checks, diagnostics
 
@@ -34,7 +34,7 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.OutlineSubjects: masking.outline_subjects,
     requests.CacheLatents: caching.cache_latents,
     requests.CacheText: caching.cache_text,
-    requests.EncodePrompts: sampler.encode_prompts,
+    requests.EncodePrompts: conditions.encode_prompts,
     requests.GenerateSamples: sampler.generate_samples,
     requests.GenerateFromExports: inference.generate_from_exports,
     requests.GenerateGrid: inference.generate_grid,
