@@ -1,6 +1,7 @@
 """The VRAM that each stage of a LoRA takes at full size, calculated. Needs no GPU.
 
     python benchmarks/memory.py [sdxl flux ...]     # the figures in each family's `lora_vram`
+    python benchmarks/memory.py flux3 qwen-image --references 1
     python benchmarks/memory.py --host flux krea2   # the host's peak while a denoiser loads, measured
 
 Each figure is the peak of live tensors, plus 1.5 GiB for the driver and the allocator. The tensors are
@@ -44,11 +45,11 @@ CPU, HALF = torch.device("cpu"), torch.bfloat16
 
 
 class Card(Tally):
-    def __init__(self, name: str, quantize: str | None, divisor: int) -> None:
+    def __init__(self, name: str, quantize: str | None, divisor: int, references: int) -> None:
         super().__init__()
         self.name, self.side = name, SIDES.get(name, 1024) // divisor
         self.family = full_size_family(
-            name, CPU, method={"kind": "lora", "rank": 16}, train={"quantize": quantize}
+            name, CPU, references, method={"kind": "lora", "rank": 16}, train={"quantize": quantize}
         )
         self.peaks: dict[str, float] = {}
 
@@ -84,7 +85,8 @@ class Card(Tally):
         return network.eval()
 
     def batch(self, rows: int = 1) -> Batch:
-        batch, tokens = batch_of(self.name, self.side), 231 if self.name.startswith("sd") else 512
+        batch = batch_of(self.name, self.side, self.family.recipe.reference_count)
+        tokens = 231 if self.name.startswith("sd") else 560 if self.name == "flux3" else 512
         batch["prompt_embeds"] = torch.zeros(1, tokens, *TEXT[self.name][1:-1])
         batch["prompt_mask"] = torch.ones(1, tokens, dtype=torch.bool)
         return {name: torch.cat([t] * rows) if t.ndim else t for name, t in batch.items()}
@@ -106,9 +108,12 @@ def _encoders(card: Card, empty: Callable[[str], Any]) -> None:
         encoders = [card.load(name, empty(name)) for name in family.encoders]
         for encoder in encoders:
             tokens = min(512, getattr(encoder.config, "max_position_embeddings", 512))
+            sees = family.text.sees_references  # it takes the last state alone
+            if sees:
+                tokens += family.recipe.reference_count * (card.side // 32) ** 2
             if hasattr(encoder, "get_input_embeddings"):
                 encoder = getattr(encoder, "language_model", encoder)
-                encoder(torch.zeros(1, tokens, dtype=torch.long), output_hidden_states=True)
+                encoder(torch.zeros(1, tokens, dtype=torch.long), output_hidden_states=not sees)
 
 
 def _denoiser(card: Card, empty: Callable[[str], Any]) -> None:
@@ -131,18 +136,20 @@ def _denoiser(card: Card, empty: Callable[[str], Any]) -> None:
         executor.run(card.batch())
     for title in ("previews", "evaluate"):
         with card.stage(title), torch.no_grad():
-            batch = card.batch(1 if name == "transformer" and family.model.takes_guidance else 2)
+            batch = card.batch(1 if family.model.takes_guidance or family.spec.guidance == 1 else 2)
             with _autocast(), executor.optimizations[0].applied():
                 family.prediction(components, batch)
             family.vae.enable_tiling(vae := card.load("vae", empty("vae")), 256)
-            vae.decoder(*_one_tile(vae, batch))
+            _decode_one_tile(vae, batch)
             del vae, batch
         state = None  # noqa: F841
 
 
-def _one_tile(vae: Any, batch: Batch) -> tuple[torch.Tensor]:
-    tile = batch["latents"][:1, :, :32, :32].to(HALF)
-    return (tile[:, :, None] if "Qwen" in type(vae).__name__ else tile,)
+def _decode_one_tile(vae: Any, batch: Batch) -> None:
+    kind, side = type(vae).__name__, 256 // getattr(vae, "spatial_compression_ratio", 8)
+    tile = batch["latents"][:1, :, :side, :side].to(HALF)
+    options = {"first_chunk": True} if kind.endswith("21") else {}
+    vae.decoder(tile[:, :, None] if "Qwen" in kind else tile, **options)
 
 
 @torch.no_grad()
@@ -160,12 +167,12 @@ def _export(card: Card, empty: Callable[[str], Any]) -> None:
             family.prediction(components, card.batch())
 
 
-def peaks(name: str, quantize: str | None, divisor: int = 1) -> dict[str, float]:
+def peaks(name: str, quantize: str | None, divisor: int = 1, references: int = 0) -> dict[str, float]:
     """GiB by stage, with the model's side divided by `divisor`."""
     found: dict[str, float] = {}
     parts = [_encoders, _denoiser, _export]
     for part in parts:
-        card = Card(name, quantize, divisor)
+        card = Card(name, quantize, divisor, references)
         wanted = ARCHITECTURES[name] if part is _encoders else [card.family.denoiser, "vae", "vae"]
         built = [(component, build(name, component, "meta")) for component in wanted]
 
@@ -207,6 +214,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(ARCHITECTURES))
     parser.add_argument("--host", action="store_true")
+    parser.add_argument("--references", type=int, default=0, help="each of the target's size")
     args = parser.parse_args()
     for name in args.models:
         if args.host:
@@ -218,7 +226,7 @@ def main() -> None:
             continue
         # float8 takes a little less than int8.
         for quantize, divisor in ((None, 1), ("int8", 1), ("nf4", 1), ("nf4", 2)):
-            found = peaks(name, quantize, divisor)
+            found = peaks(name, quantize, divisor, args.references)
             stages = ", ".join(f"{stage} {math.ceil(10 * gib) / 10}" for stage, gib in found.items())
             print(f"{name:8} {SIDES.get(name, 1024) // divisor:4}² {quantize or '':5} {stages}", flush=True)
 

@@ -69,7 +69,7 @@ class _Miniature:
 
     def save_processor(self, folder: Path) -> None:
         """transformers builds none without torchvision."""
-        self.tokenizer.save_pretrained(folder / self.subfolder)
+        qwen_vl_tokenizer().save_pretrained(folder / self.subfolder)  # the used one would save its padding
         for file, kind in (
             ("preprocessor_config.json", {"image_processor_type": "Qwen2VLImageProcessor"}),
             ("video_preprocessor_config.json", {"video_processor_type": "Qwen3VLVideoProcessor"}),

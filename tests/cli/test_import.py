@@ -402,3 +402,25 @@ def test_a_lokr_and_muon_are_carried_over(imported, network, factor, lost):
     assert recipe["method"] == {"kind": "lokr", "factor": factor, "text_encoders": True}
     assert recipe["train"]["optimizer"] == "muon"
     assert list(answer["unsupported"])[:1] == lost
+
+
+def test_ai_toolkits_control_paths_become_references_in_their_order(project, imported):
+    def job(arch, **dataset):
+        process = {
+            "type": "sd_trainer",
+            "model": {"arch": arch},
+            "network": {"type": "lokr", "lokr_factor": 4},
+        }
+        process["datasets"] = [{"folder_path": "after", **dataset}]
+        process["sample"] = {"samples": [{"prompt": "a sketch", "ctrl_img_1": "a.png"}]}
+        (project.root / "job.json").write_text(json.dumps({"config": {"process": [process]}}))
+        return imported("job.json", out=f"{arch}.toml")
+
+    recipe, _ = job("qwen_image_2", control_path_2="b", control_path_1="a")
+    assert (recipe["model"]["source"], recipe["method"]["kind"]) == ("Qwen/Qwen-Image-2.1", "lokr")
+    assert recipe["datasets"][0]["references"] == ["a", "b"]
+    assert recipe["evaluate"]["prompts"][0]["references"] == ["a.png"]
+    assert job("flux3", control_path="before")[0]["datasets"][0]["references"] == ["before"]
+    assert "datasets.control_path" in job("krea2", control_path="before")[1]["unsupported"]
+    with pytest.raises(UserError, match="skip a number"):
+        job("flux3_klein", control_path_2="b")

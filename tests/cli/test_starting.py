@@ -13,6 +13,7 @@ from safelight.configs import load_recipe
 from safelight.configs.reference import json_schema
 from safelight.models.families import FAMILIES
 from safelight.models.info import BaseModelInfo
+from safelight.models.sources import MINIATURES
 from safelight.tasks.workers.process import WorkerProcess
 from safelight.trainer.protocol.requests import DeviceInfo
 
@@ -29,12 +30,12 @@ def test_each_ready_recipe_runs_on_a_miniature(project, path):
     project.add_images(4)
     if "control" in settings["datasets"][0]:
         project.add_controls()
+    if settings["datasets"][0].pop("references", None):
+        project.add_references()
     if "caption" in settings["datasets"][0]:
         for caption in project.data.glob("*.txt"):
             caption.unlink()
-    miniature = next(
-        (name for name in ("sd15", "flux", "anima", "krea2", "z-image") if name in path.stem), "sdxl"
-    )
+    miniature = next((m.name for m in MINIATURES.iterdir() if path.stem.startswith(f"{m.name}-")), "sdxl")
     small, project.settings = project.settings, settings
     project.set(dataset=small.pop("datasets")[0], store=".safelight", export={"to": "out"})
     project.set(

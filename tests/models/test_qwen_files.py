@@ -1,4 +1,4 @@
-"""Anima, Krea 2 and Z-Image from ComfyUI's files, and at full size."""
+"""The families with a Qwen text encoder from ComfyUI's files, and at full size."""
 
 import contextlib
 import json
@@ -30,6 +30,8 @@ PARAMETERS = {  # in hundreds of millions
     "anima": {"transformer": 19.6, "vae": 1.3, "text_encoder": 6.0, "text_conditioner": 1.3},
     "krea2": {"transformer": 128.2, "vae": 1.3, "text_encoder": 40.2},
     "z-image": {"transformer": 61.5, "vae": 0.8, "text_encoder": 40.2},
+    "flux3": {"transformer": 55.4, "vae": 0.8, "text_encoder": 40.2},
+    "qwen-image": {"transformer": 71.2, "vae": 3.4, "text_encoder": 81.4},
 }
 
 
@@ -85,7 +87,7 @@ def test_the_built_in_configs_fit_the_full_size_files(filled, full_size, name):
         ComponentReader(network := empty_network(model, part), model, part)
         counts[part] = round(sum(p.numel() for p in network.parameters()) / 1e8, 1)
     assert counts == PARAMETERS[name]
-    assert (model.resolution, model.is_distilled) == (1024, name != "anima")
+    assert (model.resolution, model.is_distilled) == (1024, name in ("krea2", "z-image"))
 
 
 @pytest.mark.slow
@@ -101,7 +103,7 @@ def test_init_finds_the_companions_and_gives_a_turbo_its_adapter(filled, full_si
         ]
         assert found == [*model["text_encoders"], model["vae"]]
         assert recipe["model"].get("training_adapter", "") == FAMILIES[name].training_adapter
-        assert recipe["train"].get("quantize") == {"z-image": "float8", "krea2": "nf4"}.get(name)
+        assert recipe["train"].get("quantize") == {"anima": None, "krea2": "nf4"}.get(name, "float8")
     with pytest.raises(UserError, match=r"is Qwen3 4B.* needs Qwen3-VL 4B"):
         family_in(filled, **models["krea2"] | {"text_encoders": models["z-image"]["text_encoders"]})
     with pytest.raises(UserError, match="latents of another shape"):
@@ -109,9 +111,19 @@ def test_init_finds_the_companions_and_gives_a_turbo_its_adapter(filled, full_si
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "layers"), [("anima", 28 * 10), ("krea2", 264), ("z-image", 30 * 7)])
-def test_every_exported_key_is_one_that_comfyui_and_diffusers_map(name, layers):
-    family = full_size_family(name, torch.device("meta"), method={"kind": "lora"})
+@pytest.mark.parametrize(
+    ("name", "references", "layers"),
+    [
+        ("anima", 0, 28 * 10),
+        ("krea2", 0, 264),
+        ("z-image", 0, 30 * 7),
+        ("flux3", 0, 38 * 6),
+        ("flux3", 1, 43 * 6),
+        ("qwen-image", 1, 32 * 7),
+    ],
+)
+def test_every_exported_key_is_one_that_comfyui_and_diffusers_map(name, references, layers):
+    family = full_size_family(name, torch.device("meta"), references, method={"kind": "lora"})
     network = build(name, "transformer", "meta")
     ours = dict(network.state_dict())
     with torch.device("meta"):
@@ -120,10 +132,9 @@ def test_every_exported_key_is_one_that_comfyui_and_diffusers_map(name, layers):
     form._cast = dict  # which looks at the values
     tensors = form.tensors(weights)
     assert len(tensors) == 2 * layers
-    # ComfyUI takes `diffusion_model.` before any name of the model's file, and Z-Image's in diffusers too.
-    prefix, known = (
-        ("transformer.", ours) if name == "z-image" else ("diffusion_model.", original_denoiser(name, ours))
-    )
+    # ComfyUI takes `diffusion_model.` before any name of the model's file, and for some diffusers' names.
+    prefix = "transformer." if name in ("z-image", "qwen-image") else "diffusion_model."
+    known = ours if prefix == "transformer." else original_denoiser(name, ours)
     assert {re.sub(r"lora_[AB]\.", "", key) for key in tensors} <= {prefix + key for key in known}
     convert = getattr(lora_converters, f"_convert_non_diffusers_{name}_lora_to_diffusers", dict)
     assert convert(dict(tensors)).keys() == weights.keys()
@@ -201,3 +212,19 @@ def test_the_recipe_overrides_the_guess_from_a_files_name(filled, stem, distille
     notes = filled.run("train", model=files | {"source": str(source), "distilled": distilled}).notes
     assert filled.last.model.is_distilled == is_distilled
     assert told in notes if told else "distilled" not in notes
+
+
+def test_flux3s_fused_projections_are_read_from_its_file_and_from_a_lora(filled):
+    files = miniature_files(filled, "flux3")
+    expected, tensors = weights_of(family_in(filled, **files)), load_file(files["source"])
+    for key in [key for key in tensors if ".q_proj." in key]:
+        parts = [tensors.pop(key.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+        tensors[key.replace("q_proj", "qkv")] = torch.cat(parts)
+    save(Path(files["source"]), tensors)
+    assert same(weights_of(family_in(filled, **files)), expected)
+    halves = {"lora_A": torch.randn(2, 96), "lora_B": torch.randn(3 * 96, 2)}
+    lora = {f"diffusion_model.single_blocks.1.qkv.{half}.weight": t for half, t in halves.items()}
+    method = {"init": save(filled.root / "lora.safetensors", lora), "rank": 2}
+    filled.run("train", model=files, method=method, train={"steps": 1, "learning_rate": 1e-30})
+    found = filled.weights()["transformer.single_transformer_blocks.1.attn.to_k.lora_B.weight"]
+    assert found.equal(halves["lora_B"][96:192])

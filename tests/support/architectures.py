@@ -81,6 +81,7 @@ _FLUX_VAE = {
 }
 _ANIMA = {"num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None}
 _QWEN_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+_QWEN_8B = _QWEN_4B | {"hidden_size": 4096, "intermediate_size": 12288}
 _QWEN_06B = _QWEN_4B | {
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -125,6 +126,19 @@ ARCHITECTURES: dict[str, dict[str, tuple[Any, dict[str, Any]]]] = {
         "transformer": (diffusers.ZImageTransformer2DModel, {}),
         "vae": (diffusers.AutoencoderKL, {**_VAE, **_FLUX_VAE}),
         "text_encoder": (transformers.Qwen3Model, _QWEN_4B),
+    },
+    "flux3": {
+        "transformer": (diffusers.Flux3Transformer2DModel, {}),
+        "vae": (diffusers.AutoencoderKLFlux2, {}),
+        "text_encoder": (transformers.Qwen3VLModel, {"text_config": _QWEN_4B, "vision_config": {"depth": 1}}),
+    },
+    "qwen-image": {
+        "transformer": (diffusers.QwenImage21Transformer2DModel, {}),
+        "vae": (diffusers.AutoencoderKLQwenImage21, {}),
+        "text_encoder": (
+            transformers.Qwen3VLModel,
+            {"text_config": _QWEN_8B, "vision_config": {"out_hidden_size": 4096}},
+        ),
     },
 }
 

@@ -26,12 +26,16 @@ FILES = {
     "anima": ("anima-base-v1.0", "qwen_3_06b_base", "qwen_image_vae"),
     "krea2": ("krea2_turbo_bf16", "qwen3vl_4b_bf16", "qwen_image_vae"),
     "z-image": ("z_image_turbo_bf16", "qwen_3_4b", "ae"),
+    "flux3": ("flux3-image-klein-base-bf16", "qwen3vl_4b_bf16", "flux2-vae"),
+    "qwen-image": ("qwen_image_2.1_bf16", "qwen3vl_8b_bf16", "qwen_image_2.1_vae_bf16"),
 }
 FOLDERS = {"transformer": "diffusion_models", "text_encoder": "text_encoders", "vae": "vae"}
 CONVERTERS = {
     "anima": converters.convert_cosmos_transformer_checkpoint_to_diffusers,
     "krea2": converters.convert_krea2_transformer_checkpoint_to_diffusers,
     "z-image": converters.convert_z_image_transformer_checkpoint_to_diffusers,
+    "flux3": converters.convert_flux3_transformer_checkpoint_to_diffusers,
+    "qwen-image": converters.convert_qwen_image21_transformer_checkpoint_to_diffusers,
 }
 
 
@@ -130,6 +134,11 @@ def original_denoiser(name, tensors):
             found[key.replace("to_q", "qkv")] = torch.cat(
                 [found.pop(key.replace("to_q", f"to_{x}")) for x in "qkv"]
             )
+        elif name == "flux3" and "adaLN" in key:
+            found[key] = torch.cat(found[key].chunk(2)[::-1])
+        elif "gate_layer" in key:
+            halves = [found.pop(key), found.pop(key.replace("gate_layer", "proj"))]
+            found[key.replace("gate_layer", "gate_up")] = torch.cat(halves)
     back = CONVERTERS[name](dict(found))
     assert {key: t.shape for key, t in back.items()} == {key: t.shape for key, t in tensors.items()}
     assert next(iter(back.values())).is_meta or all(back[key].equal(t) for key, t in tensors.items())
@@ -150,6 +159,26 @@ def original_qwen_vae(tensors, config):
     return found
 
 
+def original_rgba_vae(tensors, config):
+    def nested(match):
+        resnets = config["num_res_blocks"] + (match[1] == "up")
+        return f"{match[1]}samples.{match[2]}.{match[1]}samples.{match[3] or resnets}"
+
+    pattern = r"(up|down)_blocks\.(\d)\.(?:resnets\.(\d)|\1sampler)"
+    tensors = {re.sub(pattern, nested, name): tensor for name, tensor in tensors.items()}
+    return reversed_names(tensors, dict(reversed(qwen.VAE_NAMES.items())))
+
+
+def original_flux2_vae(tensors, config):
+    statistics = {name: tensor for name, tensor in tensors.items() if name.startswith("bn.")}
+    found = vae_tensors({name: t for name, t in tensors.items() if name not in statistics}, config)
+    inside = {"^quant_conv": "^encoder.quant_conv", "^post_quant_conv": "^decoder.post_quant_conv"}
+    return {renamed(name, inside): tensor for name, tensor in found.items()} | statistics
+
+
+VAES = {"z-image": vae_tensors, "flux3": original_flux2_vae, "qwen-image": original_rgba_vae}
+
+
 def qwen_files(root, name, parts, vae_config, write):
     """The recipe's `[model]` for those components' tensors, written as ComfyUI has them."""
     denoiser = original_denoiser(name, parts["transformer"])
@@ -158,8 +187,10 @@ def qwen_files(root, name, parts, vae_config, write):
         denoiser = {f"net.{key}": tensor for key, tensor in denoiser.items()}
     files = {
         "transformer": denoiser,
-        "text_encoder": {f"model.{key}": tensor for key, tensor in parts["text_encoder"].items()},
-        "vae": (vae_tensors if name == "z-image" else original_qwen_vae)(parts["vae"], vae_config),
+        "text_encoder": {
+            f"model.{key.removeprefix('model.')}": tensor for key, tensor in parts["text_encoder"].items()
+        },
+        "vae": VAES.get(name, original_qwen_vae)(parts["vae"], vae_config),
     }
     source, encoder, vae = (
         write(root / "ComfyUI/models" / folder / f"{stem}.safetensors", files[part])

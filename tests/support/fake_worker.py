@@ -66,8 +66,10 @@ def _cache_latents(context: WorkerContext, request: requests.CacheLatents) -> No
 
 def _cache_text(context: WorkerContext, request: requests.CacheText) -> None:
     with ItemCache(context.store, "text", request.namespace).writer() as writer:
-        for key, (text, source) in request.entries.items():
-            writer.add(key, {"states": np.frombuffer(text.encode().ljust(4096), np.uint8)}, source)
+        for key, (text, source, images) in request.entries.items():
+            seen = (context.pixels.of(Example(each.item, each.geometry), flip=each.flip) for each in images)
+            states = {"states": np.frombuffer(text.encode().ljust(4096), np.uint8)}
+            writer.add(key, states | {f"image {n}": pixels for n, pixels in enumerate(seen)}, source)
 
 
 def _embed_items(context: WorkerContext, request: requests.EmbedItems) -> None:
@@ -163,13 +165,19 @@ def _shown(context: WorkerContext) -> tuple[str, set[str]]:
         item = example.item
         text = triggered(item.caption, context.recipe.captions, False)
         if context.recipe.caches_text and not context.recipe.captions.varies:
-            text = context.reader("text").read(context.text_keys.of(text))["states"].tobytes().decode()
-        keys = context.latent_keys.of(example, False).items()
+            given = context.text_keys.input_of(text, example, False)
+            entry = context.reader("text").read(context.text_keys.of(*given))
+            text = entry.pop("states").tobytes().decode() + "".join(
+                digest(a.tobytes()) for a in entry.values()
+            )
+        views = example, *example.references()
+        keys = [item for view in views for item in context.latent_keys.of(view, False).items()]
         found.append(
             [text.strip(), *(digest(context.reader("latents").read(k)[r].tobytes()) for r, k in keys)]
         )
         is_generated = item.mask_blob.startswith(masks.GENERATED)
         images.update(filter(None, [item.image, item.control, "" if is_generated else item.mask]))
+        images.update(item.references.split())
     return key_of(found), images - {ALPHA}
 
 

@@ -15,7 +15,7 @@ from safelight.configs import load_recipe
 from safelight.models.defaults import with_defaults
 from safelight.models.sources import find_model
 from safelight.trainer.families import family_of
-from safelight.trainer.families.base import Batch, Family
+from safelight.trainer.families.base import Batch, Family, named_references
 
 TEXT: dict[str, tuple[int, ...]] = {
     "sd15": (77, 768, 0),
@@ -24,6 +24,8 @@ TEXT: dict[str, tuple[int, ...]] = {
     "flux": (512, 4096, 768),
 }
 TEXT |= {"anima": (512, 1024, 0), "krea2": (64, 12, 2560, 0), "z-image": (64, 2560, 0)}
+TEXT |= {"flux3": (80, 20480, 0), "qwen-image": (64, 4096, 0)}
+_LATENTS = {"sd15": (4, 8), "sd21": (4, 8), "sdxl": (4, 8), "flux3": (32, 8), "qwen-image": (64, 16)}
 
 
 class Tally(TorchDispatchMode):
@@ -59,10 +61,13 @@ def converted(module: torch.nn.Module, convert: Any, recurse: bool = True) -> to
     return module
 
 
-def full_size_family(name: str, device: torch.device, **tables: dict[str, Any]) -> Family:
+def full_size_family(
+    name: str, device: torch.device, references: int = 0, **tables: dict[str, Any]
+) -> Family:
     """The miniature's family, with the full-size denoiser's config. `tables` are those of a recipe."""
     needs_control = tables["method"]["kind"] == "lllite"
     dataset = {"path": tempfile.gettempdir(), **({"control": "control"} if needs_control else {})}
+    dataset["references"] = ["before"] * references
     miniature = "sd15" if name == "sd21" else name
     recipe = load_recipe({"model": {"source": f"miniature:{miniature}"}, "datasets": [dataset], **tables})
     model = find_model(recipe.model)
@@ -75,12 +80,11 @@ def full_size_family(name: str, device: torch.device, **tables: dict[str, Any]) 
     return family_of(model.model_copy(update={"components": parts}), recipe, device)
 
 
-def batch_of(name: str, side: int) -> Batch:
-    (tokens, *width, pooled), shape = (
-        TEXT[name],
-        (1, 4 if name.startswith("sd") else 16, side // 8, side // 8),
-    )
+def batch_of(name: str, side: int, references: int = 0) -> Batch:
+    (tokens, *width, pooled), (channels, scale) = TEXT[name], _LATENTS.get(name, (16, 8))
+    shape = 1, channels, side // scale, side // scale
     return {
+        **named_references(torch.zeros(shape) for _ in range(references)),
         "latents": torch.zeros(shape),
         "noise": torch.zeros(shape),
         "quantile": torch.zeros(1),

@@ -73,6 +73,7 @@ BASE = {
 }
 DATASET = {"path": "../data", "caption": "a star"}
 LLLITE = {"method.kind": "lllite", "model.source": "miniature:sdxl", "export.formats": None}
+EDIT = {"model.source": "miniature:qwen-image", "method.targets": ["to_q"], "autocaption": None}
 EMBEDDING = {
     "method.kind": "textual_inversion",
     "method.tokens": [{"token": "<star>", "init": "star"}],
@@ -80,6 +81,7 @@ EMBEDDING = {
     "export.formats": None,
     "export.to": "../common",
 }
+OTHER_METHODS = {"lllite": LLLITE, "embedding": EMBEDDING, "edit": EDIT | {"export.formats": None}}
 CHANGES = {
     "seed": [0, 1],
     "train.steps": [2, 3, 4, 6],
@@ -240,6 +242,7 @@ class Histories(stateful.RuleBasedStateMachine):
         settings = self.settings[project] | (also or {})
         dataset = DATASET | ({"mask": "../mask"} if settings.pop("masked", False) else {})
         dataset |= {"control": "../control"} if settings.get("method.kind") == "lllite" else {}
+        dataset |= {"references": ["../control"]} if settings["model.source"] == EDIT["model.source"] else {}
         tables: dict[str, Any] = {"datasets": [dataset]}
         for name, value in settings.items():
             table, _, leaf = name.rpartition(".")
@@ -318,16 +321,19 @@ class Histories(stateful.RuleBasedStateMachine):
             self.published(project, lambda: execute(self.recipe(project, also=also)))
             self.disturbed.discard(project)
 
-    @stateful.rule(project=PROJECTS, name=st.sampled_from(["one", "two"]), is_lllite=st.booleans())
-    def run_another_method(self, project: str, name: str, is_lllite: bool) -> None:
+    @stateful.rule(
+        project=PROJECTS, name=st.sampled_from(["one", "two"]), kind=st.sampled_from(list(OTHER_METHODS))
+    )
+    def run_another_method(self, project: str, name: str, kind: str) -> None:
         """As recipes of their own. Those of the embedding have one token, and publish to one folder."""
         self.count("other method")
-        own = {"name": f"{project}-lllite", "export.to": "lllite", **LLLITE} if is_lllite else EMBEDDING
+        place = {} if kind == "embedding" else {"name": f"{project}-{kind}", "export.to": kind}
+        own = OTHER_METHODS[kind] | place
         also = {"name": f"{project}-{name}", "method.targets": None, "train.start_from": None, **own}
         with contextlib.suppress(UserError):
             (path,) = map(Path, execute(self.recipe(project, also=also)).exports.values())
             assert [weights_of(path)] == list(self.expected(project, also).values()), "stale"
-            if not is_lllite:
+            if kind == "embedding":
                 self.embeddings[also["name"]] = path, weights_of(path)
 
     @stateful.rule(project=PROJECTS, step=st.integers(1, 2), seed=st.integers(0, 3), goes_on=st.booleans())
@@ -511,9 +517,8 @@ class Histories(stateful.RuleBasedStateMachine):
         for _, version in lineages.published:
             if (seen := seen_by.get(version["weights"])) is not None:
                 images = lineages.of(version).images
-                assert {d for name in PICTURES for d in images[name].to_pylist() if d} == seen, (
-                    "untrue lineage"
-                )
+                cells = (cell for name in (*PICTURES, "references") for cell in images[name].to_pylist())
+                assert {each for cell in cells for each in cell.split()} == seen, "untrue lineage"
                 assert version["saw_forgotten"] == bool(seen & self.forgotten)
 
     @stateful.invariant()

@@ -23,6 +23,7 @@ PRESERVED = {"output_preservation": {"class_word": "star"}, "captions": {"trigge
 SHUFFLED = {"captions": {"shuffle": True}}
 PROMPT = {"evaluate": {"prompts": ["a star"]}}
 OWN_PROMPTS = {"evaluate": {"prompts": None}}
+EDITOR = {"model": {"source": "miniature:qwen-image"}}
 TABLE = {"dataset": {"path": "rows.csv", "images": "data"}}
 
 
@@ -50,6 +51,8 @@ KEYED = {
     **each("datasets", OWN_PROMPTS, negative="x"),
     **each("datasets.columns", TABLE | OWN_PROMPTS, negative="b"),
     **each("datasets.columns", {**TABLE, "method": {"kind": "lllite"}}, control="b"),
+    **each("datasets", EDITOR | {"dataset": {"references": ["others"]}}, references=["controls"]),
+    **each("datasets.columns", EDITOR | TABLE, references=["b"]),
     **each("buckets", resolution=96, step=8, min_side=64, max_side=64, max_aspect=1, single=True),
     **each("buckets", {"buckets": {"resolution": 128}}, upscale=False),
     **each("buckets", interpolation="area", flip=True, progressive=[32], background="#000000"),
@@ -94,7 +97,8 @@ KEYED = {
 # The digest of what these lead to is keyed, and not their text.
 KEYED_BY_CONTENT = """model.text_encoders model.configs model.revision model.variant method.tokens.file
 model.training_adapter model.evaluate_on
-evaluate.subject_model evaluate.prompt_model evaluate.prompts.control train.start_from compare_with""".split()
+evaluate.subject_model evaluate.prompt_model evaluate.prompts.control evaluate.prompts.references
+train.start_from compare_with""".split()
 # Their own tests show these to change a key: they need a vision model, a second dataset, copies or a past.
 KEYED_ELSEWHERE = """autocaption.model autocaption.endpoint autocaption.prompt autocaption.max_new_tokens
 autocaption.rewrite autocaption.class_word autocaption.tagger autocaption.tag_threshold

@@ -22,6 +22,7 @@ WIDEST = {
     "lora": {"conv": True, "text_encoders": True},
     "textual_inversion": {"tokens": TOKENS},
     "pivotal": {"tokens": TOKENS, "conv": True, "text_encoders": True},
+    "lokr": {"text_encoders": True},
     "full": {"text_encoders": True},
     "lllite": {},
 }
@@ -44,7 +45,8 @@ def full_size_pass(name, kind, *, lean=False):
     method = {"kind": kind, **({} if is_flow else WIDEST[kind])}
     train = {} if is_flow else {"min_snr_gamma": 5}
     train |= {"quantize": lean} if lean and kind != "full" else {}
-    family = full_size_family(architecture, META, method=method, train=train)
+    references = 2 * ("references" in FAMILIES[name].conditioning)
+    family = full_size_family(architecture, META, references, method=method, train=train)
     settings = family.recipe.method
     components = {
         part: family.placed(part, build(architecture, part, "meta"), fused=not settings.trains_base)
@@ -56,7 +58,8 @@ def full_size_pass(name, kind, *, lean=False):
         )
     with META:
         trained = Trainable(family, components)
-        batch = batch_of(architecture, 1024) | {"mask": torch.zeros(1, 1, 128, 128)}
+        batch = batch_of(architecture, 1024, references)
+        batch["mask"] = torch.zeros_like(batch["latents"][:, :1])
         if settings.changes_text:
             batch["ids"] = torch.zeros(1, len(family.encoders), 2, 77, dtype=torch.long)
             batch["eos_positions"] = torch.zeros(1, len(family.encoders), dtype=torch.long)

@@ -42,8 +42,8 @@ def randomised(project, name, flow_map=False):
         for key, tensor in tensors.items():
             if key.startswith("bn.running"):
                 tensor.uniform_(0.5, 2)
-            elif file.parent.name == "text_encoder" or "conv2" in key:
-                tensor += (0.1 if file.parent.name == "text_encoder" else 0.01) * torch.randn_like(tensor)
+            elif file.parent.name != "vae":
+                tensor += (0.1 if file.parent.name == "text_encoder" else 0.03) * torch.randn_like(tensor)
         save_file(tensors, file, {"format": "pt"})
     return folder
 

@@ -18,6 +18,8 @@ NAMES = {
     "anima": "diffusion_model.blocks.0.self_attn.q_proj",
     "krea2": "diffusion_model.blocks.0.attn.wq",
     "z-image": "transformer.layers.0.attention.to_q",
+    "flux3": "diffusion_model.single_blocks.0.q_proj",
+    "qwen-image": "transformer.transformer_blocks.0.img_mlp.gate_layer",
 }
 QUERY = "transformer.transformer_blocks.0.attn.to_q"
 

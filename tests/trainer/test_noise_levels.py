@@ -46,7 +46,7 @@ def test_a_model_that_is_no_flow_refuses_a_shift(filled):
         filled.open(train={"shift": 2})
 
 
-@pytest.mark.parametrize("name", ["anima", "flux", "krea2", "z-image-turbo"])
+@pytest.mark.parametrize("name", ["anima", "flux", "krea2", "qwen-image", "z-image-turbo"])
 def test_ready_recipes_train_a_quarter_of_their_steps_at_low_noise(name):
     train = load_recipe(tomllib.loads((RECIPES / f"{name}-subject.toml").read_text("utf-8"))).train
     assert share_under_half(train.shift, train.timestep_distribution) >= 0.25
