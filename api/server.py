@@ -7,15 +7,12 @@ end, outlives a killed run, and fails when two runs first use a Prefect home at 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import secrets
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
-import time
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +20,6 @@ from typing import IO, Any
 
 from ..configs.errors import SafelightError, UserError
 from ..tasks.workers.process import end_process, start_python, tail
-from ..trainer.protocol.pipes import take_pipes
 from .proxy import bypass_proxy_for_loopback
 
 _PRIVATE = {
@@ -31,6 +27,7 @@ _PRIVATE = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+_PROCESS = "safelight.api.server_process"
 _START_SECONDS = 180
 
 
@@ -117,11 +114,12 @@ def _own_server(home: Path, ui_port: int, password: str | None) -> Iterator[str]
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile() as log, contextlib.ExitStack() as cleanup:
         with FileLock(home / "safelight-start.lock"):  # two starts must not migrate the database at once
-            process = start_python(__name__, str(ui_port), env=env, stdout=subprocess.PIPE, stderr=log)
+            process = start_python(_PROCESS, str(ui_port), env=env, stdout=subprocess.PIPE, stderr=log)
             cleanup.callback(end_process, process)
-            # Meanwhile, what the flow needs: each takes a second or more.
+            # Meanwhile, what the flow needs: together they take seconds.
             __import__("prefect.flow_engine")
             __import__("safelight.flows._finetune")
+            __import__("fastapi")  # by which Prefect writes a flow's parameters
             port = _port(process, log)
         yield f"http://127.0.0.1:{port}/api"
 
@@ -142,35 +140,3 @@ def _port(process: subprocess.Popen[bytes], log: IO[bytes]) -> int:
         ) from None
     finally:
         patience.cancel()
-
-
-def _serve(ui_port: int) -> None:
-    """Prints its port once it is ready, and ends when standard input closes."""
-    parent, ready = take_pipes()
-
-    def end_with_parent() -> None:
-        parent.read()
-        os._exit(0)  # its database has committed all that it has acknowledged
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-    gc.set_threshold(100_000)  # or a quarter of the start goes on collecting what imports have just made
-    import uvicorn
-    from prefect.server.api.server import create_app
-
-    listener = socket.create_server(("127.0.0.1", ui_port))
-    server = uvicorn.Server(
-        uvicorn.Config(create_app(ephemeral=not ui_port, final=True), log_level="error", lifespan="on")
-    )
-
-    def announce() -> None:
-        while not server.started:
-            time.sleep(0.02)
-        print(listener.getsockname()[1], file=ready, flush=True)
-
-    threading.Thread(target=announce, daemon=True).start()
-    server.run([listener])
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
