@@ -131,6 +131,11 @@ class BucketedDataset:
         """Whether each example is held out."""
         return is_held_out(self._items, self._recipe.validation.share)[self._views["item"].to_numpy()]
 
+    @functools.cached_property
+    def is_pair(self) -> np.ndarray:
+        """Whether each example of an edit has references."""
+        return pc.not_equal(self._items["references"], "").to_numpy()[self._views["item"].to_numpy()]
+
     def _by_content(self, chosen: np.ndarray) -> np.ndarray:
         rows = np.flatnonzero(chosen)
         return rows[np.argsort(self._ids[rows], kind="stable")]

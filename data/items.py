@@ -251,12 +251,14 @@ class ItemMaker:
         own = record.caption
         own = self._info(own, notes, "caption file").text if isinstance(own, Blob) else own
         caption = self._captions.of(record, own, notes)
-        self.signatures.update({image.digest: image.signature} if image.signature else {})
+        origin = self._cache[record.references[0]] if record.references else image
         negative = tidy(record.negative or dataset.negative or "")
         picture = (image.digest, blob.encode(), image.width, image.height)
         repeats, is_class = record.repeats * dataset.repeats, self._source.is_class
         item = Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)
-        return self._with_references(item, record.references, notes) if record.references else item
+        item = self._with_references(item, record.references, notes) if record.references else item
+        self.signatures.update({origin.digest: origin.signature} if origin.signature else {})
+        return item
 
     def _with_references(self, item: Item, blobs: tuple[Blob, ...], notes: list[str]) -> Item:
         found = [(blob, self._info(blob, notes, "reference")) for blob in blobs]

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from ..configs.data import MOST_REFERENCES
 from ..configs.errors import UserError, some
 from ..configs.text import composed
 from .images import Geometry, cover
@@ -33,7 +34,7 @@ def _files_by_target(source: Source, root: str, stems: set[str]) -> dict[str, Nu
 
 
 def pair_references(source: Source, records: Sequence[Record], chosen: Sequence[Record]) -> None:
-    """Give each chosen record its references, or a fault. It needs every number that another has."""
+    """Give each chosen record its references, or a fault. It needs just the numbers that most have."""
     stems = {id(record): split_suffix(composed(record.path))[0] for record in records if record.image}
     bases = Counter(map(posixpath.basename, stems.values()))
 
@@ -52,7 +53,8 @@ def pair_references(source: Source, records: Sequence[Record], chosen: Sequence[
             )
         files, folder = _files_by_target(source, root, known), posixpath.basename(source.roots[root].url)
         found = [next((files[name] for name in names(record) if name in files), {}) for record in usable]
-        numbers = sorted({number for own in found for number in own}) or [_ONLY]
+        counts = Counter(number for own in found for number in own)
+        numbers = sorted(n for n, count in counts.items() if 2 * count >= max(counts.values())) or [_ONLY]
         for record, own in zip(usable, found, strict=True):
             for number in numbers:
                 name = posixpath.basename(stems[id(record)]) + ("" if number == _ONLY else f"_{number}")
@@ -62,6 +64,13 @@ def pair_references(source: Source, records: Sequence[Record], chosen: Sequence[
                     record.fault = f"could have any of {some(fitting)} in {folder} as its reference; keep one"
                 else:
                     record.fault = f"has no reference named {name} in {folder}; add it, or remove this image"
+            if spare := [name for number in own.keys() - numbers for name in own[number]]:
+                record.fault = record.fault or (
+                    f"has a reference in {folder}, {some(sorted(spare))}, that most others lack; "
+                    "remove it, or give this pair a dataset of its own"
+                )
+            elif len(record.references) > MOST_REFERENCES:
+                record.fault = f"has more than {MOST_REFERENCES} references"
 
 
 def size_of_area(size: tuple[int, int], area: int) -> tuple[int, int]:

@@ -181,6 +181,8 @@ class Scanner:
             "uncaptioned": sum(TO_GENERATE in i.caption for i in items) if self._recipe.autocaption else 0,
             **digests_of(items, problems, _moved(table, self._recipe.validation.share)),
         }
+        if self._recipe.reference_count:
+            summary["most references"] = max((len(item.references.split()) for item in items), default=0)
         summary["notes"] = [*self._corrections(summary), *_near_duplicate_notes(items, groups, self._recipe)]
         if (
             self._store.exists
@@ -246,7 +248,7 @@ def _duplicates(items: Iterable[Item]) -> list[Problem]:
 def _near_duplicate_notes(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> list[str]:
     if not groups:
         return []
-    paths = {item.image: item.path for item in reversed(items)}
+    paths = {item.origin: item.path for item in reversed(items)}
     shown = [some([paths[image] for image in group], 3, " ≈ ") for group in groups]
     note = f"Near-duplicates: {some(shown, 3, '; ')}. `safelight inspect --out FILE` shows them."
     if recipe.validation.share and not recipe.validation.group_duplicates:
@@ -291,12 +293,14 @@ def digests_of(
     rows = (item if item.references else item[:-2] for item in items)  # as release 0.2 had them
     captions = [f"{item.is_class:d} {item.caption}" for item in items]
     pairs = (f"{p} {item.repeats} {c}" for item, p, c in zip(items, pictures, captions, strict=True))
+    edits = {f"{item.image} {item.references} {item.caption}" for item in items if item.references}
     return {
         "files": digest_lines(json.dumps(row) for row in itertools.chain(rows, problems, moved)),
         "images": digest_lines(sorted({item.image for item in items})),
         "pictures": digest_lines(sorted(set(pictures))),
         "captions": digest_lines(sorted(set(captions))),
         "pairs": digest_lines([*sorted(pairs), *moved]),
+        **({"instructions": digest_lines(sorted(edits))} if edits else {}),
     }
 
 

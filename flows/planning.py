@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..configs.errors import some
+from ..configs.errors import SafelightError, some
 from ..tasks.engine.outcomes import Outcome
 from ..tasks.engine.planner import plan_stage
 from ..tasks.engine.references import Reference
@@ -20,7 +20,14 @@ def plan_stages(session: Session, chosen: Collection[str]) -> dict[str, Referenc
 
 
 def is_all_cached(session: Session, chosen: Collection[str]) -> bool:
-    return all(reference.state != "pending" for reference in plan_stages(session, chosen).values())
+    """For a session that is about to run. It is the run that reports a fault, or a gate that fails."""
+    session.planning = True
+    try:
+        return all(reference.state != "pending" for reference in plan_stages(session, chosen).values())
+    except SafelightError:
+        return False
+    finally:
+        session.planning = False
 
 
 def replacement_note(session: Session, export: Reference) -> str | None:

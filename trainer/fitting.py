@@ -21,7 +21,7 @@ from .executors.eager import EagerExecutor
 from .executors.memory_plan import slack
 from .executors.verify import weighted
 from .families import family_of
-from .families.base import Batch, named_references, split
+from .families.base import Batch, named_references, references_in, split
 from .model import TunedModel
 from .optimizers import OPTIMIZERS
 from .protocol.requests import CheckDevice, FindFit
@@ -44,7 +44,7 @@ def _at_size(row: Batch, model: TunedModel, size: tuple[int, int]) -> Batch:
     }
     if model.family.recipe.method.needs_control:
         blank["control"] = torch.zeros(1, 3, height, width)
-    blank |= named_references([latents] * model.family.recipe.reference_count)
+    blank |= named_references([latents] * max(len(references_in(row)), model.family.recipe.reference_count))
     return {name: tensor for name, tensor in row.items() if name not in ("mask", "target")} | blank
 
 

@@ -156,7 +156,7 @@ def described(
     count = _estimated_tokens if estimates else functools.cache(spec.count)
     examples = zip(context.dataset(), context.dataset().held_out.tolist(), strict=True)
     items = [_item(example, held_out, context.recipe.captions, count) for example, held_out in examples]
-    _mark_near_duplicates(items, [example.item.image for example in context.dataset()], scan)
+    _mark_near_duplicates(items, [example.item.origin for example in context.dataset()], scan)
     _mark_flags(items, context)
     histogram = Counter(item.bucket for item in items if item.split != "dropped")
     problems = problems_of_stages(context) if estimates else all_problems(context)

@@ -205,7 +205,7 @@ def _written(
     pairs = zip(items["caption"], items["path"], strict=True)
     bare = sum(text == _UNCAPTIONED and from_folder(path) is None for text, path in pairs)
     offers, generates = dataset["offers"], autocaption and bare > 0
-    edits = context.recipe.reference_count
+    edits = scan.summary.get("most references", 0)
     if edits and bare and not caption:
         raise UserError(
             f"{counted(bare, 'image')} of this edit would have no instruction. "

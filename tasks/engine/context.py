@@ -135,6 +135,11 @@ class StageContext:
     def summary(self) -> dict[str, Any]:
         return self.upstream.summary
 
+    @property
+    def reference_count(self) -> int:
+        """The most that an item has. Before the scan, a folder or a column counts as one."""
+        return self.summary.get("most references", self.recipe.reference_count)
+
     def items(self) -> pa.Table:
         return self.table("scan", "items")
 

@@ -75,7 +75,7 @@ def _next(context: StageContext, found: Evaluation, remedy: Remedy, learning: Ve
         return _Next("Look at its samples.", command("report"))
     options = "--checkpoint", found.checkpoint, "--prompt", prompt or "YOUR PROMPT", "--out", "try.png"
     if recipe.reference_count:
-        references = ["--reference", "YOUR.png"] * recipe.reference_count
+        references = ["--reference", "YOUR.png"] * context.reference_count
         return _Next("Try it on an image of your own.", command("sample", *references, *options))
     return _Next("Try it, and change the prompt.", command("sample", *options))
 

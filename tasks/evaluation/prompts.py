@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -93,8 +94,12 @@ def _file_digest(context: StageContext, location: str, setting: str) -> str:
 
 
 def _examples(context: StageContext) -> list[Example]:
-    """Held-out ones first, since they show more than recall."""
+    """Held-out ones first, since they show more than recall. An edit takes no others, if it has any."""
     dataset = context.dataset()
+    if context.recipe.conditioning == "references":
+        is_pair = dataset.is_pair
+        held_out, trained = (rows[is_pair[rows]] for rows in (dataset.validation_rows, dataset.training_rows))
+        return dataset.take((held_out if len(held_out) else trained)[:64].tolist())
     return dataset.take([*dataset.validation_rows[:16].tolist(), *dataset.training_rows[:64].tolist()])
 
 
@@ -118,8 +123,8 @@ def _control(context: StageContext, prompt: Prompt, example: Example) -> Guide:
     return _guide(images.fitted(pixels, prompt.size or example.geometry[-2:], recipe.buckets.interpolation))
 
 
-def _row(context: StageContext, prompt: Prompt, example: Example | None, is_class: bool) -> Row:
-    """`example` lends its images to a prompt that needs some, and names none."""
+def _row(context: StageContext, prompt: Prompt, example: Example | None, is_own: bool, is_class: bool) -> Row:
+    """`example` lends its images to a prompt that needs some, and names none. `is_own`: it is its caption."""
     recipe, settings = context.recipe, context.recipe.evaluate
     guides, size, target = [], recipe.buckets.size, None
     if prompt.references:
@@ -137,7 +142,7 @@ def _row(context: StageContext, prompt: Prompt, example: Example | None, is_clas
         guides = [
             Guide(pixels_key(recipe, e, False), functools.partial(read, e)) for e in example.references()
         ]
-        size, target = example.geometry[-2:], functools.partial(read, example)
+        size, target = example.geometry[-2:], functools.partial(read, example) if is_own else None
     (width, height), keys = prompt.size or size, tuple(guide.key for guide in guides)
     is_control = recipe.conditioning == "control"
     sample = SampleRequest(
@@ -159,13 +164,15 @@ def _row(context: StageContext, prompt: Prompt, example: Example | None, is_clas
 def rows_of(context: StageContext) -> list[Row]:
     recipe, settings = context.recipe, context.recipe.evaluate
     asked: list[tuple[Prompt, Example | None]] = [(prompt, None) for prompt in settings.prompts or ()]
-    asked = _own_prompts(context) if settings.prompts is None else asked
+    if settings.prompts is None or (asked and recipe.conditioning == "references"):  # the verdict needs pairs
+        asked += _own_prompts(context)
     subjects = len(asked)
     if class_prompt := settings.class_prompt or (asked and recipe.prior and recipe.prior.prompt):
         asked.append((Prompt(prompt=class_prompt), None))
     examples = _examples(context) if recipe.conditioning else []
     lenders = [example for example in examples if example.item.control or example.item.references]
+    lent = itertools.cycle(lenders) if lenders else itertools.repeat(None)
     return [
-        _row(context, prompt, example or (lenders[n % len(lenders)] if lenders else None), n >= subjects)
-        for n, (prompt, example) in enumerate(asked)
+        _row(context, prompt, own or other, own is not None, n >= subjects)
+        for n, ((prompt, own), other) in enumerate(zip(asked, lent, strict=False))
     ]

@@ -58,7 +58,7 @@ def why_missing(name: str, scorers: Mapping[str, Scorer], has_samples: bool, edi
     if not has_samples:
         return "evaluate.prompts is empty."
     if name == EDIT_MATCH:
-        return "it is for edits, and needs a prompt without references of its own."
+        return "it is for edits."
     if edits:
         return "it does not suit an edit."
     if name == "color_similarity":

@@ -87,8 +87,8 @@ def stored_run(
                         (step_of(label), overall(name, {key: own[name][key] for key in shared}))
                         for label, own in scores.items()
                     ]
-            gallery = json.loads(store.read(evaluation, "gallery.json"))
-            run.samples = {row["prompt"]: row["thumbnails"][label_of(step)] for row in gallery}
+            for row in json.loads(store.read(evaluation, "gallery.json")):  # pairs often share a prompt
+                run.samples.setdefault(row["prompt"], []).extend(row["thumbnails"][label_of(step)])
     return run
 
 

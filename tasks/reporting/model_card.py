@@ -83,10 +83,10 @@ def usage_notes(context: StageContext) -> list[str]:
         notes.append("It was trained beside a training adapter. Do not load that to sample.")
     if recipe.method.needs_control:
         notes.append("The control image must have exactly the size of the generated image.")
-    if recipe.reference_count:
+    if references := context.reference_count:
         width, height = recipe.buckets.size
         notes.append(
-            f"It edits. It was trained with {counted(recipe.reference_count, 'reference')} at about the area "
+            f"It edits. It was trained with {counted(references, 'reference')} at about the area "
             f"of {width}×{height}, and does best near that. In diffusers, pass them as {code('image')}."
         )
     return notes

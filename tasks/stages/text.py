@@ -86,7 +86,7 @@ class TextStage(CacheStage):
         if self._sees_references:
             buckets = bucket_inputs(self.context) | self.recipe.buckets.keyed()
             drops = bool(self.recipe.captions.dropout)
-            settings["references"] = key_of([self.context.summary["pairs"], buckets, drops])
+            settings["references"] = key_of([self.context.summary.get("instructions"), buckets, drops])
         return {**self._keys.rules, **settings, "captions": self.context.summary["captions"]}
 
     def spelled_inputs(self) -> dict[str, Any]:

@@ -46,6 +46,20 @@ def test_numbered_references_in_one_folder_have_to_be_complete(pairs, numbers):
     assert f"no reference named 03_{int(numbers[0])} in control" in pairs.problems()["03.png"]
 
 
+def test_a_stray_numbered_file_is_named_and_costs_one_pair(pairs):
+    pairs.add_references()
+    pairs.add_image("../before/00_3.png", 9)
+    assert list(references(pairs)) == ["01.png", "02.png", "03.png"]
+    assert "00_3.png, that most others lack" in pairs.problems()["00.png"]
+
+
+def test_pairs_are_near_duplicates_if_their_references_are(pairs):
+    pairs.add_references()
+    Image.open(pairs.root / "before/00.png").save(pairs.root / "before/01.png", "JPEG", quality=98)
+    groups = [item["duplicate_group"] for item in pairs.inspect()["items"]]
+    assert sum(group is not None for group in groups) == 2
+
+
 def test_a_target_whose_name_ends_in_a_number_keeps_its_own_reference(pairs):
     pairs.add_image("00_1.png", 9, "a star")
     pairs.add_references("data/before")

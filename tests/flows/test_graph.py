@@ -8,6 +8,7 @@ import pytest
 from safelight.configs import GateFailed, Stale, UserError, load_recipe
 from safelight.data import images
 from safelight.flows import selection
+from safelight.flows.planning import is_all_cached
 from safelight.tasks.engine.context import StageContext
 from safelight.tasks.engine.references import Reference
 from safelight.tasks.engine.runner import run_stage
@@ -116,6 +117,15 @@ def test_two_trainings_share_caches_and_each_exports_with_its_own_evaluation_alo
     again = call("export", first, evaluation)
     assert (again.state, again.version, again.published) == ("cached", 1, False)
     assert json.loads(again.model_dump_json())["exports"] == exported.exports
+
+
+def test_a_run_whose_gate_fails_is_not_taken_for_one_with_nothing_to_do(fake):
+    fake.run()
+    stages = [stage.name for stage in fake.outcome.stages]
+    assert is_all_cached(fake.open(), stages)
+    session = fake.open(gates=[{"score": "validation_loss", "max": -1}])
+    assert not is_all_cached(session, stages)
+    assert not session.planning
 
 
 def test_a_forced_scan_decodes_every_file_again(filled, monkeypatch):

@@ -17,6 +17,12 @@ from safelight.configs import UserError, load_recipe
 from safelight.store.results import Store
 from safelight.store.verify import verify
 from safelight.tasks.evaluation.edits import edit_match, edit_verdict
+from safelight.tasks.evaluation.prompts import rows_of
+from safelight.trainer.device import Runtime
+from safelight.trainer.families import family_of
+from safelight.trainer.loading.collator import Collator
+from safelight.trainer.loading.step_loader import StepLoader
+from safelight.trainer.schedule import phases
 from safelight.trainer.validation.statistics import Verdict, verdict
 
 FAMILIES = ["flux3", "qwen-image"]
@@ -35,7 +41,8 @@ def test_a_whole_run_shows_reference_result_and_target_and_its_file_edits_alike(
         train={"learning_rate": 0.02, "sample_every": 1, "batch_size": 2}, export={"precision": "float32"}
     )
     stages = edit.run()
-    (row,) = json.loads(edit.last.store.read(edit.last.result("evaluate"), "gallery.json"))
+    own, *_, row = json.loads(edit.last.store.read(edit.last.result("evaluate"), "gallery.json"))
+    assert (own["prompt"], own["target"]) == ("make it red", None)
     report = Path(stages.outcome.files["report"]).read_text("utf-8")
     assert 0 < report.index(row["photos"][0]) < report.index(row["thumbnails"]["step-2"][0])
     assert report.index(row["thumbnails"]["step-2"][0]) < report.index(row["target"])
@@ -105,6 +112,13 @@ def test_unlike_references_and_captions_share_a_step_as_if_each_came_alone(edit)
     expected = edit.metrics("gradient_norm")
     assert edit.run("train", train={"batch_size": 5})["train"].details["ways"] == ["fused layers"]
     assert edit.metrics("gradient_norm") == pytest.approx(expected, rel=1e-4)
+    context = edit.context()
+    runtime = Runtime.of(context.recipe, context.model)
+    collator = Collator(context, family_of(context.model, context.recipe, runtime.device))
+    (phase,), ranks = phases(context.recipe, 1), [slice(rank, None, 2) for rank in range(2)]
+    shares = [StepLoader(context, collator, runtime, rank).micro_batches(phase, 1) for rank in ranks]
+    noise = [[float(n.sum()) for part in share for n in part.batch["noise"]] for share in shares]
+    assert (*map(len, noise), len({*noise[0], *noise[1]})) == (3, 2, 5)
 
 
 @pytest.mark.slow
@@ -151,3 +165,21 @@ def test_a_lower_loss_is_no_edit_if_any_reference_would_do():
     base, tuned = {"loss": [1.0] * 6}, {"loss": [0.5] * 6, "paired": [0.5] * 6}
     assert verdict(base, tuned | {"swapped": [0.49, 0.51] * 3}, 200, True).state == "none"
     assert verdict(base, tuned | {"swapped": [0.7, 0.9] * 3}, 200, True).state == "learned"
+    assert verdict(base, tuned | {"swapped": [0.51] * 5 + [2]}, 200, True).state == "learned"
+
+
+def test_only_held_out_pairs_are_judged_also_among_plain_images(filled):
+    filled.add_references()
+    for index in range(9):
+        filled.add_image(f"../plain/{index}.png", 500 + index, "a plain one")
+    filled.add_image("../test/a.png", 600, "held out")
+    filled.add_image("../test-before/a.png", 601)
+    datasets = [{"path": "data", "references": ["before"]}, {"path": "plain"}]
+
+    def judged(*more):
+        filled.run("bucket", model={"source": "miniature:flux3"}, datasets=[*datasets, *more])
+        return [row.samples[0].prompt for row in rows_of(filled.last) if row.target]
+
+    filled.set(evaluate={"prompts": ["make it red"]})
+    assert len(judged()) == 4
+    assert judged({"path": "test", "references": ["test-before"], "held_out": True}) == ["held out"]

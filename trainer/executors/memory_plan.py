@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..device import allowed_vram
-from ..families.base import Batch
+from ..families.base import Batch, references_in
 
 _EIGHTHS = 8
 _MOST_SLACK, _SLACK_SHARE = 2**28, 1 / 32
@@ -47,10 +47,11 @@ def slack(device: torch.device) -> Tensor:
 
 
 def _extent(batch: Batch) -> tuple[int, ...]:
-    """The number of rows, and the size of each row's latents and of its text; then what else takes memory."""
+    """The number of rows; each row's latents, text and references in size; then what else takes memory."""
     text = next((batch[name][0].numel() for name in ("prompt_embeds", "ids") if name in batch), 0)
     is_masked = "prompt_mask" in batch and "all_attended" not in batch
-    return len(batch["latents"]), batch["latents"][0].numel(), text, is_masked, "target" in batch
+    references = sum(latents[0].numel() for latents in references_in(batch))
+    return len(batch["latents"]), batch["latents"][0].numel(), text, references, is_masked, "target" in batch
 
 
 def hungriest(batches: Sequence[Batch]) -> list[Batch]:
@@ -64,4 +65,4 @@ def hungriest(batches: Sequence[Batch]) -> list[Batch]:
         return any(other != extent and all(map(int.__ge__, other, extent)) for other in by_extent)
 
     kept = [extent for extent in by_extent if not is_exceeded(extent)]
-    return [by_extent[extent] for extent in sorted(kept, key=lambda e: e[0] * (e[1] + e[2]), reverse=True)]
+    return [by_extent[extent] for extent in sorted(kept, key=lambda e: e[0] * sum(e[1:4]), reverse=True)]

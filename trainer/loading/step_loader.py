@@ -48,7 +48,15 @@ class StepLoader:
         item = sample.example.item._replace(mask="")  # all of the picture is held
         return sample._replace(text=text, example=sample.example._replace(item=item), follows_base=True)
 
-    def _samples(self, step: int) -> Iterator[tuple[list[Sample], float, bool]]:
+    def _parts(self, samples: list[Sample]) -> Iterator[tuple[list[Sample], slice]]:
+        """Each pass that this rank has a share of. The ranks take turns across the passes of a batch."""
+        first, count = self._share.start or 0, self._share.step or 1
+        for part in self._collator.in_passes(samples):
+            if first < len(part):  # a short batch leaves some ranks nothing
+                yield part, slice(first, None, count)
+            first = (first - len(part)) % count
+
+    def _samples(self, step: int) -> Iterator[tuple[list[Sample], slice, float, bool]]:
         for index in range((step - 1) * self._accumulation, step * self._accumulation):
             for order, weight, is_class in self._streams:
                 # By the fullest batch, so that an image in a short one counts no more than the others.
@@ -58,14 +66,13 @@ class StepLoader:
                     held = list(map(self._without_trigger, samples))
                     streams.append((held, self._preservation.weight / batches, True))
                 for own, own_weight, counts_as_class in streams:
-                    for part in self._collator.in_passes(own):
-                        if part[self._share]:  # a short batch leaves some ranks nothing
-                            yield part, own_weight, counts_as_class
+                    for part, share in self._parts(own):
+                        yield part, share, own_weight, counts_as_class
 
     def micro_batches(self, phase: Phase, step: int) -> list[MicroBatch]:
         found = []
-        for samples, weight, is_class in self._samples(step):
-            batch = self._collator.batch(samples, regularised=phase.regularised, share=self._share)
+        for samples, share, weight, is_class in self._samples(step):
+            batch = self._collator.batch(samples, regularised=phase.regularised, share=share)
             found.append(MicroBatch({n: self._runtime.pinned(t) for n, t in batch.items()}, weight, is_class))
         return found
 
@@ -76,15 +83,15 @@ class StepLoader:
         the longest caption.
         """
         searched = steps[:_STEPS_SEARCHED_FOR_SHAPES]
-        every: Iterator[list[Sample]] = (samples for step in searched for samples, *_ in self._samples(step))
-        if len(steps) > _STEPS_SEARCHED_FOR_SHAPES and (largest := self._largest())[self._share]:
-            every = itertools.chain(every, [largest])
+        every = ((samples, share) for step in searched for samples, share, *_ in self._samples(step))
+        largest = self._parts(self._largest()) if len(steps) > _STEPS_SEARCHED_FOR_SHAPES else ()
         counts: Counter[tuple[int, ...]] = Counter()
         examples = {}
-        for samples in every:
-            examples[shape := self._collator.shape_of(samples)] = samples
+        for samples, share in itertools.chain(every, largest):
+            examples[shape := (len(samples[share]), *self._collator.shape_of(samples))] = samples, share
             counts[shape] += 1
-        return (self._collator.batch(examples[shape], share=self._share) for shape, _ in counts.most_common())
+        chosen = (examples[shape] for shape, _ in counts.most_common())
+        return (self._collator.batch(samples, share=share) for samples, share in chosen)
 
     def _largest(self) -> list[Sample]:
         dataset = self._dataset

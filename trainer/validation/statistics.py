@@ -88,7 +88,7 @@ _CONTROL_CAUSES = (
 )
 EDIT_NOT_LEARNED = "The edit was not learned."
 PAIR_CAUSES = "Check with `safelight inspect --out pairs.html` that each reference belongs to its image."
-_FEWEST_PAIRS = 4
+_FEWEST_PAIRS, _NEARLY_ALL = 4, 0.9
 _LOSS_CAUSES = (
     "The usual causes are a train.learning_rate that is too high or too low, "
     "too few steps, or wrong captions."
@@ -118,7 +118,8 @@ def verdict(base: Losses, tuned: Losses, steps: int, held_out: bool) -> Verdict:
         pairs = [pair for pair in zip(tuned["swapped"], tuned["paired"], strict=True) if pair[0] != pair[1]]
         if len(pairs) >= _FEWEST_PAIRS:
             swap = Difference.of_ratios(*zip(*pairs, strict=True))
-            if swap.mean < 2 * swap.error + RESOLUTION:
+            wins = statistics.fmean(swapped > paired for swapped, paired in pairs)
+            if swap.mean < 2 * swap.error + RESOLUTION and wins < _NEARLY_ALL:
                 told = f"It ignores its references: another pair's changes the loss by {swap.percent()}."
                 return Verdict("none", f"{EDIT_NOT_LEARNED} {told}", PAIR_CAUSES)
     if gain.low > 0:
