@@ -121,7 +121,7 @@ def test_two_trainings_share_caches_and_each_exports_with_its_own_evaluation_alo
 
 def test_a_run_whose_gate_fails_is_not_taken_for_one_with_nothing_to_do(fake):
     fake.run()
-    stages = [stage.name for stage in fake.outcome.stages]
+    stages = selection.ancestry(fake.open().recipe)
     assert is_all_cached(fake.open(), stages)
     session = fake.open(gates=[{"score": "validation_loss", "max": -1}])
     assert not is_all_cached(session, stages)
