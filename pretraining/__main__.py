@@ -7,9 +7,9 @@ python -m pretraining sd15 OUT --seconds 400     # likewise sdxl and flux
 On one CPU core, with a C++ compiler:
 python -m pretraining qwen-vae OUT --seconds 500            # for anima and krea2
 python -m pretraining flux-vae OUT --seconds 200 --batch 4  # for z-image and flux3
-python -m pretraining rgba-vae OUT --seconds 400            # for qwen-image
+python -m pretraining rgba-vae OUT --seconds 330            # for qwen-image
 python -m pretraining anima OUT --seconds 1100              # likewise krea2 and z-image
-python -m pretraining flux3 OUT --seconds 900               # likewise qwen-image
+python -m pretraining flux3 OUT --seconds 600               # likewise qwen-image
 """
 
 from __future__ import annotations

@@ -166,7 +166,7 @@ def train_family(family: str, out: Path, seconds: float, batch: int) -> None:
             captions = [caption if n % 2 else "" for n, caption in enumerate(captions[:copies])]
             captions += [f"a {scenes[row].color} shape" for row in rows[copies:]]
         clean, noise = latents[rows], torch.randn_like(latents[:batch])
-        sigma = torch.sigmoid(1.2 * torch.randn(batch, device=DEVICE) + math.log(3))
+        sigma = torch.sigmoid(1.2 * torch.randn(batch, device=DEVICE) + math.log(2))
         noisy = torch.lerp(clean, noise, sigma[:, None, None, None])
         return mse_loss(model.velocity(noisy, sigma, captions, images).float(), noise - clean)
 

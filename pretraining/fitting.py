@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,9 @@ def fit(
         nn.utils.clip_grad_norm_(parameters, 1.0)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = rate * min(step / 100, 1, (1 - done) / 0.5)
-            optimizer.step()
+            # Muon computes in bfloat16, which on a CPU without it takes twice as long as all the rest.
+            with mock.patch.object(Tensor, "bfloat16", Tensor.bfloat16 if bfloat16 else Tensor.clone):
+                optimizer.step()
             optimizer.zero_grad()
         start = _clock() if step == 1 else start  # the first step compiles
         total += value.item()

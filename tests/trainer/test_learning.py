@@ -127,8 +127,8 @@ def test_lora_on_the_qwen_families(stars, model, steps):
 @pytest.mark.parametrize("model", ["flux3", "qwen-image"])
 def test_the_editing_families_learn_a_subjects_colours(stars, model, seed):
     subject.write_pictures(stars.data)
-    stars.set(model={"source": f"miniature:{model}"}, method={"rank": 8}, seed=seed)
-    stars.set(train={"steps": 200, "learning_rate": 4e-3, "shift": 3, "timestep_bias": None})
+    stars.set(model={"source": f"miniature:{model}"}, method={"rank": 16}, seed=seed)
+    stars.set(train={"steps": 500, "learning_rate": 4e-3, "shift": 2, "timestep_bias": None})
     pipe = stock.load_lora(stock.pipeline(model), stars.run().exports["kohya"])
     backgrounds = [*world.BACKGROUNDS] * 4
     images = stock.draw(pipe, list(map(subject.PROMPT.format, backgrounds)), width=128, height=128)
@@ -140,7 +140,7 @@ def test_the_editing_families_learn_a_subjects_colours(stars, model, seed):
 @pytest.fixture
 def autumn(stars):
     stars.set(dataset={"references": ["before"], "caption": "make it autumn"}, method={"rank": 8})
-    stars.set(train={"steps": 120, "learning_rate": 4e-3, "shift": 3, "timestep_bias": None})
+    stars.set(train={"steps": 120, "learning_rate": 4e-3, "shift": 2, "timestep_bias": None})
     stars.set(validation={"share": 0.2}, evaluate={"prompts": None, "steps": 6, "seeds": [0, 1]})
     return stars
 
