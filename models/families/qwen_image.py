@@ -146,7 +146,7 @@ class QwenImageSpec(QwenVaeSpec):
         return 2 * model.vae_scale_factor
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(18, 11, 9, 8, 18)
+        return Vram(18.0, 12.5, 8.5, 6.9, 16.8, reference=2.1, quantized_text=10.2)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "qwen_image_2.1", "modelspec.architecture": "qwen-image-2.1"}

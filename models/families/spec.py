@@ -53,11 +53,13 @@ class Vram(NamedTuple):
     """The text stage's, with nothing quantized."""
     reference: float = 0
     """What each reference adds to the first three."""
+    quantized_text: float = 0
+    """The text stage's in 8 bits, if that is above some of the first four. `with_references` counts it."""
 
     def with_references(self, count: int) -> Vram:
         shares = (1, 1, 1, 0.25)  # half the resolution has a quarter of the tokens
         figures = (gib + count * share * self.reference for gib, share in zip(self, shares, strict=False))
-        return Vram(*figures)._replace(text=self.text)
+        return Vram(*(max(gib, self.quantized_text) for gib in figures))._replace(text=self.text)
 
     def in_float32(self, denoiser: bool, text: bool) -> Vram:
         """These figures are for 16 bits. In 32, all doubles but the quantized weights and the allowance."""

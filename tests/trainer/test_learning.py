@@ -124,17 +124,22 @@ def test_lora_on_the_qwen_families(stars, model, steps):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("model", ["flux3", "qwen-image"])
-def test_the_editing_families_learn_a_subjects_colours(stars, model, seed):
-    subject.write_pictures(stars.data)
+@pytest.mark.parametrize(("model", "shape"), [("flux3", "circle"), ("qwen-image", "star")])
+def test_the_editing_families_learn_a_subjects_colours(stars, model, shape, seed):
+    """The VAE of the FLUX.3 miniature blurs a star's points."""
+    prompt, backgrounds = subject.PROMPT.replace("star", shape), [*world.BACKGROUNDS] * 4
+
+    def right(pipe):
+        images = stock.draw(pipe, list(map(prompt.format, backgrounds)), width=128, height=128)
+        found = [(each.color, each.core, each.background) for each in map(subject.read_image, images)]
+        return sum(own == ("orange", "blue", b) for own, b in zip(found, backgrounds, strict=True))
+
+    subject.write_pictures(stars.data, prompt, (shape, "orange", "blue"))
     stars.set(model={"source": f"miniature:{model}"}, method={"rank": 16}, seed=seed)
     stars.set(train={"steps": 500, "learning_rate": 4e-3, "shift": 2, "timestep_bias": None})
-    pipe = stock.load_lora(stock.pipeline(model), stars.run().exports["kohya"])
-    backgrounds = [*world.BACKGROUNDS] * 4
-    images = stock.draw(pipe, list(map(subject.PROMPT.format, backgrounds)), width=128, height=128)
-    found = [(each.color, each.core, each.background) for each in map(subject.read_image, images)]
-    print(right := sum(own == ("orange", "blue", b) for own, b in zip(found, backgrounds, strict=True)))
-    assert right >= 14
+    assert seed or right(stock.pipeline(model)) <= 2
+    print(count := right(stock.load_lora(stock.pipeline(model), stars.run().exports["kohya"])))
+    assert count >= 14
 
 
 @pytest.fixture
