@@ -124,13 +124,13 @@ def test_lora_on_the_qwen_families(stars, model, steps):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("model", "shape"), [("flux3", "circle"), ("qwen-image", "star")])
-def test_the_editing_families_learn_a_subjects_colours(stars, model, shape, seed):
-    """The VAE of the FLUX.3 miniature blurs a star's points."""
+@pytest.mark.parametrize(("model", "shape", "steps"), [("flux3", "circle", 30), ("qwen-image", "star", 12)])
+def test_the_editing_families_learn_a_subjects_colours(stars, model, shape, steps, seed):
+    """The VAE of the FLUX.3 miniature blurs a star's points, and its shift of 7 needs more steps."""
     prompt, backgrounds = subject.PROMPT.replace("star", shape), [*world.BACKGROUNDS] * 4
 
     def right(pipe):
-        images = stock.draw(pipe, list(map(prompt.format, backgrounds)), width=128, height=128)
+        images = stock.draw(pipe, list(map(prompt.format, backgrounds)), steps, width=128, height=128)
         found = [(each.color, each.core, each.background) for each in map(subject.read_image, images)]
         return sum(own == ("orange", "blue", b) for own, b in zip(found, backgrounds, strict=True))
 
