@@ -14,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = ["cli", "web", "api", "flows", "tasks", "trainer", "data", "models", "store", "configs"]
 WITH_PREFECT = {
-    *(f"api/{name}" for name in ("queue_runner", "run_queue", "server")),
+    *(f"api/{name}" for name in ("queue_runner", "run_queue", "server", "server_process")),
     *(f"flows/{name}" for name in ("_finetune", "artifacts", "deployments")),
     *(f"tasks/engine/{name}" for name in ("credentials", "events", "ui", "wrapper")),
     "tasks/workers/fan_out",

@@ -59,7 +59,7 @@ def test_comfyuis_files_give_the_weights_of_the_folder(filled, name):
     assert same(weights_of(family_in(filled, **model)), expected)
     save(filled.root / "fp8.safetensors", scaled_fp8(load_file(model["source"]), "weight_scale"))
     for key, tensor in weights_of(family_in(filled, **model | {"source": "fp8.safetensors"})).items():
-        assert (tensor - expected[key]).norm() <= 0.05 * tensor.norm()
+        assert (tensor - expected[key]).float().norm() <= 0.05 * tensor.float().norm()
 
 
 @pytest.fixture
@@ -103,7 +103,9 @@ def test_init_finds_the_companions_and_gives_a_turbo_its_adapter(filled, full_si
         ]
         assert found == [*model["text_encoders"], model["vae"]]
         assert recipe["model"].get("training_adapter", "") == FAMILIES[name].training_adapter
-        assert recipe["train"].get("quantize") == {"anima": None, "krea2": "nf4"}.get(name, "float8")
+        assert recipe["train"].get("quantize") == {"anima": None, "krea2": "nf4", "qwen-image": "nf4"}.get(
+            name, "float8"
+        )
     with pytest.raises(UserError, match=r"is Qwen3 4B.* needs Qwen3-VL 4B"):
         family_in(filled, **models["krea2"] | {"text_encoders": models["z-image"]["text_encoders"]})
     with pytest.raises(UserError, match="latents of another shape"):

@@ -134,6 +134,8 @@ def original_denoiser(name, tensors):
             found[key.replace("to_q", "qkv")] = torch.cat(
                 [found.pop(key.replace("to_q", f"to_{x}")) for x in "qkv"]
             )
+        elif key == "final_layer.image.lin.weight":  # which the table has turned back twice
+            found["final_layer.image.linear.weight"] = found.pop(key)
         elif name == "flux3" and "adaLN" in key:
             found[key] = torch.cat(found[key].chunk(2)[::-1])
         elif "gate_layer" in key:

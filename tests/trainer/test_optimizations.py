@@ -107,7 +107,7 @@ def checks(project, **train):
 
 
 def percentages(check):
-    """The difference, its limit, and the noise."""
+    """The difference, its limit, and the noise if that was measured."""
     return [float(number) for number in re.findall(r"([\d.e-]+)%", check.detail)]
 
 
@@ -119,7 +119,7 @@ def test_each_fast_path_that_was_tried_has_one_check(filled, monkeypatch):
     found = checks(filled, compile=True)
     expected = [("fused layers", True), ("compiled blocks", False), ("CUDA graphs", True)]
     assert [(check.name, check.ok) for check in found] == expected
-    assert [error <= limit for error, limit, _ in map(percentages, found)] == [True, False, True]
+    assert [error <= limit for error, limit, *_ in map(percentages, found)] == [True, False, True]
     assert checks(filled, executor="eager") == []
 
 
