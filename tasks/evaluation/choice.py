@@ -74,11 +74,10 @@ class Evidence:
 
     def _progress(self, step: int, name: str) -> np.ndarray:
         base, found = self._values(0, name), self._values(step, name)
-        if name == "color_similarity":  # by the Hellinger distance, as the coefficient is flat near 1
+        if name in ("color_similarity", EDIT_MATCH):  # by their distances, as both are flat near 1
+            base = np.maximum(base, 0)  # which a copy of the reference has
             before, after = (np.sqrt(np.maximum(1 - each, 0)) for each in (base, found))
             return (before[: len(after)] - after) / max(before.mean(), _LEAST_HEADROOM)
-        if name == EDIT_MATCH:  # a copy of the reference has 0
-            base = np.maximum(base, 0)
         headroom = max(self._images.get(name, 1) - base.mean(), _LEAST_HEADROOM)
         return (found - base[: len(found)]) / headroom
 

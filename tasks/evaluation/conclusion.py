@@ -102,6 +102,8 @@ def conclude(
         headline, reasons = "It has learned nothing.", [NOT_MOVING]
     elif learning.finding.startswith(EDIT_NOT_LEARNED):
         headline, reasons = EDIT_NOT_LEARNED, []
+    elif context.recipe.reference_count and quality.name == "good" and learning.state == "learned":
+        headline = "Good: it has learned the edit."
     evidence = list(reasons)
     if not (is_early or is_still):
         evidence.append(learning.finding.partition(". ")[2])

@@ -16,6 +16,7 @@ from safelight.api.recipes.init import init
 from safelight.configs import UserError, load_recipe
 from safelight.store.results import Store
 from safelight.store.verify import verify
+from safelight.tasks.evaluation.choice import Evidence
 from safelight.tasks.evaluation.edits import edit_match, edit_verdict
 from safelight.tasks.evaluation.prompts import rows_of
 from safelight.trainer.device import Runtime
@@ -159,6 +160,15 @@ def test_the_verdict_needs_a_lead_on_the_base_model_and_on_a_copy():
         return edit_verdict(Verdict("learned", ""), *values, 200).state
 
     assert [state(0.1, 0.7), state(0.7, 0.7), state(-0.5, -0.1)] == ["learned", "none", "none"]
+
+
+def test_a_cleaner_result_is_best_though_both_match_nearly():
+    matches = {"base": 0.0, "step-60": 0.97, "step-120": 0.99}
+    measured = {
+        "scores": {label: {"edit_match": dict.fromkeys("abcd", match)} for label, match in matches.items()},
+        "losses": {label: {"loss": [1.1 - match] * 4} for label, match in matches.items()},
+    }
+    assert Evidence(measured, True).best()[0] == 120
 
 
 def test_a_lower_loss_is_no_edit_if_any_reference_would_do():
