@@ -176,14 +176,11 @@ class Autotuner:
     def _choose(self) -> None:
         options = self._options
         self._fit_and_fuse()
-        self._uncompiled_plan = self._plan
         if options.widened:
             self._check_integer_products(options.widened)
         if options.has_budget:
-            options.announce("memory for samples")
-            self._hold(options.reserved * options.has_previews)  # evaluation comes once the optimizer is gone
-            options.rehearse(self._largest)
-            self._hold(options.reserved)
+            self._fit_samples()
+        self._uncompiled_plan = self._plan
         if options.compiler and options.always_compile:
             self._compile(options.has_resnets)
         graphs = options.capturer and GraphExecutor(
@@ -223,6 +220,21 @@ class Autotuner:
             self._eager.optimizations = []
             free_memory()
             self._fit()  # first: if nothing fits, training does not go on
+            self._without("fused layers", failure)
+
+    def _fit_samples(self) -> None:
+        """The fused copy of the adapter can be what they have no room beside."""
+        options = self._options
+        options.announce("memory for samples")
+        self._hold(options.reserved * options.has_previews)  # evaluation comes once the optimizer is gone
+        rehearse, failure = functools.partial(options.rehearse, self._largest), None
+        if not self._eager.optimizations or (failure := attempt(rehearse)):
+            self._eager.optimizations = []
+            free_memory()
+            rehearse()
+        self._hold(options.reserved)
+        if failure:
+            self._fit()
             self._without("fused layers", failure)
 
     def _fit(self) -> None:

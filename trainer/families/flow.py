@@ -88,6 +88,8 @@ class FlowFamily(Family):
         latents, scheduler = self.starting_noise(requests), self._scheduler()
         count, steps, guidance = len(requests), requests[0].steps, requests[0].guidance
         sigmas = np.linspace(1, 1 / steps, steps)
+        if steps == 1:  # stretching its one noise level to the terminal one gives NaN
+            scheduler.register_to_config(shift_terminal=None)
         scheduler.set_timesteps(sigmas=sigmas, mu=math.log(self.shift(latents)), device=self.device)
         passes = self.model.guidance_passes(guidance)
         conditions = self.marked_if_all_attended({n: t[-passes * count :] for n, t in conditions.items()})

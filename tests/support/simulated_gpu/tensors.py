@@ -139,4 +139,6 @@ def register_kernels(library):
     ranges = aten.arange.default, aten.arange.start, aten.arange.start_step
     for operator in (aten.empty.memory_format, aten.empty_strided.default, *ranges):
         library.impl(operator, functools.partial(_made, operator), "CUDA")
+    read = aten._local_scalar_dense.default  # `torch.tensor` calls it on a list's tensors, past their class
+    library.impl(read, lambda tensor: CudaTensor.__torch_dispatch__(read, (), (tensor,), {}), "CUDA")
     library.impl(aten.scaled_dot_product_attention.default, _attention, "AutogradCUDA")
