@@ -64,9 +64,8 @@ def scanned_files(store: Store, history: str) -> Iterator[tuple[str, str, str]]:
                 ):
                     if text and not (blob := Blob.decode(text)).column:
                         yield blob.root, blob.file, digest
-            has_edits = "references" in items.column_names and pc.max(items["references"]).as_py()
-            for item in items_of(items if has_edits else items.slice(0, 0)):
-                for reference in item.reference_items():
+            if "references" in items.column_names and pc.max(items["references"]).as_py():
+                for reference in (each for item in items_of(items) for each in item.reference_items()):
                     if not (blob := Blob.decode(reference.image_blob)).column:
                         yield blob.root, blob.file, reference.image
 

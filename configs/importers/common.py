@@ -127,13 +127,9 @@ def put_resolutions(report: ImportReport, sides: list[int]) -> None:
 
 
 def _fit_sizes(report: ImportReport, family: str) -> None:
-    unit = (
-        32
-        if report.get("method.kind") == "lllite" or family == "qwen-image"
-        else 16
-        if family in FLOWS
-        else 8
-    )
+    unit = 16 if family in FLOWS else 8
+    if report.get("method.kind") == "lllite" or family == "qwen-image":
+        unit = 32
     if (report.get("buckets.step") or unit) % unit:
         report.drop("buckets.step", f"it must be a multiple of {unit}")
     if given := report.get("buckets.resolution"):

@@ -169,8 +169,7 @@ def rows_of(context: StageContext) -> list[Row]:
     subjects = len(asked)
     if class_prompt := settings.class_prompt or (asked and recipe.prior and recipe.prior.prompt):
         asked.append((Prompt(prompt=class_prompt), None))
-    examples = _examples(context) if recipe.conditioning else []
-    lenders = [example for example in examples if example.item.control or example.item.references]
+    lenders = _examples(context) if recipe.conditioning else []
     lent = itertools.cycle(lenders) if lenders else itertools.repeat(None)
     return [
         _row(context, prompt, own or other, own is not None, n >= subjects)

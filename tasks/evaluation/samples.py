@@ -141,5 +141,5 @@ class SampleSet:
         heads += [f"{model}, seed {seed}" for model in (BASE, label) for seed in recipe.evaluate.seeds]
         heads += ["target"] if any(row.target for row in rows) else []
         side = min(_CELL, max(max(pixels.shape) for row in cells for pixels in row))
-        labels = [[row.samples[0].prompt] for row in self.rows_of(label)]
+        labels = [[row.samples[0].prompt] for row in rows]
         return png_bytes(image_grid(cells, side, heads=heads, labels=labels))
