@@ -24,7 +24,7 @@ from ..tasks.engine.preflight import dataset_folders, model_files
 from ..tasks.engine.references import Reference
 from ..tasks.engine.session import Session
 from ..tasks.run_images import ITEM_STAGES
-from ..trainer.checkpoint_manager import WEIGHTS
+from ..trainer.checkpoint_manager import weights_digest
 from ..trainer.protocol.requests import ExportRequest, WriteFiles
 from .opening import Reporter
 from .run import StoredRun, named_run, stored_runs
@@ -67,7 +67,8 @@ def recipe_of(run: StoredRun) -> Recipe:
         return now
     same_model = frozen.model.source == now.model.source
     machine = {name: getattr(now.train, name) for name in _OF_THE_MACHINE}
-    today = {"evaluate": now.evaluate, "cluster": type(now.cluster)(), "history": run.record.name}
+    alone = type(now.cluster)(sharding=frozen.cluster.sharding)  # which says that the model is a large one
+    today = {"evaluate": now.evaluate, "cluster": alone, "history": run.record.name}
     if same_model and frozen.method.kind == now.method.kind:
         today |= {"model": now.model, "export": now.export, "train": frozen.train.model_copy(update=machine)}
     return frozen.model_copy(update=today)
@@ -160,7 +161,7 @@ def export_checkpoint(run: StoredRun, step: int | None, out: str, listener: List
     job = context.job().model_copy(update={"recipe": recipe, "borrows_gpu": True})
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(context.session.worker) as worker:
         kind = ExportRequest if is_checked else WriteFiles
-        request = kind(checkpoint.manifest, scratch, files.metadata(step, checkpoint.files[WEIGHTS]))
+        request = kind(checkpoint.manifest, scratch, files.metadata(step, weights_digest(checkpoint)))
         try:
             main = worker.call(request, job, context.hear).paths[formats[0]]
         except Stale:

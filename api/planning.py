@@ -70,6 +70,14 @@ class Pace:
 
 
 @dataclass(frozen=True)
+class Sizing:
+    gpus: int
+    state_bytes: int
+    """On each GPU: the denoiser's weights, gradients and optimizer state."""
+    checkpoint_bytes: int
+
+
+@dataclass(frozen=True)
 class TrainingFigures:
     steps: int
     epochs: float
@@ -77,6 +85,8 @@ class TrainingFigures:
     held_out: int
     pace: Pace | None
     """None unless this run has trained."""
+    sizing: Sizing | None
+    """None unless the training is still to come."""
 
 
 def training_figures(outcome: Outcome) -> TrainingFigures | None:
@@ -91,7 +101,11 @@ def training_figures(outcome: Outcome) -> TrainingFigures | None:
         ]
         rates = spent["images"] / spent["seconds"], spent.get("waiting", 0) / spent["seconds"]
         pace = Pace(*rates, found["device"], found["ways"], found["peak_memory"], caches)
-    return TrainingFigures(found["steps"], found["epochs"], found["views_per_image"], found["held_out"], pace)
+    sizing = None
+    if train.state == "pending":
+        sizing = Sizing(found["gpus"], found["state_bytes"], found["checkpoint_bytes"])
+    lengths = found["steps"], found["epochs"], found["views_per_image"], found["held_out"]
+    return TrainingFigures(*lengths, pace, sizing)
 
 
 def score_titles(evaluation: Evaluation) -> dict[str, str]:

@@ -18,7 +18,7 @@ from ..store.results import Result
 from ..tasks.engine.outcomes import Evaluation
 from ..tasks.engine.session import Session
 from ..tasks.evaluation.samples import BASE, step_of
-from ..trainer.checkpoint_manager import WEIGHTS
+from ..trainer.checkpoint_manager import weights_digest
 from .checkpoints import chosen_checkpoints, export_checkpoint, recipe_of
 from .run import StoredRun
 
@@ -102,7 +102,7 @@ def _written_before(run: StoredRun, checkpoint: Result, location: str) -> bool:
     found = run.store.digests.of_file(*Folder.of_file(location))
     copies = Promotions(run.store, run.record.name).published
     return any(
-        c.get("weights") == checkpoint.files[WEIGHTS] and found in c.get("other files", ()) for c in copies
+        c.get("weights") == weights_digest(checkpoint) and found in c.get("other files", ()) for c in copies
     )
 
 
@@ -110,7 +110,7 @@ def checkpoint_files(run: StoredRun, step: int, listener: Listener = ignore) -> 
     """Its snapshot if that is still there, or else files that are now written to `export.to`."""
     checkpoint, recipe = chosen_checkpoints(run, [step])[step], recipe_of(run)
     out = Folder(run.recipe.export.to)
-    own = out.location(f"checkpoints/{recipe.name}-{step:06d}-{checkpoint.files[WEIGHTS][:6]}.safetensors")
+    own = out.location(f"checkpoints/{recipe.name}-{step:06d}-{weights_digest(checkpoint)[:6]}.safetensors")
     if not recipe.method.tokens:  # whose embeddings are further files
         name = export_path(
             formats_for_uis(recipe.export.formats or ("kohya",))[0], recipe.name, recipe.method

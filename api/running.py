@@ -126,10 +126,11 @@ def run_here(
                 session.store.create()
                 stack.enter_context(session.journal.recording())
             stack.callback(session.worker.close)
+            is_on_cluster = recipe.cluster.node or recipe.cluster.uses_ray  # which scans new images for it
             if not repeats_last_run(session, stages, selection.force):
                 if "latents" in stages or "text" in stages:
                     session.worker.start()
-            elif not (flow or recipe.cluster.node or has_prefect_server()) and is_all_cached(session, stages):
+            elif not (flow or is_on_cluster or has_prefect_server()) and is_all_cached(session, stages):
                 # A server for this command alone would take most of its time, and have nothing to retry.
                 return Attempt(Execution(session, selection.until, selection.only).run(), None)
             stack.enter_context(quiet_prefect())

@@ -28,11 +28,10 @@ from safelight.data.curation.classes import class_prompts, with_article
 from safelight.data.curation.findings import MISMATCH, STRANGER, Curator, text_key
 from safelight.data.images import decode_image
 from safelight.data.items import Item, Problem
-from safelight.data.scan import table_of
 from safelight.models.scorers import find_scorer
 from safelight.store.keys import digest, key_of
 from safelight.store.results import Store
-from safelight.store.tables import table_bytes
+from safelight.store.tables import table_bytes, table_of
 from safelight.tasks.engine.context import StageContext
 from safelight.tasks.engine.references import Reference
 from safelight.tasks.engine.runner import run_stage

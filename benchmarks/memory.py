@@ -38,7 +38,7 @@ from safelight.trainer.executors.fusion import fusion_of
 from safelight.trainer.families import family_of
 from safelight.trainer.families.base import Batch, Family
 from safelight.trainer.methods import Trainable
-from safelight.trainer.optimizers import OPTIMIZERS
+from safelight.trainer.optimizer_specs import OPTIMIZERS
 
 SIDES = {"sd15": 512, "sd21": 768}
 CPU, HALF = torch.device("cpu"), torch.bfloat16

@@ -89,7 +89,7 @@ def order(rows: int) -> None:
     from safelight.data.buckets import assign_buckets
     from safelight.data.dataset import BucketedDataset
     from safelight.data.items import Item
-    from safelight.data.scan import table_of
+    from safelight.store.tables import table_of
 
     def item(number: int, width: int, height: int) -> Item:
         path, caption = f"photos/{number}.jpg", f"{'word ' * 30}{number}"

@@ -21,8 +21,9 @@ from PIL import Image, ImageOps
 
 from safelight.configs import load_recipe
 from safelight.data import images
-from safelight.data.duplicates import near_duplicates, signature_of
+from safelight.data.duplicates import Signature, near_duplicates, signature_of
 from safelight.flows.execution import Execution
+from safelight.store.tables import table_of
 from safelight.tasks.engine.session import Session
 
 COPIES = [(1, "JPEG", 60), (2, "JPEG", 85), (4, "JPEG", 75), (8, "PNG", 0), (3, "WEBP", 50)]
@@ -51,7 +52,7 @@ def duplicates(count: int) -> None:
         if index % 100 == 0:
             signatures[f"{index} copy"] = images.probe(saved(image, 2), 2**30).signature
     began = time.process_time()
-    groups = near_duplicates(signatures)
+    groups = near_duplicates(table_of(Signature, signatures.items()))
     right = sum(group == [group[0], f"{group[0]} copy"] for group in groups)
     print(
         f"{count:,} images: hashing {hashing:.1f} s, grouping {time.process_time() - began:.1f} s; "
@@ -65,7 +66,7 @@ def photos(folder: Path) -> None:
         image = ImageOps.exif_transpose(Image.open(path))
         for number, data in enumerate([path.read_bytes(), *(saved(image, *copy) for copy in COPIES)]):
             signatures[f"{path}#{number}"] = images.probe(data, 2**30).signature
-    groups = near_duplicates(signatures)
+    groups = near_duplicates(table_of(Signature, signatures.items()))
     found = sum(len(group) - 1 for group in groups if any(name.endswith("#0") for name in group))
     false = sum(len({name.rpartition("#")[0] for name in group}) > 1 for group in groups)
     print(f"{len(files)} photos: {found} of {len(files) * len(COPIES)} copies found, {false} false groups")

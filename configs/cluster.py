@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,23 +16,38 @@ class Cluster(Section):
     """Training processes on each node, one for each GPU. Each takes `train.batch_size` images."""
     nodes: Annotated[int, Field(ge=1, le=1024)] = 1
     """Machines that train together."""
+    launcher: Literal["local", "ray"] = "local"
+    """`ray` has Ray Train place and restart the processes. With `local`, each node runs the command."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """`fsdp` gives each process a share of the denoiser's weights, gradients and optimizer state."""
     node: Annotated[int, Field(ge=0)] = 0
     """This machine's number. Node 0 runs every stage; the others only join in training."""
     address: Annotated[str, Field(pattern=r"^[^@/\s]+:\d{1,5}$")] | None = None
     """`HOST:PORT` of node 0, where the others reach it."""
     ray: Annotated[str, Field(pattern=r"^[^@?\s]+$")] | None = None
-    """A running Ray cluster to encode on: `auto`, or its address. Needs the `ray` extra."""
+    """A running Ray cluster: `auto`, or its address. Without it, `launcher = "ray"` starts a local one."""
     shard_items: Count = 4096
-    """How many images or captions one encoding task takes."""
+    """How many images or captions one task takes."""
 
     @property
     def size(self) -> int:
         return self.processes * self.nodes
 
+    @property
+    def is_sharded(self) -> bool:
+        """One process has nothing to share with."""
+        return self.sharding == "fsdp" and self.size > 1
+
+    @property
+    def uses_ray(self) -> bool:
+        return bool(self.ray) or self.launcher == "ray"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.launcher == "ray" and (self.node or self.address):
+            raise ValueError('Ray places the processes, so remove node and address; its own is ray = "auto"')
         if self.node >= self.nodes:
             raise ValueError("node counts from 0 and must be below nodes")
-        if self.nodes > 1 and not self.address:
-            raise ValueError('several nodes need address = "HOST:PORT" of node 0')
+        if self.nodes > 1 and not self.address and self.launcher == "local":
+            raise ValueError('several nodes need address = "HOST:PORT" of node 0, or launcher = "ray"')
         return self

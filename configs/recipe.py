@@ -281,6 +281,11 @@ class Recipe(Section):
     def caches_text(self) -> bool:
         return self.cache.text and not self.method.changes_text
 
+    @property
+    def pauses_for_previews(self) -> bool:
+        """Whether they take another denoiser than training has: `model.evaluate_on`, or an unsharded one."""
+        return bool(self.model.evaluate_on) or self.cluster.is_sharded
+
     @field_validator("name")
     @classmethod
     def _fits_a_file_name(cls, name: str) -> str:
@@ -325,11 +330,6 @@ class Recipe(Section):
                 "references cannot go with [prior], [output_preservation] or lllite; remove one. "
                 "A further dataset without references keeps a model generating"
             )
-        if self.cluster.nodes > 1 and self.train.sample_every and self.model.evaluate_on:
-            raise ValueError(
-                "train.sample_every with model.evaluate_on pauses training, which several nodes cannot; "
-                "remove it"
-            )
         for score in (gate.score for gate in self.gates):
             if score == "class_drift" and not (self.evaluate.class_prompt or self.prior):
                 raise ValueError("gates: class_drift needs evaluate.class_prompt; set it")
@@ -347,4 +347,33 @@ class Recipe(Section):
                 raise ValueError("train.train_text_encoder_cycles = 0 leaves the tokens untrained; raise it")
             if text_cycles < self.train.cycles and kind == "textual_inversion":
                 raise ValueError("train.train_text_encoder_cycles leaves later cycles idle; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _cluster_agrees(self) -> Self:
+        cluster, train = self.cluster, self.train
+        if (
+            cluster.nodes > 1
+            and cluster.launcher == "local"
+            and train.sample_every
+            and self.pauses_for_previews
+        ):
+            cause = "cluster.sharding" if cluster.is_sharded else "model.evaluate_on"
+            raise ValueError(
+                f"train.sample_every with {cause} pauses training, which several nodes cannot; "
+                'remove it, or set cluster.launcher = "ray"'
+            )
+        if cluster.sharding == "none":
+            return self
+        if self.method.kind not in ("lora", "lokr", "full") or self.method.text_encoders:
+            raise ValueError(
+                "cluster.sharding is for a lora, lokr or full fine-tune of the denoiser alone; remove it"
+            )
+        if train.quantization:
+            raise ValueError("cluster.sharding cannot share out quantized weights; remove train.quantize")
+        if train.optimizer != "adamw":
+            raise ValueError(
+                f"cluster.sharding cannot share out the state of {train.optimizer}; "
+                'set train.optimizer = "adamw"'
+            )
         return self

@@ -17,9 +17,10 @@ from ..configs.recipe import Recipe
 from ..models.info import BaseModelInfo
 from ..models.text import TextInput, tokenizer_digest
 from ..store.keys import digest, key_of
+from ..store.tables import rows_of
 from . import images
 from .curation import masks
-from .dataset import Example, rows_of
+from .dataset import Example
 from .items import Item
 from .readers.source import Blob, Source
 

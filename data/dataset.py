@@ -15,6 +15,7 @@ from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..configs.text import tidy
 from ..store.keys import digest, seed_of
+from ..store.tables import rows_of
 from .captions import alternatives, cached_variants, triggered, without_trigger
 from .images import Geometry
 from .items import Item, item_fields
@@ -38,11 +39,6 @@ class Example(NamedTuple):
     def references(self) -> list[Example]:
         items, target = self.item.reference_items(), self.item.size
         return [Example(item, reference_geometry(item.size, target, self.geometry)) for item in items]
-
-
-def rows_of(table: pa.Table, names: tuple[str, ...]) -> Iterator[tuple]:
-    for batch in table.select(names).to_batches(max_chunksize=4096):
-        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
 
 def _examples(table: pa.Table) -> Iterator[Example]:

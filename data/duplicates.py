@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
+
+from ..store.tables import distinct
 
 _HASH_BYTES = 8
 _MAX_BITS = 6  # so two near hashes share at least two of their eight bytes
 _MAX_COLOUR = 10
 _NEIGHBOURS = 64  # bounds the work where thousands of images look alike
+
+
+class Signature(NamedTuple):
+    name: str
+    signature: bytes
 
 
 def signature_of(image: Image.Image) -> bytes:
@@ -35,15 +45,16 @@ def _candidates(hashes: np.ndarray, mask: int) -> Iterator[tuple[np.ndarray, np.
         yield order[starts], order[starts + gap]
 
 
-def near_duplicates(signatures: Mapping[str, bytes]) -> list[list[str]]:
-    """The groups of two or more names whose signatures are linked by near ones."""
-    if len(signatures) < 2:
+def near_duplicates(signatures: pa.Table) -> list[list[str]]:
+    """In a table of `Signature`, the groups of two or more names that are linked by near ones."""
+    if len(signatures := distinct(signatures, "name")) < 2:
         return []
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    numbers = {signature: number for number, signature in enumerate(sorted(set(signatures.values())))}
-    table = np.frombuffer(b"".join(numbers), np.uint8).reshape(len(numbers), -1)
+    unique = pc.unique(signatures["signature"]).sort()
+    table = np.frombuffer(unique.buffers()[2], np.uint8, len(unique) * len(unique[0].as_py()))
+    table = table.reshape(len(unique), -1)
     hashes = np.ascontiguousarray(table[:, :_HASH_BYTES]).view(np.uint64)[:, 0]
     colours, groups = table[:, _HASH_BYTES:].astype(np.int16), np.arange(len(table))
     for first, second in itertools.combinations(range(_HASH_BYTES), 2):
@@ -55,7 +66,10 @@ def near_duplicates(signatures: Mapping[str, bytes]) -> list[list[str]]:
         if (ends := np.hstack(links)).size:
             graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(table),) * 2)
             groups = connected_components(graph, directed=False)[1][groups]
-    members, labels = defaultdict(list), groups.tolist()
-    for name, signature in signatures.items():
-        members[labels[numbers[signature]]].append(name)
-    return [names for names in members.values() if len(names) > 1]
+    labels = groups[pc.index_in(signatures["signature"], unique).to_numpy()]
+    is_in_group, members = np.bincount(labels)[labels] > 1, defaultdict(list)
+    for name, label in zip(
+        signatures["name"].filter(is_in_group).to_pylist(), labels[is_in_group], strict=True
+    ):
+        members[label].append(name)
+    return list(members.values())

@@ -6,7 +6,7 @@ import contextlib
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
@@ -40,11 +40,10 @@ class ItemCaptions:
             record.caption = next(filter(None, (as_caption(row, name) for name in names)), None)
             record.fields = row if self._dataset.template else {}
 
-    def weigh_lists(self, records: Sequence[Record]) -> None:
+    def weigh_lists(self, records: Iterable[Record]) -> None:
         """Decide once for the dataset whether its lists hold tags or whole captions."""
-        lists = [r.caption for r in records if type(r.caption) is tuple and len(r.caption) > 1]
-        if lists and self._lists == "auto":
-            words = [len(str(entry).split()) for entries in lists for entry in entries]
+        lists = (r.caption for r in records if type(r.caption) is tuple and len(r.caption) > 1)
+        if self._lists == "auto" and (words := [len(str(each).split()) for own in lists for each in own]):
             are_whole = sum(words) >= _SENTENCE_WORDS * len(words)
             self._lists, other = ("alternatives", "tags") if are_whole else ("tags", "alternatives")
             how = "one is drawn at each step" if are_whole else "they are joined with commas"

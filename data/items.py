@@ -16,11 +16,13 @@ from ..configs.data import ALPHA
 from ..configs.errors import UserError, some
 from ..configs.recipe import Recipe
 from ..configs.text import composed, tidy
+from ..store.tables import rows_of, table_of
+from .duplicates import Signature
+from .examining import FileInfo
 from .item_captions import ItemCaptions
 from .readers.leftovers import LABELS
-from .readers.source import Blob, Record, Source, Unusable, is_image, split_suffix
+from .readers.source import Blob, Record, Records, Source, Unusable, is_image, split_suffix
 from .references import have_one_shape, pair_references
-from .scan_cache import FileInfo, ScanCache
 
 _THINNEST = 8
 
@@ -98,15 +100,31 @@ def _matcher(patterns: Iterable[str]) -> Callable[[str], object]:
     return lambda path: path in exact or match(path)
 
 
-def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) -> list[Record]:
+def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) -> Records:
     """The records that pass the filters, each with the control, mask and references of its name."""
+    if source.reference_roots:  # whose pairing looks at all the records together
+        records = list(records)
+        pair_references(source, records, paired := list(_chosen(source, records, recipe)))
+        chosen = Records(paired)
+    else:
+        has_pairs = {"control", "mask"} & source.roots.keys()
+        chosen = Records(_chosen(source, Records(records) if has_pairs else records, recipe))
+    if source.moved:
+        source.notes["moved"] = (
+            f"Its table names these from another folder than its own: {some(source.moved, 3)}."
+        )
+    return chosen
+
+
+def _chosen(source: Source, records: Iterable[Record], recipe: Recipe) -> Iterator[Record]:
+    """With a folder of controls or masks, it goes through the records twice."""
     dataset = source.dataset
     included, excluded = _matcher(dataset.include or ["*"]), _matcher(dataset.exclude)
     pairs = {role: _by_stem(source, role) for role in ("control", "mask") if role in source.roots}
     optional = ["mask"] if "mask" in pairs and (source.shares_folder("mask") or recipe.automask) else []
-    records, chosen = list(records), []
-    names = (posixpath.basename(composed(record.path)) for record in records if pairs)
-    bases = Counter(split_suffix(name)[0] for name in names)
+    bases = Counter[str]()
+    if pairs:
+        bases.update(split_suffix(posixpath.basename(composed(record.path)))[0] for record in records)
     for record in records:
         path = composed(record.path)
         if (record.image or record.fault) and (not included(path) or excluded(path)):
@@ -124,14 +142,7 @@ def chosen_records(source: Source, records: Iterable[Record], recipe: Recipe) ->
                 record.fault = record.fault or f"has no control image; set {source.setting}.control"
             if dataset.columns.references and not record.references:
                 record.fault = f"is in no table, so list its folders in {source.setting}.references instead"
-        chosen.append(record)
-    if source.reference_roots:
-        pair_references(source, records, chosen)
-    if source.moved:
-        source.notes["moved"] = (
-            f"Its table names these from another folder than its own: {some(source.moved, 3)}."
-        )
-    return chosen
+        yield record
 
 
 def _pair(
@@ -181,32 +192,61 @@ def blobs_of(records: Iterable[Record]) -> Iterator[tuple[Blob, bool]]:
 
 
 class ItemMaker:
-    def __init__(
-        self, index: int, source: Source, cache: ScanCache, recipe: Recipe, forgotten: Collection[str]
-    ) -> None:
-        self._index, self._source, self._cache = index, source, cache
+    """Makes a dataset's items, a chunk of its records at a time."""
+
+    def __init__(self, index: int, source: Source, recipe: Recipe, forgotten: Collection[str]) -> None:
+        self._index, self._source = index, source
         self._captions = ItemCaptions(source, recipe)
         self._forgotten = forgotten
+        self._cache: dict[Blob, FileInfo] = {}
+        self._opened: set[Blob] = set()
+        self._signatures: dict[str, bytes] = {}
         self.forgotten: list[Problem] = []
         """Skipped on purpose, and so not among the problems that can fail a run."""
-        self.items: list[Item] = []
-        self.signatures: dict[str, bytes] = {}
-        """By digest, where they are known."""
         self.problems: list[Problem] = []
+        self.signatures: list[pa.Table] = []
+        """Tables of `Signature`, for the images whose signature is known."""
+        self.opened = 0
+        """The items whose files had to be read."""
 
-    def add_all(self, records: list[Record]) -> None:
-        for record in records:
-            if record.sidecar and not record.fault:
-                if (info := self._cache[record.sidecar]).fault and not info.fingerprint:
-                    record.fault = f"has a caption file, {record.sidecar.file}, that {info.fault}"
-                else:
-                    self._captions.read_sidecar(record, info.text)
-        self._captions.weigh_lists(records)
-        for record in records:
-            self._add(record)
-        self._captions.conclude(len(self.items))
-        crops = [composed(path).replace("\\", "/") for path in self._source.dataset.crops]
-        if crops and (unknown := set(crops) - {composed(item.path) for item in self.items}):
+    def items(self, records: Records, files: pa.Table) -> pa.Table:
+        """`files` is what `ScanCache.refresh` has found of the records' blobs."""
+        self._captions.weigh_lists(record for chunk in self._chunks(records, files) for record in chunk)
+        items = table_of(Item, self._items(records, files))
+        self._conclude(items)
+        return items
+
+    def _chunks(self, records: Records, files: pa.Table) -> Iterator[list[Record]]:
+        """Each with its sidecars read. Until the next, `_cache` has what is known of its files."""
+        rows = rows_of(files, ("opened", *FileInfo._fields))
+        for chunk in records.chunks():
+            found = [(blob, next(rows)) for blob, _ in blobs_of(chunk)]
+            self._cache = {blob: FileInfo(*row[1:]) for blob, row in found}
+            self._opened = {blob for blob, row in found if row[0]}
+            for record in chunk:
+                if record.sidecar and not record.fault:
+                    if (info := self._cache[record.sidecar]).fault and not info.fingerprint:
+                        record.fault = f"has a caption file, {record.sidecar.file}, that {info.fault}"
+                    else:
+                        self._captions.read_sidecar(record, info.text)
+            yield chunk
+
+    def _items(self, records: Records, files: pa.Table) -> Iterator[Item]:
+        for chunk in self._chunks(records, files):
+            for record in chunk:
+                if item := self._usable_item(record):
+                    self.opened += bool(self._opened) and any(
+                        b in self._opened for b, _ in blobs_of([record])
+                    )
+                    yield item
+            self.signatures.append(table_of(Signature, self._signatures.items()))
+            self._signatures = {}
+
+    def _conclude(self, items: pa.Table) -> None:
+        self._captions.conclude(len(items))
+        if unknown := {composed(path).replace("\\", "/") for path in self._source.dataset.crops}:
+            unknown.difference_update(composed(path) for (path,) in rows_of(items, ("path",)))
+        if unknown:
             self._source.notes["crops"] = (
                 f"These crops name no image: {some(sorted(unknown), 3)}. Use the paths that `inspect` shows."
             )
@@ -216,7 +256,7 @@ class ItemMaker:
                 f'set {self._source.setting}.encoding, such as "gbk", "shift_jis" or "cp1251".'
             )
 
-    def _add(self, record: Record) -> None:
+    def _usable_item(self, record: Record) -> Item | None:
         notes = list(record.notes)
         try:
             if record.fault:
@@ -226,13 +266,13 @@ class ItemMaker:
                     whose = "" if role == "image" else f"has a {role}, {blob.file}, that "
                     message = f"{whose}was forgotten with `safelight forget`"
                     self.forgotten.append(Problem(self._index, record.path, message, True))
-                    return
-            if record.image:
-                self.items.append(self._item(record, record.image, notes))
+                    return None
+            item = self._item(record, record.image, notes) if record.image else None
         except Unusable as error:
             self.problems.append(Problem(self._index, record.path, str(error), skipped=True))
-        else:
-            self.problems += [Problem(self._index, record.path, note, skipped=False) for note in notes]
+            return None
+        self.problems += [Problem(self._index, record.path, note, skipped=False) for note in notes]
+        return item
 
     def _info(self, blob: Blob, notes: list[str], what: str = "") -> FileInfo:
         info = self._cache[blob]
@@ -257,7 +297,8 @@ class ItemMaker:
         repeats, is_class = record.repeats * dataset.repeats, self._source.is_class
         item = Item(self._index, record.path, *picture, caption, negative, *control, *mask, repeats, is_class)
         item = self._with_references(item, record.references, notes) if record.references else item
-        self.signatures.update({origin.digest: origin.signature} if origin.signature else {})
+        if origin.signature:
+            self._signatures[origin.digest] = origin.signature
         return item
 
     def _with_references(self, item: Item, blobs: tuple[Blob, ...], notes: list[str]) -> Item:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..configs.data import Dataset
 from ..configs.errors import UserError, some
@@ -16,30 +18,25 @@ from ..configs.recipe import Recipe
 from ..store.forgotten import forgotten_images
 from ..store.keys import digest_lines, key_of
 from ..store.results import Store
+from ..store.tables import distinct, first_rows, rows_of, table_of
 from . import images
 from .dataset import falls_in, is_held_out
-from .duplicates import near_duplicates
+from .duplicates import Signature, near_duplicates
+from .examining import Examiner, Learnt
 from .item_captions import TO_GENERATE
 from .items import Item, ItemMaker, Problem, blobs_of, chosen_records, item_fields
 from .readers import read_records
-from .readers.source import Source
+from .readers.source import Records, Source
 from .scan_cache import ScanCache, forget_signatures, read_memo, scan_cache_name, write_memo
 
 VERSION = 1
 _READING = 2  # raise it when the same files can give other items, so that the listings alone are not trusted
 _DISTRUSTED = "distrusted"
-_TYPES = {int: pa.int64(), str: pa.string(), bool: pa.bool_()}
-
-
-def table_of(kind: type[NamedTuple], rows: Sequence[Any]) -> pa.Table:
-    hints = get_type_hints(kind)
-    columns = zip(*rows, strict=True) if rows else [()] * len(hints)
-    return pa.table(
-        {
-            name: pa.array(column, _TYPES[hint])
-            for (name, hint), column in zip(hints.items(), columns, strict=True)
-        }
-    )
+_LINES = pa.schema(
+    (name, pa.large_string()) for name in ("images", "pictures", "captions", "pairs", "instructions")
+)
+Elsewhere = Callable[[int, pa.Table], Generator[list[Learnt], None, None]]
+"""An `Examine` on other machines, for the source with that index."""
 
 
 def sources_of(recipe: Recipe, class_images: str | None) -> list[Source]:
@@ -84,8 +81,8 @@ def scan_rules(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def items_of(table: pa.Table) -> list[Item]:
-    return list(map(Item, *(column.to_pylist() for column in table.select(item_fields(table)).columns)))
+def items_of(table: pa.Table) -> Iterator[Item]:
+    return itertools.starmap(Item, rows_of(table, item_fields(table)))
 
 
 def _distrusted(store: Store) -> list[str]:
@@ -149,27 +146,35 @@ class Scanner:
         memo = json.loads(read_memo(self._store.folder, self._memo) or "{}")
         return memo if self._fingerprint and memo.get("fingerprint") == self._fingerprint else {}
 
-    def scan(self, progress: Callable[[int, int], None]) -> ScanResult:
-        items: list[Item] = []
+    def scan(self, progress: Callable[[int, int], None], elsewhere: Elsewhere | None = None) -> ScanResult:
+        tables, signatures = [], [table_of(Signature, [])]
         problems: list[Problem] = []
-        datasets, opened, signatures = [], 0, dict[str, bytes]()
+        datasets, opened = [], 0
         for index, source in enumerate(self._sources):
-            layout, maker, read = self._scan_source(index, source, progress, signatures)
+            layout, found = read_records(source)
+            records = chosen_records(source, found, self._recipe)
+            maker = ItemMaker(index, source, self._recipe, self._forgotten)
+            tables.append(maker.items(records, self._files(index, records, progress, elsewhere)))
             skipped = [f"{problem.path} {problem.message}" for problem in maker.problems if problem.skipped]
-            counts = {
+            figures = {
                 "layout": layout,
-                "items": len(maker.items),
+                "items": len(tables[-1]),
                 "skipped": len(skipped),
                 "why": skipped[:20],
             }
-            datasets.append(counts | {"notes": source.notes, "offers": source.offers})
-            items += maker.items
+            datasets.append(figures | {"notes": source.notes, "offers": source.offers})
             problems += maker.problems + maker.forgotten
-            opened += read
+            opened += maker.opened
+            if not source.is_class:
+                signatures += maker.signatures
+        items, groups = (
+            pa.concat_tables(tables).combine_chunks(),
+            near_duplicates(pa.concat_tables(signatures)),
+        )
         problems += _duplicates(items)
-        table, groups = table_of(Item, items), near_duplicates(signatures)
         if _decides_sides(self._recipe):
-            table = table.append_column("held_out", pa.array(_sides(items, groups, self._recipe), pa.bool_()))
+            items = items.append_column("held_out", pa.array(_sides(items, groups, self._recipe)))
+        lacks_caption = pc.match_substring(items["caption"], TO_GENERATE)
         summary: dict[str, Any] = {
             "datasets": datasets,
             "items": len(items),
@@ -178,11 +183,12 @@ class Scanner:
             "trigger": self._recipe.captions.trigger
             if any("trigger" in s.offers for s in self._sources)
             else None,
-            "uncaptioned": sum(TO_GENERATE in i.caption for i in items) if self._recipe.autocaption else 0,
-            **digests_of(items, problems, _moved(table, self._recipe.validation.share)),
+            "uncaptioned": pc.sum(lacks_caption, min_count=0).as_py() if self._recipe.autocaption else 0,
+            **digests_of(items, problems, _moved(items, self._recipe.validation.share)),
         }
         if self._recipe.reference_count:
-            summary["most references"] = max((len(item.references.split()) for item in items), default=0)
+            counts = (len(references.split()) for (references,) in rows_of(items, ("references",)))
+            summary["most references"] = max(counts, default=0)
         summary["notes"] = [*self._corrections(summary), *_near_duplicate_notes(items, groups, self._recipe)]
         if (
             self._store.exists
@@ -193,7 +199,7 @@ class Scanner:
             write_memo(self._store.folder, self._memo, json.dumps(memo).encode())
         if self._distrusted:
             self._store.folder.remove(f"memo/{_DISTRUSTED}")
-        return ScanResult(summary, table, table_of(Problem, problems), opened, groups)
+        return ScanResult(summary, items, table_of(Problem, problems), opened, groups)
 
     def _corrections(self, summary: dict[str, Any]) -> list[str]:
         last = self._last_scan()
@@ -208,65 +214,77 @@ class Scanner:
             f"give {summary['items']:,}, with other images or captions, so training starts again."
         ]
 
-    def _scan_source(
-        self, index: int, source: Source, progress: Callable[[int, int], None], signatures: dict[str, bytes]
-    ) -> tuple[str, ItemMaker, int]:
-        layout, found = read_records(source)
-        records, max_pixels = chosen_records(source, found, self._recipe), self._recipe.scan.max_pixels
-        cache = ScanCache(
-            source, self._store.folder, max_pixels, self._distrusted, self._forgotten, self._compare_all
-        )
+    def _files(
+        self, index: int, records: Records, progress: Callable[[int, int], None], elsewhere: Elsewhere | None
+    ) -> pa.Table:
+        source, max_pixels = self._sources[index], self._recipe.scan.max_pixels
+        cache = ScanCache(source, self._store.folder, max_pixels, self._distrusted, self._compare_all)
         if self._force:
             cache.clear()
+
+        def examine(listed: pa.Table) -> Generator[list[Learnt], None, None]:
+            if elsewhere and len(listed) > self._recipe.cluster.shard_items:
+                return elsewhere(index, listed)
+            return Examiner(source, max_pixels, self._forgotten, cache.finder()).examine(listed)
+
         try:
-            opened = cache.refresh(list(blobs_of(records)), progress)
+            return cache.refresh(blobs_of(records), examine, progress)
         finally:
             if self._store.exists:  # also when interrupted, so that the next scan resumes from here
                 cache.save()
                 if (now := forgotten_images(self._store)) != self._forgotten:  # `forget` waits for no plan
                     forget_signatures(self._store.folder, now)
-        changed = {
-            record.path for record in records if opened and any(b in opened for b, _ in blobs_of([record]))
-        }
-        maker = ItemMaker(index, source, cache, self._recipe, self._forgotten)
-        maker.add_all(records)
-        if not source.is_class:
-            signatures.update(maker.signatures)
-        return layout, maker, sum(item.path in changed for item in maker.items)
 
 
-def _duplicates(items: Iterable[Item]) -> list[Problem]:
-    first: dict[str, Item] = {}
-    message = "is an exact duplicate of {}; both are trained"
+def _duplicates(items: pa.Table) -> list[Problem]:
+    first = first_rows(items["image"])
+    copies = items.select(["dataset", "path"]).append_column("first", items["path"].take(first))
+    rows = rows_of(copies.filter(first != np.arange(len(items))), ("dataset", "path", "first"))
     return [
-        Problem(item.dataset, item.path, message.format(first[item.image].path), False)
-        for item in items
-        if first.setdefault(item.image, item) is not item
+        Problem(dataset, path, f"is an exact duplicate of {first}; both are trained", False)
+        for dataset, path, first in rows
     ]
 
 
-def _near_duplicate_notes(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> list[str]:
+def _origins(items: pa.Table) -> pa.ChunkedArray:
+    """`Item.origin` of each."""
+    first_reference = pc.replace_substring_regex(items["references"], " .*", "")
+    return pc.if_else(pc.equal(first_reference, ""), items["image"], first_reference)
+
+
+def _members(items: pa.Table, groups: list[list[str]]) -> dict[str, int]:
+    """The first row of each image that is in a group."""
+    images = [image for group in groups for image in group]
+    return dict(
+        zip(images, pc.index_in(pa.array(images, pa.string()), _origins(items)).to_pylist(), strict=True)
+    )
+
+
+def _near_duplicate_notes(items: pa.Table, groups: list[list[str]], recipe: Recipe) -> list[str]:
     if not groups:
         return []
-    paths = {item.origin: item.path for item in reversed(items)}
-    shown = [some([paths[image] for image in group], 3, " ≈ ") for group in groups]
+    rows = _members(items, groups)
+    shown = [some([items["path"][rows[image]].as_py() for image in group], 3, " ≈ ") for group in groups]
     note = f"Near-duplicates: {some(shown, 3, '; ')}. `safelight inspect --out FILE` shows them."
     if recipe.validation.share and not recipe.validation.group_duplicates:
         note += " Set validation.group_duplicates = true to keep each group on one side of the split."
     return [note]
 
 
-def _sides(items: Sequence[Item], groups: list[list[str]], recipe: Recipe) -> list[bool]:
+def _sides(items: pa.Table, groups: list[list[str]], recipe: Recipe) -> np.ndarray:
     """Whether each item is held out. A new copy never moves an image that was trained on to validation."""
-    whole = {item.origin for item in items if not item.is_class and recipe.datasets[item.dataset].held_out}
-    held_out = whole | {item.origin for item in items if falls_in(recipe.validation.share, item.origin)}
+    origins, is_own = _origins(items), ~items["is_class"].to_numpy()
+    datasets = [index for index, dataset in enumerate(recipe.datasets) if dataset.held_out]
+    is_whole = pc.is_in(origins, origins.filter(np.isin(items["dataset"].to_numpy(), datasets))).to_numpy()
+    by_share = (
+        falls_in(recipe.validation.share, each) for (each,) in rows_of(pa.table([origins], ["of"]), ("of",))
+    )
+    held_out = is_whole | np.fromiter(by_share, bool)
     if recipe.validation.group_duplicates:
-        for group in groups:
-            if not whole.isdisjoint(group):
-                held_out.update(group)
-            elif not held_out.issuperset(group):
-                held_out.difference_update(group)
-    return [not item.is_class and item.origin in held_out for item in items]
+        rows = _members(items, groups)
+        for own in ([rows[image] for image in group] for group in groups):
+            held_out[own] = is_whole[own].any() or held_out[own].all()
+    return is_own & held_out[first_rows(origins)]
 
 
 def _moved(items: pa.Table, share: float) -> list[str]:
@@ -278,30 +296,33 @@ def _moved(items: pa.Table, share: float) -> list[str]:
 
 
 def table_digests(items: pa.Table, recipe: Recipe) -> dict[str, str]:
-    return digests_of(items_of(items), [], _moved(items, recipe.validation.share))
+    return digests_of(items, [], _moved(items, recipe.validation.share))
 
 
-def digests_of(
-    items: Sequence[Item], problems: Sequence[Problem], moved: Sequence[str] = ()
-) -> dict[str, str]:
+def _lines(item: Item) -> tuple[str, ...]:
+    """Its line in each digest that `_LINES` names. Only a pair has an instruction."""
+    picture = f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
+    caption, instruction = f"{item.is_class:d} {item.caption}", ""
+    if item.references:
+        picture, instruction = (
+            f"{picture} {item.references}",
+            f"{item.image} {item.references} {item.caption}",
+        )
+    return item.image, picture, caption, f"{picture} {item.repeats} {caption}", instruction
+
+
+def digests_of(items: pa.Table, problems: Sequence[Problem], moved: Sequence[str] = ()) -> dict[str, str]:
     """Each later stage is keyed on the one that covers what it reads, and no more."""
-    pictures = [
-        f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
-        + (item.references and f" {item.references}")
-        for item in items
-    ]
-    rows = (item if item.references else item[:-2] for item in items)  # as release 0.2 had them
-    captions = [f"{item.is_class:d} {item.caption}" for item in items]
-    pairs = (f"{p} {item.repeats} {c}" for item, p, c in zip(items, pictures, captions, strict=True))
-    edits = {f"{item.image} {item.references} {item.caption}" for item in items if item.references}
-    return {
-        "files": digest_lines(json.dumps(row) for row in itertools.chain(rows, problems, moved)),
-        "images": digest_lines(sorted({item.image for item in items})),
-        "pictures": digest_lines(sorted(set(pictures))),
-        "captions": digest_lines(sorted(set(captions))),
-        "pairs": digest_lines([*sorted(pairs), *moved]),
-        **({"instructions": digest_lines(sorted(edits))} if edits else {}),
-    }
+    rows = (item if item.references else item[:-2] for item in items_of(items))  # as release 0.2 had them
+    found = {"files": digest_lines(json.dumps(row) for row in itertools.chain(rows, problems, moved))}
+    lines = table_of(_LINES, map(_lines, items_of(items)))
+    for name in _LINES.names:
+        own = lines.select([name]).filter(pc.field(name) != "")
+        own = (own if name == "pairs" else distinct(own, name)).sort_by(name)
+        if len(own) or name != "instructions":
+            texts = (line for (line,) in rows_of(own, (name,)))
+            found[name] = digest_lines(itertools.chain(texts, moved) if name == "pairs" else texts)
+    return found
 
 
 def _empty(source: Source, layout: str) -> UserError:

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Collection, Generator, Iterable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..configs.text import decode_text
-from ..store.background import in_threads
-from ..store.folder import Folder, Stat
+from ..store.folder import Folder
 from ..store.keys import digest, key_of
-from ..store.tables import table_bytes, table_from
+from ..store.tables import ROWS_AT_ONCE, distinct, rows_of, table_bytes, table_from, table_of
 from . import images
-from .budget import Budget
-from .readers.source import MAX_IMAGE_BYTES, MAX_TEXT_BYTES, Blob, Source
+from .examining import FileInfo, Learnt, ListedFile
+from .readers.source import Blob, Source
 
-_BATCH = 32
-_THREADS = 16
-_FILE_BYTES = 256 * 2**20  # of the files that its threads hold at once
-
-
-class FileInfo(NamedTuple):
-    fingerprint: str
-    digest: str = ""
-    width: int = 0
-    height: int = 0
-    orientation: int = 1
-    text: str | None = None
-    warning: str | None = None
-    fault: str | None = None
-    signature: bytes | None = None
-    """Empty for a forgotten image, and None where release 0.1 scanned it."""
+_SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in ("blob", "fingerprint", "digest")),
+        *((name, pa.int64()) for name in ("width", "height", "orientation")),
+        ("text", pa.large_string()),
+        *((name, pa.string()) for name in ("warning", "fault")),
+        ("signature", pa.binary()),
+    ]
+)
+Examine = Callable[[pa.Table], Generator[list[Learnt], None, None]]
+"""It opens the files of a table of `ListedFile`, and yields what it has learnt, a few files at a time."""
 
 
 def read_memo(home: Folder, name: str) -> bytes | None:
@@ -75,114 +69,90 @@ class ScanCache:
         home: Folder,
         max_pixels: int,
         distrusted: Collection[str],
-        forgotten: Collection[str],
         needs_signatures: bool,
     ) -> None:
-        self._forgotten, self._needs_signatures = forgotten, needs_signatures
-        self._by_digest: dict[str, FileInfo] = {}
-        self._source, self._home, self._max_pixels, self._distrusted = source, home, max_pixels, distrusted
-        self._name = scan_cache_name(source, max_pixels)
-        self._wanted: set[str] = set()
-        self._known: dict[str, FileInfo] = {}
+        self._source, self._home, self._distrusted = source, home, distrusted
+        self._name, self._needs_signatures = scan_cache_name(source, max_pixels), needs_signatures
+        self._known = self._wanted = _SCHEMA.empty_table()
         self._changed = False
-        self._file_bytes = Budget(_FILE_BYTES)
-        if raw := read_memo(home, self._name):
-            blobs, *columns = (column.to_pylist() for column in table_from(raw).columns)
-            self._known = dict(zip(blobs, map(FileInfo, *columns), strict=True))
-
-    def __getitem__(self, blob: Blob) -> FileInfo:
-        return self._known[blob.encode()]
+        if raw := read_memo(home, self._name):  # release 0.1's has no signatures
+            tables = [
+                self._known,
+                (saved := table_from(raw)).cast(pa.schema(map(_SCHEMA.field, saved.column_names))),
+            ]
+            self._known = pa.concat_tables(tables, promote_options="default")
 
     def clear(self) -> None:
-        self._known = {}
+        self._known = _SCHEMA.empty_table()
 
-    def refresh(self, wanted: Sequence[tuple[Blob, bool]], progress: Callable[[int, int], None]) -> set[Blob]:
-        """Open those of the (blob, is text) pairs that have changed, and return them."""
-        self._wanted = {blob.encode() for blob, _ in wanted}
-        stale = [(blob, is_text) for blob, is_text in dict(wanted).items() if not self._is_fresh(blob)]
-        if stale:  # an image that has only moved, or whose shard has changed elsewhere, is not decoded again
-            self._by_digest = {i.digest: i for i in self._known.values() if i.digest and self._will_do(i)}
-        batches = [stale[start : start + _BATCH] for start in range(0, len(stale), _BATCH)]
-        if len(stale) < 1000:  # few files are likely large ones, each worth a thread
-            batches = [[pair] for pair in stale]
-        # Threads at different rows of a Parquet file would decode each row group many times.
-        threads, done = 1 if any(blob.column for blob, _ in stale) else _THREADS, 0
-        with in_threads(self._examine_all, batches, threads) as finished:
-            for _, learnt in finished:
-                self._known.update(learnt)
-                self._changed = True
-                progress(done := done + len(learnt), len(stale))
-        return {blob for blob, _ in stale}
+    def _will_do(self, known: pa.Table) -> pa.Table:
+        is_whole = (
+            (pc.field("digest") == "") | pc.field("fault").is_valid() | pc.field("signature").is_valid()
+        )
+        return known.filter(is_whole) if self._needs_signatures else known
 
-    def _will_do(self, info: FileInfo) -> bool:
-        return not (self._needs_signatures and info.digest and not info.fault and info.signature is None)
+    def finder(self) -> Callable[[str], FileInfo | None]:
+        """What is known of the image with a digest. One that has only moved is not decoded again."""
+        known = self._will_do(self._known).filter(pc.field("digest") != "").sort_by("digest")
+        digests = np.fromiter((digest for (digest,) in rows_of(known, ("digest",))), "S32", len(known))
 
-    def _is_fresh(self, blob: Blob) -> bool:
-        known = self._known.get(blob.encode())
-        if not (known and known.fingerprint and self._will_do(known)):
-            return False
+        def find(digest: str) -> FileInfo | None:
+            row = int(np.searchsorted(digests, digest.encode()))
+            is_known = row < len(digests) and digests[row] == digest.encode()
+            return FileInfo(*next(rows_of(known.slice(row, 1), FileInfo._fields))) if is_known else None
+
+        return find
+
+    def _listed(self, blob: Blob, is_text: bool) -> ListedFile:
+        stat, is_trusted = self._source.stat(blob), True
         if self._distrusted:
             file = (self._source.zip_member(blob) or [blob.file])[0]
-            if self._source.location(blob._replace(file=file)) in self._distrusted:
-                return False
-        stat = self._source.stat(blob)
-        return stat is not None and stat.fingerprint == known.fingerprint
+            is_trusted = self._source.location(blob._replace(file=file)) not in self._distrusted
+        size, fingerprint = (stat.size, stat.fingerprint) if stat else (-1, "")
+        return ListedFile(blob.encode(), is_text, size, fingerprint, is_trusted and bool(fingerprint))
 
-    def _examine_all(self, batch: Sequence[tuple[Blob, bool]]) -> dict[str, FileInfo]:
-        return {blob.encode(): self._examine(blob, is_text) for blob, is_text in batch}
+    def refresh(
+        self, wanted: Iterable[tuple[Blob, bool]], examine: Examine, progress: Callable[[int, int], None]
+    ) -> pa.Table:
+        """Open those of the (blob, is text) pairs that have changed.
 
-    def _examine(self, blob: Blob, is_text: bool) -> FileInfo:
-        stat = self._source.stat(blob)
-        if stat is None:
-            return self._passing("has disappeared")
-        limit, size = (
-            MAX_TEXT_BYTES if is_text else MAX_IMAGE_BYTES,
-            blob.size if blob.size >= 0 else stat.size,
-        )
-        if size > limit:
-            return FileInfo(stat.fingerprint, fault=f"is larger than the limit of {limit // 2**20:,} MiB")
-        with self._file_bytes.taking(size):
-            return self._opened(blob, is_text, stat)
+        Returns a row for each pair, with the fields of `FileInfo` and whether it was `opened`.
+        """
+        listed = self._wanted = table_of(ListedFile, itertools.starmap(self._listed, wanted))
+        known = self._will_do(self._known)
+        earlier = known["fingerprint"].take(pc.index_in(listed["blob"], known["blob"]))
+        is_fresh = pc.and_(pc.equal(earlier, listed["fingerprint"]).fill_null(False), listed["is_trusted"])
+        if len(stale := distinct(listed.filter(pc.invert(is_fresh)), "blob")):
+            self._learn(stale, examine, progress)
+        found = self._known.take(pc.index_in(listed["blob"], self._known["blob"]))
+        return found.append_column("opened", pc.invert(is_fresh))
 
-    def _passing(self, fault: str) -> FileInfo:
-        """Without a fingerprint, so that the next scan tries again."""
-        self._source.may_change = True
-        return FileInfo("", fault=fault)
-
-    def _opened(self, blob: Blob, is_text: bool, stat: Stat) -> FileInfo:
+    def _learn(self, stale: pa.Table, examine: Examine, progress: Callable[[int, int], None]) -> None:
+        tables, rows, done = [], list[tuple](), 0
         try:
-            data = self._source.read(blob)
-        except (FileNotFoundError, PermissionError) as error:
-            return self._passing(f"cannot be read ({error.strerror or type(error).__name__})")
-        except ValueError as error:
-            return FileInfo(stat.fingerprint, fault=str(error))
-        own = "" if is_text else digest(data)
-        if known := self._by_digest.get(own):
-            return known._replace(fingerprint=stat.fingerprint)
-        try:
-            if is_text:
-                if data.startswith(images.LFS_POINTER):
-                    raise ValueError(images.LFS_ADVICE)
-                text, warning = decode_text(data, self._source.dataset.encoding)
-                return FileInfo(stat.fingerprint, text=text, warning=warning)
-            width, height, orientation, warning, signature = images.probe(data, self._max_pixels)
-            signature = b"" if own in self._forgotten else signature
-            return FileInfo(stat.fingerprint, own, width, height, orientation, None, warning, None, signature)
-        except ValueError as error:
-            return FileInfo(stat.fingerprint, own, fault=str(error))
+            with contextlib.closing(examine(stale)) as parts:
+                for learnt in parts:
+                    rows += [(blob, *info) for blob, info in learnt]
+                    if any(info.fault and not info.fingerprint for _, info in learnt):
+                        self._source.may_change = True
+                    if len(rows) >= ROWS_AT_ONCE:
+                        tables.append(table_of(_SCHEMA, rows))
+                        rows = []
+                    progress(done := done + len(learnt), len(stale))
+        finally:  # an interrupted scan keeps them too
+            if tables or rows:
+                newest_first = pa.concat_tables([*tables, table_of(_SCHEMA, rows), self._known])
+                self._known, self._changed = distinct(newest_first, "blob"), True
 
-    def _is_current(self, name: str, info: FileInfo) -> bool:
+    def _is_current(self, name: str, fingerprint: str) -> bool:
         """Whether a blob that this scan left out, as another recipe's filter may not, is as it was."""
         blob = Blob.decode(name)
         stat = self._source.files(blob.root).get(blob.file) if blob.root else None
-        return bool(stat and info.fingerprint and stat.fingerprint == info.fingerprint)
+        return bool(stat and fingerprint and stat.fingerprint == fingerprint)
 
     def save(self) -> None:
         if self._changed:
-            kept = {
-                n: info for n, info in self._known.items() if n in self._wanted or self._is_current(n, info)
-            }
-            columns = [list(kept), *zip(*kept.values(), strict=True)]
-            if kept:
-                table = pa.table([pa.array(column) for column in columns], ["blob", *FileInfo._fields])
-                write_memo(self._home, self._name, table_bytes(table))
+            is_kept = pc.is_in(self._known["blob"], self._wanted["blob"]).to_numpy().copy()
+            left_out = rows_of(self._known.filter(~is_kept), ("blob", "fingerprint"))
+            is_kept[~is_kept] = np.fromiter(itertools.starmap(self._is_current, left_out), bool)
+            write_memo(self._home, self._name, table_bytes(self._known.filter(is_kept)))

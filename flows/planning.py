@@ -10,6 +10,7 @@ from ..tasks.engine.planner import plan_stage
 from ..tasks.engine.references import Reference
 from ..tasks.engine.session import Session
 from ..tasks.publish import Publisher
+from ..trainer.sizing import refuse_state_over_budget
 from .selection import chosen_stages, listed_stages, walk
 
 
@@ -50,6 +51,7 @@ def replacement_note(session: Session, export: Reference) -> str | None:
 
 
 def plan(session: Session) -> Outcome:
+    refuse_state_over_budget(session.recipe, session.model)
     references = plan_stages(session, chosen_stages(session.recipe))
     if replacement := replacement_note(session, references["export"]):
         session.note("export", replacement)

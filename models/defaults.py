@@ -26,10 +26,22 @@ def sampler_defaults(model: BaseModelInfo) -> dict[str, float]:
     return {"steps": 12, "guidance": 2.0} if model.is_toy else model.family.sampler_settings(model)
 
 
+def _has_pipeline(model: BaseModelInfo) -> bool:
+    """A flow model's `pipeline` export is its base's folder, with another denoiser."""
+    return not model.family.is_flow or model.is_one_folder
+
+
+def _usual_formats(recipe: Recipe, model: BaseModelInfo) -> tuple[str, ...]:
+    formats = KINDS[recipe.method.kind].formats
+    if recipe.method.trains_base:
+        return formats if _has_pipeline(model) else ("checkpoint",)
+    return model.family.lora_formats or formats
+
+
 def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     _check_fit(recipe, model)
     settings = recipe.model_dump(mode="json", exclude_defaults=True)
-    method, kind = recipe.method, KINDS[recipe.method.kind]
+    method = recipe.method
 
     def fill(table: str, **defaults: Any) -> None:
         settings[table] = {**defaults, **settings.get(table, {})}
@@ -58,7 +70,7 @@ def with_defaults(recipe: Recipe, model: BaseModelInfo) -> Recipe:
     fill("evaluate", **sampler_defaults(model.for_samples))
     if recipe.prior:
         fill("prior", **sampler_defaults(model))
-    fill("export", formats=model.family.lora_formats or kind.formats)
+    fill("export", formats=_usual_formats(recipe, model))
     completed = Recipe.model_validate(settings)
     _check_sizes(completed, model)
     return completed
@@ -107,6 +119,11 @@ def _check_fit(recipe: Recipe, model: BaseModelInfo) -> None:
         )
     if "sd-scripts" in recipe.export.formats and not family.kohya_module:
         raise UserError(f'export.formats: sd-scripts has no {family.title}. Remove "sd-scripts".')
+    if "pipeline" in recipe.export.formats and not _has_pipeline(model):
+        raise UserError(
+            f"export.formats: a pipeline of {family.title} needs a base model that is one diffusers folder. "
+            'Use "checkpoint", or give such a folder as model.source, and no other files.'
+        )
     if skip and not family.has_clip_skip:
         raise UserError(
             f"captions.clip_skip: {family.title} always uses one fixed layer. Remove the setting."

@@ -58,6 +58,15 @@ class BaseModelInfo(BaseModel, frozen=True):
         return all(component.files for component in parts if component)
 
     @property
+    def is_one_folder(self) -> bool:
+        """Whether all its components come from one diffusers folder, and none is a variant such as fp16."""
+        parts = self.components.values()
+        is_variant = any(Path(file).name.count(".") > 1 for part in parts for file in part.files)
+        return not is_variant and all(
+            p.prefix is None and Path(p.folder).parent == Path(self.folder) for p in parts
+        )
+
+    @property
     def predicts_v(self) -> bool:
         return bool(self.scheduler["prediction_type"] == "v_prediction")
 

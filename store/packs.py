@@ -72,9 +72,9 @@ class CacheIndex:
     def keys(self) -> set[str]:
         return set(self.table["key"].to_pylist())
 
-    def select(self, keys: Iterable[str]) -> pa.Table:
+    def select(self, keys: Iterable[str] | pa.Array) -> pa.Table:
         """The rows of those of `keys` that are there, sorted by key."""
-        wanted = pa.array(sorted(set(keys)), pa.string())
+        wanted = pc.unique(keys if isinstance(keys, pa.Array) else pa.array(iter(keys), pa.string())).sort()
         return self.table.take(pc.index_in(wanted, self.table["key"]).drop_null())
 
 
@@ -88,7 +88,7 @@ class ItemCache:
     """The items under `packs/KIND/NAMESPACE`. A namespace gathers those that one encoder made."""
 
     def __init__(self, store: Store, kind: str, namespace: str) -> None:
-        self.store, self.namespace = store, namespace
+        self.store, self.name, self.namespace = store, kind, namespace
         self.prefix = f"packs/{kind}/{namespace}"
         self.kind = kind_of(self.prefix)
 

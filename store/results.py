@@ -91,6 +91,9 @@ class Draft:
     info: dict[str, Any] = field(default_factory=dict)
     entries: set[str] = field(default_factory=set)
     """The keys of the cache entries that were read for it."""
+    generation: str = ""
+    stored: dict[str, str] = field(default_factory=dict)
+    """The digests of files that `Store.put_files` has written under that generation, on any machine."""
 
 
 def is_manifest(name: str) -> bool:
@@ -200,18 +203,25 @@ class Store:
         with self.scratch() as folder:
             yield Draft(folder)
 
+    def put_files(self, kind: str, key: str, generation: str, folder: Path) -> dict[str, str]:
+        """Move a folder's files to where that result will have them. Returns their digests."""
+        local = Folder(str(folder))
+        files = {name: digest_chunks(local.chunks(name)) for name in sorted(local.walk())}
+        for name in files:
+            self.folder.put(f"results/{kind}/{key}/{generation}/{name}", folder / name, move=True)
+        return files
+
     def publish(self, kind: str, key: str, inputs: Mapping[str, Any], draft: Draft) -> Result:
         """Data first and the manifest last, so that a result is either intact or absent."""
         for pack in (name for name in draft.uses if name.startswith("packs/")):
             if kind not in kind_of(pack).used_by:
                 raise UndeclaredKind(f"store/kinds.py does not say that {kind} uses {pack}")
-        local = Folder(str(draft.folder))
-        files = {name: digest_chunks(local.chunks(name)) for name in sorted(local.walk())}
-        made = Result(kind, key, new_generation(), dict(inputs), files, draft.uses, draft.info)
+        generation = draft.generation or new_generation()
+        files = self.put_files(kind, key, generation, draft.folder) | draft.stored
+        made = Result(kind, key, generation, dict(inputs), files, draft.uses, draft.info)
         fields = json.loads(json.dumps(asdict(made)))  # as a later run will read them
         result = Result(**fields)
         for name, value in files.items():
-            self.folder.put(f"{result.folder}/{name}", draft.folder / name, move=True)
             self.digests.note_written(self.folder, f"{result.folder}/{name}", value)
         self.folder.write(result.manifest, checksummed(fields, indent=1))
         return result

@@ -12,7 +12,7 @@ from ..store.forgotten import forgotten_images
 from ..store.keys import changes
 from ..store.results import Result
 from ..store.run_records import Stages
-from ..trainer.checkpoint_manager import WEIGHTS
+from ..trainer.checkpoint_manager import weights_digest
 from .engine.context import StageContext
 from .lineage import INHERITED, having, only_in, recorded_items, used_items, with_references
 
@@ -77,7 +77,7 @@ def _seen_by(context: StageContext, weights: str) -> Iterator[pa.Table]:
     """The items behind a checkpoint's weights, back through each run that went on from another."""
     for run in _runs(context):
         train = context.store.latest("train", run.stages["train"].key)
-        is_own = any(checkpoint.files[WEIGHTS] == weights for checkpoint in run.own)
+        is_own = any(weights_digest(checkpoint) == weights for checkpoint in run.own)
         if train and INHERITED in train.files and (is_own or run.inputs.get(START) == weights):
             yield with_references(context.store.table(train, INHERITED))
         if is_own:
@@ -104,9 +104,9 @@ def find_resumed(context: StageContext, step: int, inputs: Mapping[str, Any]) ->
     for run in _runs(context):
         if run.inputs["train"].get(STEP) == step:
             weights = run.inputs[START]
-            found = [checkpoint for checkpoint in run.parents if checkpoint.files[WEIGHTS] == weights]
+            found = [checkpoint for checkpoint in run.parents if weights_digest(checkpoint) == weights]
         elif found := [checkpoint for checkpoint in run.own if checkpoint.info["step"] == step]:
-            weights = max(found, key=lambda checkpoint: checkpoint.generation).files[WEIGHTS]
+            weights = weights_digest(max(found, key=lambda checkpoint: checkpoint.generation))
         else:
             known.update(checkpoint.info["step"] for checkpoint in run.own)
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
 from pathlib import Path
@@ -11,10 +12,11 @@ from ..store.events import Checkpoint
 from ..store.failures import message_of
 from ..trainer.checkpoint_manager import CheckpointManager
 from ..trainer.protocol.messages import Message, Previewed, Saved
-from ..trainer.protocol.requests import TrainRequest, TrainResult
+from ..trainer.protocol.requests import TrainRequest, TrainResult, WriteSnapshot
 from .checkpoint_files import CheckpointFiles, Snapshots
 from .engine.context import StageContext
 from .evaluation.previews import PreviewFiles
+from .workers.process import WorkerProcess
 
 
 class Training:
@@ -22,6 +24,9 @@ class Training:
         self._context, self._manager = context, manager
         self._previews = PreviewFiles(context, key, manager.kind)
         self._snapshots: Snapshots | None = None
+        self._is_elsewhere = context.recipe.cluster.launcher == "ray"
+        self._writer = WorkerProcess()
+        """It writes the snapshots of ranks that cannot reach this machine's disk. A stop leaves it be."""
 
     def run(self, request: TrainRequest, files: CheckpointFiles) -> TrainResult:
         context, journal = self._context, self._context.session.journal
@@ -29,10 +34,10 @@ class Training:
         record.step, record.steps, record.course = manager.done(), manager.total, manager.course
         journal.write()
         self._previews.encode_prompts()
-        with context.store.scratch() as scratch:
+        with context.store.scratch() as scratch, contextlib.closing(self._writer):
             if context.recipe.export.snapshots:
                 self._snapshots = Snapshots(context, files, manager, scratch)
-                request.snapshots = self._snapshots.plan
+                request.snapshots = None if self._is_elsewhere else self._snapshots.plan
             parts = self._parts(request)
         reads = dict(sum((Counter(part.reads) for part in parts), Counter[str]()))
         pace: Any = {name: sum(part.pace.get(name, 0) for part in parts) for p in parts for name in p.pace}
@@ -41,7 +46,7 @@ class Training:
     def _parts(self, request: TrainRequest) -> list[TrainResult]:
         """Training pauses to lend the GPU, and for previews by another denoiser, as two would not fit."""
         manager, every = self._manager, self._context.recipe.train.sample_every
-        if not self._context.model.evaluate_on:
+        if not self._context.recipe.pauses_for_previews:
             request.previews, every = self._previews.plan(), None
         parts, done = [], manager.done()
         while True:
@@ -71,7 +76,11 @@ class Training:
     def _announce(self, saved: Saved) -> None:
         snapshot = None
         try:
-            if self._snapshots and saved.snapshot:
-                snapshot = self._snapshots.deliver(saved.checkpoint, Path(saved.snapshot))
+            folder = saved.snapshot
+            if self._snapshots and self._is_elsewhere:
+                request = WriteSnapshot(saved.checkpoint.manifest, self._snapshots.plan)
+                folder = self._writer.call(request, self._context.job(), self._context.hear)
+            if self._snapshots and folder:
+                snapshot = self._snapshots.deliver(saved.checkpoint, Path(folder))
         finally:
             self._context.emit(Checkpoint(saved.step, snapshot))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 from ..configs.recipe import Recipe
 from ..data.dataset import BucketedDataset
 from ..store.keys import key_of
-from ..store.results import Result, Store
+from ..store.results import Draft, Result, Store
 from ..store.run_records import Course
 from .schedule import phases
 
@@ -17,6 +16,22 @@ WEIGHTS = "weights.safetensors"
 FINAL, PERIODIC, BEST, STOP = "final", "periodic", "best", "stop"
 INT8_MARK = "int8 outliers"
 """On what was trained with today's int8 from its first step on."""
+
+
+def shard_file(name: str, rank: int, ranks: int) -> str:
+    return name.replace(".", f"-{rank:05d}-of-{ranks:05d}.")
+
+
+def shards_of(checkpoint: Result, name: str) -> list[str]:
+    """The files that hold those tensors, in the order of the ranks that wrote them."""
+    start = f"{name.partition('.')[0]}-"
+    return sorted(file for file in checkpoint.files if file.startswith(start)) or [name]
+
+
+def weights_digest(checkpoint: Result) -> str:
+    """What identifies its weights in keys and in lineage."""
+    digests = [checkpoint.files[file] for file in shards_of(checkpoint, WEIGHTS)]
+    return key_of(digests) if len(digests) > 1 else digests[0]
 
 
 def usual_save_every(steps: int) -> int:
@@ -73,20 +88,20 @@ class CheckpointManager:
         return PERIODIC if step % self.save_every == 0 else BEST if is_best else STOP if pauses else None
 
     def save(
-        self, step: int, reason: str, is_best: bool, fill: Callable[[Path], None], pinned: Collection[str]
+        self, step: int, reason: str, is_best: bool, fill: Callable[[Draft], None], pinned: Collection[str]
     ) -> None:
-        """Publish the files that `fill` writes to a folder, and then prune."""
+        """Publish the files that `fill` adds to a draft, and then prune."""
         with self.store.draft() as draft:
-            fill(draft.folder)
+            fill(draft)
             draft.info = self._info(step, reason, is_best)
             checkpoint = self.store.publish(self.kind, self.key(step), {}, draft)
         self.after_save(checkpoint)
         self._prune(pinned)
 
-    def mark_final(self, fill: Callable[[], Callable[[Path], None]], pinned: Collection[str]) -> None:
-        """At the end of a run, whose last checkpoint a longer one may have saved in passing."""
-        if (last := self.checkpoints()[-1].info)["role"] != FINAL:
-            self.save(last["step"], FINAL, last["milestone"], fill(), pinned)
+    def unmarked_end(self) -> dict[str, Any] | None:
+        """The info of a finished run's last checkpoint, if a longer run has only saved that in passing."""
+        last = self.checkpoints()[-1].info
+        return None if last["role"] == FINAL else last
 
     def _info(self, step: int, reason: str, is_best: bool) -> dict[str, Any]:
         """What a new checkpoint's manifest says of it."""

@@ -22,8 +22,8 @@ from ..configs.errors import UserError
 from ..configs.recipe import Recipe
 from ..models.info import BaseModelInfo
 from . import gpu_checks
+from .sizing import GIB
 
-GIB = 2**30
 _CONTEXT = 0.8 * GIB  # an allowance for what the driver, its libraries and graphs hold outside torch's count
 _HEADROOM = 0.25 * GIB  # of which this much may be taken after the start
 _MAX_BATCH_SIZE = 16

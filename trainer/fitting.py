@@ -23,9 +23,10 @@ from .executors.verify import weighted
 from .families import family_of
 from .families.base import Batch, named_references, references_in, split
 from .model import TunedModel
-from .optimizers import OPTIMIZERS
+from .optimizer_specs import OPTIMIZERS
 from .protocol.requests import CheckDevice, FindFit
-from .weights.quantized import BYTES, kernel_fault
+from .sizing import QUANTIZED_BYTES
+from .weights.quantized import kernel_fault
 
 _LOW_RANK = 4
 
@@ -129,7 +130,7 @@ def _remedies(recipe: Recipe, runtime: Runtime) -> Iterator[_Remedy]:
         yield _Remedy("train", "optimizer", "adafactor")
     if not method.trains_base:
         for kind in ["float8", "nf4"]:
-            is_smaller = BYTES[kind] < BYTES.get(train.quantization or "", math.inf)
+            is_smaller = QUANTIZED_BYTES[kind] < QUANTIZED_BYTES.get(train.quantization or "", math.inf)
             if is_smaller and not kernel_fault(kind, runtime.device, runtime.dtype):
                 yield _Remedy("train", "quantize", kind)
     if buckets.progressive:

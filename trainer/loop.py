@@ -7,7 +7,6 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -17,7 +16,8 @@ from ..store.events import Step
 from ..store.failures import message_of
 from ..store.results import Result
 from . import checkpoints
-from .checkpoint_manager import STOP, CheckpointManager
+from .checkpoint_manager import FINAL, STOP, CheckpointManager
+from .checkpoint_shards import ShardWriter
 from .context import WorkerContext
 from .device import Runtime, device_of
 from .distributed import ProcessGroup
@@ -55,7 +55,7 @@ class Trainer:
         family = family_of(context.model, context.recipe, self.runtime.device)
         self.collator = Collator(context, family)
         self._previews = Previews(context, request.previews) if request.previews and ranks.is_main else None
-        self._has_previews = bool(self._recipe.train.sample_every and not context.model.evaluate_on)
+        self._has_previews = bool(self._recipe.train.sample_every and not self._recipe.pauses_for_previews)
         self.compared = check_caches(context, self.collator) if ranks.is_main else {}
         self.train_step = TrainStep(context, family, self.runtime)
         self._step_loader = StepLoader(
@@ -67,10 +67,17 @@ class Trainer:
         )
         self._snapshots, self.manager.after_save = request.snapshots, self._announce
         validation_loss = ValidationLoss(context, Collator(context, family), self.train_step.model)
-        self._early_stopping = (
-            EarlyStopping(context, validation_loss, self.manager.total) if ranks.is_main else None
+        self._shards = (
+            ShardWriter(self.manager, ranks, self.runtime.device) if self.train_step.share else None
         )
-        self.step, self._metrics = checkpoints.resume(self.manager, self.train_step, request, context.note)
+        # Where the weights are sharded, it takes all the ranks to check or to save them.
+        self._checks_and_saves = bool(ranks.is_main or self._shards)
+        self._early_stopping = (
+            EarlyStopping(context, validation_loss, self.manager.total) if self._checks_and_saves else None
+        )
+        self.step, self._metrics = checkpoints.resume(
+            self.manager, self.train_step, ranks, request, context.note
+        )
         reason = self._early_stopping.reason_to_end(self._metrics) if self._early_stopping else None
         self.ended_because = ranks.broadcast(reason)
         self.pace: Counter[str] = Counter()
@@ -94,8 +101,11 @@ class Trainer:
         finally:
             self._saving.finish()
         is_over = self.ended_because or self.step == self.manager.total
-        if is_over and self._ranks.is_main:
-            self.manager.mark_final(self._copy_state, self._pinned)
+        if is_over and (
+            end := self._ranks.broadcast(self.manager.unmarked_end() if self._ranks.is_main else None)
+        ):
+            self._save(FINAL, end["milestone"])
+            self._saving.finish()
 
     def _try_later_phases(self) -> None:
         """One that trains more weights than the next step does must not be the first to run out of memory."""
@@ -118,10 +128,22 @@ class Trainer:
         )
 
     def _save(self, reason: str, is_best: bool) -> None:
+        if not self._checks_and_saves:
+            return
         self._saving.finish()  # first, or two copies of the state would be in memory
-        self._saving.start(
-            functools.partial(self.manager.save, self.step, reason, is_best, self._copy_state(), self._pinned)
+        step, fill = (
+            self.step,
+            checkpoints.copy_state(self.train_step, self.step, self._metrics, self._shards),
         )
+
+        def write() -> None:
+            if self._ranks.is_main:
+                self.manager.save(step, reason, is_best, fill, self._pinned)
+            else:
+                with self._context.store.draft() as unpublished:
+                    fill(unpublished)
+
+        self._saving.start(write)
         self._saved_step = self.step
         if self._snapshots and self._recipe.method.trains_base:
             self._saving.finish()  # its snapshot builds a model, which patches torch for every thread
@@ -134,16 +156,12 @@ class Trainer:
             self._context.note(f"Step {checkpoint.info['step']:,} gets no snapshot. {message_of(error)}")
         self._context.send(Saved(checkpoint.info["step"], checkpoint, folder or None))
 
-    def _copy_state(self) -> Callable[[Path], None]:
-        return checkpoints.copy_state(self.train_step, self.step, self._metrics)
-
     def _check_ranks_agree(self) -> None:
         """Before a save, so that no checkpoint outlasts a failed check. Every rank raises, the first too."""
-        if self._ranks.count > 1:
+        if self._ranks.count > 1 and not self._shards:
             weights = self.train_step.weights.values()
             own = torch.stack([weight.detach().view(torch.int32).sum() for weight in weights]).tolist()
-            differs = torch.tensor(float(self._ranks.broadcast(own) != own), device=self.runtime.device)
-            if self._ranks.all_reduce(differs):
+            if self._ranks.any(self._ranks.broadcast(own) != own):
                 raise SafelightError(
                     f"The training processes have different weights at step {self.step}, so it was not "
                     "saved. Check that all have the same model and versions."
@@ -162,7 +180,7 @@ class Trainer:
         try:
             self.train_step.set_phase(phase, shapes, left * step_loader.passes, self._while_tuning)
         except Stopped:
-            if self._ranks.is_main and self._saved_step < self.step:
+            if self._saved_step < self.step:
                 self._save(STOP, False)
             raise self._stopped() from None
         self.collator.reads = reads  # what its checks read is not trained on
@@ -196,10 +214,7 @@ class Trainer:
                 if pauses:
                     self._record(running)
                     running = None
-                images = (
-                    sum(len(micro_batch.batch["latents"]) for micro_batch in micro_batches)
-                    * self._ranks.count
-                )
+                images = sum(micro_batch.images for micro_batch in micro_batches) * self._ranks.count
                 seconds = time.perf_counter() - began
                 self.pace.update({"images": images, "seconds": seconds, "waiting": waited})
                 latents = sum(micro_batch.batch["latents"].numel() for micro_batch in micro_batches)
@@ -255,7 +270,7 @@ class Trainer:
                 self.ended_because = (
                     self._early_stopping.reason_to_end(self._metrics) if step < total else None
                 )
-            self.ended_because = self._ranks.broadcast(self.ended_because)
+            is_best, self.ended_because = self._ranks.broadcast((is_best, self.ended_because))
         stopping, ends = self._is_stopping, bool(self.ended_because)
         reason = self.manager.reason_to_save(
             step, is_best=is_best, pauses=stopping or step == last, ends_early=ends
@@ -263,7 +278,7 @@ class Trainer:
         if stopping or step == last or self.manager.is_checked(step):
             self._check_ranks_agree()
         self._report_step(log)
-        if self._ranks.is_main and reason:
+        if reason:
             self._save(reason, is_best)
         if stopping:
             raise self._stopped()
@@ -274,7 +289,8 @@ def train(context: WorkerContext, request: TrainRequest) -> TrainResult:
     first, total, runtime = trainer.step, trainer.manager.total, trainer.runtime
     with metrics_log(context, request, first, ProcessGroup(runtime.device).is_main) as log:
         trainer.run(request.pause or total, log)
-    trainer.keep_model()
+    if context.recipe.cluster.sharding == "none":
+        trainer.keep_model()
     return TrainResult(
         steps=trainer.step,
         resumed_at=first,

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .context import WorkerContext
 from .device import Runtime, free_memory
+from .distributed import RowShare
 from .executors import graph
 from .executors.compile import set_memory_format
 from .executors.forward import ForwardExecutor
@@ -26,6 +27,9 @@ from .loading.batching import AdaptiveBatcher
 from .methods import Trainable
 from .timeline import timed
 from .weights.merged_lora import MergedLora
+
+if TYPE_CHECKING:
+    from .sharding import ShardedDenoiser
 
 
 def on_host(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -40,8 +44,17 @@ class TunedModel:
     """Every user gets the same layout, so a stage gives the same result whether or not it had to load."""
 
     @timed("loading")
-    def __init__(self, context: WorkerContext, family: Family, runtime: Runtime, tuned: bool = True) -> None:
-        """Without `tuned` it is the base model alone."""
+    def __init__(
+        self,
+        context: WorkerContext,
+        family: Family,
+        runtime: Runtime,
+        tuned: bool = True,
+        *,
+        trains: bool = True,
+        share: RowShare | None = None,
+    ) -> None:
+        """Without `tuned` it is the base model alone. With a `share`, it is sharded."""
         context.loaded.drop(TEXT, DENOISER)
         context.loaded.offload_vae()
         free_memory()
@@ -50,15 +63,22 @@ class TunedModel:
         self.encodes_text, trains_base = tuned and method.changes_text, tuned and method.trains_base
         self.capturer = graph.capturer_for(train, runtime)
         self.fuses = (train.executor != "eager" if train.fuse is None else train.fuse) and not trains_base
+        if share:
+            self.capturer, self.fuses = None, False
         self.rounding_step = rounding_step(runtime.dtype, runtime.device, train.quantization)
         # Weights that will themselves be trained must not pass through half precision.
-        dtype = torch.float32 if trains_base else runtime.dtype
+        # A model that takes sharding to train may not fit on one GPU in float32, so it is evaluated in less.
+        is_wide = trains_base and (trains or context.recipe.cluster.sharding == "none")
+        dtype = torch.float32 if is_wide else runtime.dtype
         names = [family.denoiser, *(family.encoders if self.encodes_text else [])]
-        self.components = family.load(names, dtype, fused=self.fuses, training=tuned)
+        loader = family_of(context.model, context.recipe, torch.device("cpu")) if share else family
+        self.components = loader.load(names, dtype, fused=self.fuses, training=tuned)
         self.denoiser = self.components[family.denoiser]
         merged = family.training_adapter(self.denoiser) if tuned else {}
         self._training_adapter = MergedLora(self.denoiser, merged, runtime.device, runtime.dtype)
         self.method = Trainable(family, self.components, None if tuned else ())
+        self._from_files: dict[str, Tensor] = {}
+        self.sharded = self._shard(share) if share else None
         self._start = on_host(self.method.weights)
         self._batcher, self._block_order = AdaptiveBatcher(), dict[int, int]()
         self.draws = False
@@ -66,13 +86,35 @@ class TunedModel:
         self.losses: dict[tuple[str, int] | None, dict[str, list[float]]] = {}
         """What the learning check has measured, by a checkpoint's kind and step; None is the base model."""
 
+    def _shard(self, share: RowShare) -> ShardedDenoiser:
+        from .sharding import ShardedDenoiser  # torch's FSDP takes a second to import
+
+        method = self.method
+        if self.family.recipe.method.init:  # a file fills whole tensors
+            blank = on_host(method.weights)
+            method.start_from_files()
+            self._from_files = on_host({name: w[share.of(len(w))] for name, w in method.weights.items()})
+            method.load(blank)
+        return ShardedDenoiser(self.denoiser, self.family.blocks(self.denoiser), method, self.runtime, share)
+
+    def start_from_files(self) -> None:
+        if self._from_files:
+            self.method.load(self._from_files)
+        else:
+            self.method.start_from_files()
+
+    def _pass(self, denoise: Callable[[], Tensor]) -> Tensor:
+        with self.runtime.autocast():
+            return self.sharded(denoise) if self.sharded else denoise()
+
     @classmethod
     def of(cls, context: WorkerContext, tuned: bool = True) -> TunedModel:
         """The one that an earlier request has left in memory, at whatever weights, or else a new one."""
         runtime = Runtime.of(context.recipe, context.model)
 
         def load() -> TunedModel:
-            return cls(context, family_of(context.model, context.recipe, runtime.device), runtime, tuned)
+            family = family_of(context.model, context.recipe, runtime.device)
+            return cls(context, family, runtime, tuned, trains=False)
 
         return context.loaded.get(DENOISER, _key(context, tuned), load)
 
@@ -107,8 +149,7 @@ class TunedModel:
 
     def loss(self, batch: Batch, *, weighted: bool = True) -> Tensor:
         self.method.receive(batch)
-        with self.runtime.autocast():
-            return self.family.loss(self.components, batch, weighted=weighted)
+        return self._pass(lambda: self.family.loss(self.components, batch, weighted=weighted))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -126,8 +167,12 @@ class TunedModel:
         def part(rows: Sequence[int]) -> Tensor:
             return work({n: t[rows[0] : rows[-1] + 1].to(self.runtime.device) for n, t in batch.items()})
 
+        rows = range(len(batch["latents"]))
         with self.evaluating():
-            return torch.stack(self._batcher.map(part, range(len(batch["latents"]))))
+            if self.sharded:  # whose ranks must all make the same passes, so these are as large as a step's
+                size = self.family.recipe.train.batch_size
+                return torch.cat([part(rows[start : start + size]) for start in rows[::size]])
+            return torch.stack(self._batcher.map(part, rows))
 
     def measure(self, batch: Batch) -> Tensor:
         """Each sample's unweighted loss."""
@@ -136,10 +181,10 @@ class TunedModel:
     def base_prediction(self, batch: Batch) -> Tensor:
         def prediction(part: Batch) -> Tensor:
             self.method.receive(part)
-            with self.runtime.autocast():
-                return self.family.prediction(
-                    self.components, self.family.with_text(self.components, part)
-                ).float()
+            family, components = self.family, self.components
+            return self._pass(
+                lambda: family.prediction(components, family.with_text(components, part))
+            ).float()
 
         self.method.set_strength(0)
         try:

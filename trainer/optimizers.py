@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,55 +12,8 @@ from torch import nn
 from ..configs.errors import UserError
 from ..configs.installing import install_extra
 from ..configs.recipe import Recipe
-from .imports import bitsandbytes
-from .optimizer_steps import adamw8bit_without_waiting, prodigy_without_waiting
+from .optimizer_specs import OPTIMIZERS
 from .schedule import DENOISER, EMBEDDINGS, TEXT
-
-
-@dataclass(frozen=True)
-class OptimizerSpec:
-    find_class: Callable[[], Any]
-    state_bytes: int
-    """For each trained weight."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    extra: str = ""
-    """The extra that installs it."""
-    flattens: bool = False
-    """Whether it gets an adapter as one tensor. It launches kernels for each, and SDXL has 1,444."""
-    without_waiting: Callable[[Any], None] | None = None
-    """Replaces a step that would wait for the GPU."""
-    beside_matrices: str = ""
-    """If it is for the matrices of hidden layers alone, the optimizer of all other weights."""
-
-
-OPTIMIZERS = {
-    "adamw": OptimizerSpec(lambda: torch.optim.AdamW, 8, {"fused": True}),
-    "adamw8bit": OptimizerSpec(
-        lambda: bitsandbytes().optim.AdamW8bit,
-        2,
-        extra="8bit",
-        flattens=True,
-        without_waiting=adamw8bit_without_waiting,
-    ),
-    # torch's own scales its steps by the weights' size, and an adapter starts at zero.
-    "adafactor": OptimizerSpec(
-        lambda: importlib.import_module("transformers.optimization").Adafactor,
-        0,
-        {"relative_step": False, "scale_parameter": False},
-    ),
-    "prodigy": OptimizerSpec(
-        lambda: importlib.import_module("prodigyopt").Prodigy,
-        16,
-        {"use_bias_correction": True, "safeguard_warmup": True},
-        extra="prodigy",
-        flattens=True,
-        without_waiting=prodigy_without_waiting,
-    ),
-    # Scaled to take AdamW's rates (Liu et al. 2025). Its own state is 4 bytes, but AdamW may have any share.
-    "muon": OptimizerSpec(
-        lambda: torch.optim.Muon, 8, {"adjust_lr_fn": "match_rms_adamw"}, beside_matrices="adamw"
-    ),
-}
 
 
 def optimizer_class(name: str) -> Any:

@@ -14,7 +14,7 @@ from ..configs.errors import SafelightError, UserError
 from ..store.keys import seed_of
 from .context import WorkerContext
 from .device import Runtime, free_memory, is_out_of_memory
-from .distributed import ProcessGroup
+from .distributed import ProcessGroup, RowShare
 from .executors.autotune import Autotuner, Options
 from .executors.compile import CompiledBlocks, has_triton, resnets_of
 from .executors.eager import EagerExecutor, attach
@@ -25,7 +25,8 @@ from .families.base import Batch, Family
 from .fitting import try_sampling, try_training
 from .loading.step_loader import MicroBatch
 from .model import TunedModel
-from .optimizers import OPTIMIZERS, learning_rates, make_optimizers
+from .optimizer_specs import OPTIMIZERS
+from .optimizers import learning_rates, make_optimizers
 from .protocol.messages import UsingGraphs
 from .schedule import Phase
 from .timeline import timed
@@ -45,7 +46,10 @@ class TrainStep:
         self._ranks = ProcessGroup(runtime.device)
         if self._ranks.broadcast(str(runtime.dtype)) != str(runtime.dtype):
             raise UserError('train.precision: "auto" differs between the nodes\' GPUs. Set it.')
-        self.model = TunedModel(context, family, runtime)
+        is_sharded = recipe.cluster.is_sharded and self._ranks.count > 1
+        self.share = RowShare(self._ranks.index, self._ranks.count) if is_sharded else None
+        """If the weights are sharded: which of their rows, and of their state's, this rank has."""
+        self.model = TunedModel(context, family, runtime, share=self.share)
         self.method = self.model.method
         self._optimizers = {
             param_group: make_optimizers(recipe, param_group, group)
@@ -59,7 +63,7 @@ class TrainStep:
 
     def start(self, weights: Mapping[str, Tensor] | None) -> None:
         if weights is None:
-            self.method.start_from_files()
+            self.model.start_from_files()
         elif self.method.fits(weights):
             self.method.load(weights)
         else:
@@ -145,6 +149,8 @@ class TrainStep:
             first, *others = self._optimizers[param_group].values()
             if not others:  # it may have joined them
                 attach(gradients, first.param_groups[0]["params"])
+        if self.model.sharded:
+            self.model.sharded.attach_gradients()
 
         def announce_and_tell(what: str) -> None:
             if (
@@ -171,19 +177,28 @@ class TrainStep:
                 "method.dropout draws inside the model, so these steps run eagerly, and slower."
             )
             capturer, fuses, compiles = None, False, False
+        checkpointing, has_budget = train.gradient_checkpointing, self._runtime.memory is not None
+        if self.share:  # a rank cannot try a pass by itself, so nothing is tuned
+            self._context.note(
+                f"The weights are sharded over {self.share.ranks} processes, "
+                "so these steps run without CUDA graphs, fused layers or compiled blocks."
+            )
+            checkpointing = has_budget if checkpointing is None else checkpointing
+            compiles = has_budget = False
+        blocks = self._family.blocks(model.denoiser)
         return Options(
             capturer=capturer,
             fusion=functools.partial(fusion_of, self._family, model.components, dtype) if fuses else None,
-            compiler=functools.partial(CompiledBlocks, model.denoiser) if compiles else None,
+            compiler=functools.partial(CompiledBlocks, model.denoiser, blocks) if compiles else None,
             always_capture=train.executor == "graph",
             always_compile=bool(train.compile),
             has_resnets=is_cuda and bool(resnets_of(model.denoiser)),
-            checkpointing=train.gradient_checkpointing,
+            checkpointing=checkpointing,
             set_checkpointing=model.set_checkpointing,
             rounding_step=model.rounding_step,
             widened=functools.partial(widened, model.denoiser) if train.quantize == "int8" else None,
             max_graphs=max_graphs(self._runtime.memory),
-            has_budget=self._runtime.memory is not None,
+            has_budget=has_budget,
             reserved=self._state_to_come(self._param_groups),
             measure=model.measure,
             rehearse=functools.partial(try_sampling, self._context, model),
@@ -207,8 +222,10 @@ class TrainStep:
                 torch.manual_seed(seed_of(self._recipe.seed, "dropout", step, index, self._ranks.index))
             batch = micro_batch.batch
             batch = batch | {"target": self.model.base_prediction(batch)} if "target" in batch else batch
-            tally[int(micro_batch.is_class)].add_(self.executor.backward(batch, scale * micro_batch.weight))
-            tally[2 + micro_batch.is_class].add_(len(micro_batch.batch["latents"]))
+            loss = self.executor.backward(batch, scale * micro_batch.weight)
+            if micro_batch.images:
+                tally[int(micro_batch.is_class)].add_(loss)
+                tally[2 + micro_batch.is_class].add_(micro_batch.images)
         return tally
 
     def _backward_with_room(self, step: int, micro_batches: Sequence[MicroBatch]) -> Tensor:
@@ -228,16 +245,15 @@ class TrainStep:
     ) -> Callable[[], Update]:
         """Start the `step`-th update, counted from 1. Nothing waits for it until the answer is called."""
         tally = self._backward_with_room(step, micro_batches)
-        gradients = self._ranks.all_reduce(self.executor.gradients)
-        optimizers = dict(self._of(self._param_groups))
-        if self._scaler.is_enabled() and len(optimizers) > 1:
+        gradients, optimizers = self.executor.gradients, dict(self._of(self._param_groups))
+        if not self.share:  # FSDP has summed its own
+            self._ranks.all_reduce(gradients)
+        if self._scaler.is_enabled() and (len(optimizers) > 1 or self.share):
             # The scaler judges each optimizer alone, but clipping would hand one's overflow to the others.
-            gradients.masked_fill_(~gradients.sum().isfinite(), math.nan)
+            gradients.masked_fill_(~self._ranks.all_reduce(gradients.sum()).isfinite(), math.nan)
         for optimizer in optimizers.values():
             self._scaler.unscale_(optimizer)
-        if self._ranks.is_main:  # one norm for all: unlike GPUs sum in other orders
-            tally[5].copy_(gradients.norm())
-        totals = self._runtime.read_later(self._ranks.all_reduce(tally))
+        totals = self._runtime.read_later(self._summed(tally, gradients))
         if limit := self._recipe.train.max_grad_norm:
             gradients.mul_((limit / tally[5]).clamp(max=1))
         rates = {name: learning_rates(self._recipe)[name] * rate_factor for name in self._param_groups}
@@ -249,6 +265,16 @@ class TrainStep:
         self.method.after_update(rates)
         self._move_average(step)
         return functools.partial(self._finished, step, totals, rates[self._param_groups[0]])
+
+    def _summed(self, tally: Tensor, gradients: Tensor) -> Tensor:
+        """Put the gradients' norm into the tally, and sum that over the ranks."""
+        if self.share:
+            tally[5].copy_(gradients.norm().square())
+            self._ranks.all_reduce(tally)[5].sqrt_()
+            return tally
+        if self._ranks.is_main:  # one norm for all: unlike GPUs sum in other orders
+            tally[5].copy_(gradients.norm())
+        return self._ranks.all_reduce(tally)
 
     def _finished(self, step: int, totals: Callable[[], list[float]], rate: float) -> Update:
         *losses, subjects, classes, stops, norm = totals()

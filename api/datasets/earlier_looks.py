@@ -9,8 +9,8 @@ from collections import defaultdict
 
 from ...data.curation.findings import Flag
 from ...data.curation.masks import GENERATED
-from ...data.dataset import rows_of
 from ...data.items import Item
+from ...store.tables import rows_of
 from ...tasks.engine.context import StageContext
 from ...tasks.run_images import stored_table
 

@@ -20,11 +20,12 @@ from ...configs.loading import Overrides, RecipeSource
 from ...configs.locations import absolute, is_url
 from ...data.captions import alternatives, cached_variants, mentions, triggered
 from ...data.curation.findings import Flag
-from ...data.dataset import Example, rows_of
+from ...data.dataset import Example
 from ...data.item_captions import TO_GENERATE
 from ...data.readers.source import Blob
 from ...store.events import Listener, ignore
 from ...store.folder import Folder
+from ...store.tables import rows_of
 from ...tasks.engine.context import StageContext
 from ...tasks.engine.planner import plan_stage
 from ...tasks.engine.session import Session

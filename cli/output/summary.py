@@ -86,6 +86,12 @@ def _training_lines(outcome: Outcome) -> Iterable[str]:
         f"{number:,f}".rstrip("0").rstrip(".") for number in (found.epochs, found.views_per_image)
     )
     yield f"\n{found.steps:,} steps: {epochs} epochs, each image seen {views} times{held_out}."
+    if sizing := found.sizing:
+        place = f"each of {sizing.gpus:,} GPUs" if sizing.gpus > 1 else "the GPU"
+        yield (
+            f"Weights, gradients and optimizer state take about {size_text(sizing.state_bytes)} on {place}, "
+            f"beside the activations. A checkpoint takes {size_text(sizing.checkpoint_bytes)}."
+        )
     if pace := found.pace:
         optimizations = f" with {', '.join(pace.optimizations)}" if pace.optimizations else ""
         yield f"{pace.images_per_second:.3g} images a second on {pace.device}{optimizations}."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..dataset import rows_of
+from ...store.tables import rows_of
 
 FEWEST_IMAGES = 4  # with fewer, nothing tells which is the odd one
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
+import pickle
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from ...configs.errors import UserError, some
 from ...configs.locations import absolute, contains, has_credentials, is_url
 from ...configs.text import composed
 from ...store.folder import Folder, Stat
+from ...store.tables import chunks_of
 from ..images import SUFFIXES
 from .containers import Containers
 
@@ -71,6 +74,20 @@ class Record:
         roles = [("image", self.image), ("control", self.control), ("mask", self.mask)]
         roles += [("reference", blob) for blob in self.references]
         return [(role, blob) for role, blob in roles if blob]
+
+
+class Records:
+    """Records that can be gone through again and again. Between times they are bytes, a chunk at a time."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._chunks = list(map(pickle.dumps, chunks_of(records)))
+
+    def chunks(self) -> Iterator[list[Record]]:
+        """Copies: a change to one is not kept."""
+        return map(pickle.loads, self._chunks)
+
+    def __iter__(self) -> Iterator[Record]:
+        return itertools.chain.from_iterable(self.chunks())
 
 
 class Unusable(ValueError):

@@ -68,6 +68,7 @@ class QwenAndT5(TextSpec):
 
 class AnimaSpec(QwenVaeSpec):
     title = "Anima"
+    denoiser_weights = 1.96e9
     pipeline = "AnimaModularPipeline"
     components: ClassVar = {
         "transformer": "diffusers.CosmosTransformer3DModel",
@@ -77,14 +78,15 @@ class AnimaSpec(QwenVaeSpec):
     }
     text = QwenAndT5
     steps, guidance = 30, 4.0
-    blocks = r"^transformer_blocks\.\d+\.(attn|ff)"
-    lora_targets = blocks
+    quantized_layers = r"^transformer_blocks\.\d+\.(attn|ff)"
+    lora_targets = quantized_layers
     qkv_groups = (("attn1.to_q", "attn1.to_k", "attn1.to_v"),)
     cross_attention_kv = ("attn2.to_k", "attn2.to_v")
     kohya_module = "networks.lora_anima"
     marks = ("llm_adapter.",)
     depth_setting = "num_layers", "blocks"
     prefixes: ClassVar = {**QwenVaeSpec.prefixes, "text_conditioner": "{denoiser}llm_adapter."}
+    denoiser_prefix = "net."
     built_in_configs: ClassVar = {
         "transformer": {
             "in_channels": 16,

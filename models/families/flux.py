@@ -118,6 +118,7 @@ def transformer_tensors(names: Iterable[str], width: int) -> dict[str, StoredTen
 
 class FluxSpec(FamilySpec):
     title = "FLUX"
+    denoiser_weights = 11.9e9
     pipeline = "FluxPipeline"
     components: ClassVar = {
         "transformer": "diffusers.FluxTransformer2DModel",

@@ -43,6 +43,7 @@ class Flux3Text(TemplatedText):
 
 class Flux3Spec(QwenTextSpec):
     title = "FLUX.3 klein"
+    denoiser_weights = 5.54e9
     pipeline = "Flux3ModularPipeline"
     components: ClassVar = {
         "transformer": "diffusers.Flux3Transformer2DModel",
@@ -56,7 +57,7 @@ class Flux3Spec(QwenTextSpec):
     licence = "The official weights' licence, FLUX Kommunity, limits commercial use by revenue."
     blocks_without_rewriting = "Flux3AutoBlocks", "prompt_upsampler"
     large_encoders = ("text_encoder",)
-    blocks = lora_targets = r"^(single_transformer_blocks|txt_mode_blocks|mode_blocks\.\w+)\.\d+\."
+    quantized_layers = lora_targets = r"^(single_transformer_blocks|txt_mode_blocks|mode_blocks\.\w+)\.\d+\."
     qkv_groups = (QKV,)
     kohya_module = ""
     marks = ("single_stream_modulations.",)

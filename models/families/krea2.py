@@ -51,6 +51,7 @@ class Krea2Text(TemplatedText):
 
 class Krea2Spec(QwenVaeSpec):
     title = "Krea 2"
+    denoiser_weights = 12.82e9
     pipeline = "Krea2Pipeline"
     pipeline_options = ("text_encoder_select_layers",)
     components: ClassVar = {
@@ -61,7 +62,7 @@ class Krea2Spec(QwenVaeSpec):
     text = Krea2Text
     steps, guidance, guidance_offset = 28, 5.5, 1
     large_encoders = ("text_encoder",)
-    blocks = r"^transformer_blocks\."
+    quantized_layers = r"^transformer_blocks\."
     lora_targets = "."  # every linear layer, as its authors advise
     qkv_groups = (("attn.to_q", "attn.to_gate"), ("attn.to_k", "attn.to_v"), ("ff.gate", "ff.up"))
     kohya_module = "networks.lora_krea2"

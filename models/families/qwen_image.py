@@ -100,6 +100,7 @@ class QwenImageText(TemplatedText):
 
 class QwenImageSpec(QwenVaeSpec):
     title = "Qwen-Image 2.1"
+    denoiser_weights = 7.12e9
     pipeline = "QwenImage21Pipeline"
     components: ClassVar = {
         "transformer": "diffusers.QwenImage21Transformer2DModel",
@@ -112,7 +113,7 @@ class QwenImageSpec(QwenVaeSpec):
     steps, guidance, guidance_argument = 40, 1.0, "true_cfg_scale"
     licence = "The official weights' licence is for research only, and asks for the credit: Built with Qwen."
     large_encoders = ("text_encoder",)
-    blocks = lora_targets = r"^transformer_blocks\."
+    quantized_layers = lora_targets = r"^transformer_blocks\."
     qkv_groups = (("attn.to_q", "attn.to_k", "attn.to_v"), GATE_UP)
     kohya_module = ""
     lora_prefix = "transformer."  # ComfyUI maps the halves of its fused `gate_up` under this one

@@ -41,6 +41,13 @@ def renamed(name: str, table: Mapping[str, str]) -> str:
     return dotted[3:-1]
 
 
+def renamed_back(name: str, table: Mapping[str, str]) -> str:
+    """Undo `renamed`. It takes one pass, as an original name can hold what another entry gives."""
+    originals = {new.replace("^", "^."): old.replace("^", "^.") for old, new in table.items()}
+    choices = "|".join(map(re.escape, sorted(originals, key=len, reverse=True))) or "(?!)"
+    return re.sub(rf"(?<=\.)({choices})(?=\.)", lambda match: originals[match[1]], f".^.{name}.")[3:-1]
+
+
 class Vram(NamedTuple):
     """The GiB that a LoRA's hungriest stage takes at the model's resolution, from `benchmarks/memory.py`."""
 
@@ -85,10 +92,12 @@ class FamilySpec:
     """The class of each component, as `library.Class`."""
     text: type[TextSpec]
     denoiser = "transformer"
+    denoiser_weights = 0.0
+    """How many the official denoiser has, for a plan to go by until it is downloaded."""
     is_flow = True
     patch = 1
     """The side of the square of latents that the denoiser takes as one token."""
-    methods: tuple[str, ...] = ("lora", "lokr")
+    methods: tuple[str, ...] = ("lora", "lokr", "full")
     conditioning: tuple[Conditioning, ...] = ()
     """The kinds of image that can guide it beside the caption."""
     has_clip_skip = False
@@ -111,8 +120,8 @@ class FamilySpec:
     """Values that the family's own published VAE configs leave out."""
 
     # Layers, by their paths in the denoiser.
-    blocks = r"transformer_blocks\."
-    """Matches the layers inside its repeated blocks. Only those are quantised."""
+    quantized_layers = r"transformer_blocks\."
+    """Matches the layers that `train.quantize` is for, all of which lie inside its repeated blocks."""
     large_encoders: tuple[str, ...] = ()
     """The text encoders that `cache.quantize_text` is for."""
     lora_targets: str
@@ -138,6 +147,8 @@ class FamilySpec:
     """A table for `renamed`, from the denoiser's names in the original code to diffusers'."""
     prefixes: ClassVar[dict[str, str]] = {}
     """The prefix of each component's tensors in a file that holds them all; `{denoiser}` is that one's."""
+    denoiser_prefix = ""
+    """The prefix of the tensors in a flow model's own file of its denoiser."""
     spare_tensors = r"^model_sampling\."
     """Matches what some of the denoiser's files hold beside its weights, and no program uses."""
     configs = ""

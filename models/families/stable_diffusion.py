@@ -52,6 +52,7 @@ def _spec_of_unet(file: Path, header: Header, prefix: str) -> type[FamilySpec]:
 
 class SD1Spec(FamilySpec):
     title = "SD1"
+    denoiser_weights = 0.86e9
     pipeline = "StableDiffusionPipeline"
     components = _COMPONENTS
     text = ClipChunks
@@ -128,6 +129,7 @@ class SD1Spec(FamilySpec):
 
 class SD2Spec(SD1Spec):
     title = "SD2"
+    denoiser_weights = 0.87e9
     has_clip_skip = False
     # proj_in and proj_out are linear here and convolutions in kohya, so no one file would load in both.
     lora_targets = rf"^(?!.*proj_(in|out)$).*({SD1Spec.lora_targets})"
@@ -149,6 +151,7 @@ class SD2Spec(SD1Spec):
 
 class SDXLSpec(SD1Spec):
     title = "SDXL"
+    denoiser_weights = 2.57e9
     conditioning = ("control",)
     pipeline = "StableDiffusionXLPipeline"
     components: ClassVar = {**_COMPONENTS, "text_encoder_2": "transformers.CLIPTextModelWithProjection"}

@@ -28,6 +28,7 @@ class ZImageText(TemplatedText):
 
 class ZImageSpec(QwenTextSpec):
     title = "Z-Image"
+    denoiser_weights = 6.15e9
     pipeline = "ZImagePipeline"
     components: ClassVar = {
         "transformer": "diffusers.ZImageTransformer2DModel",
@@ -37,7 +38,7 @@ class ZImageSpec(QwenTextSpec):
     text = ZImageText
     steps, guidance, guidance_offset = 30, 5.0, 1
     large_encoders = ("text_encoder",)
-    blocks = r"^(layers|\w+_refiner)\.\d+\.(attention|feed_forward)\."
+    quantized_layers = r"^(layers|\w+_refiner)\.\d+\.(attention|feed_forward)\."
     lora_targets = r"^layers\.\d+\.(attention|feed_forward)\."
     qkv_groups = (QKV, ("feed_forward.w1", "feed_forward.w3"))
     kohya_module = "networks.lora_zimage"

@@ -6,19 +6,27 @@ import functools
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from ...configs.errors import UserError
 from ...store.packs import CacheIndex, ItemCache, ItemReader, packs_of
 from ...store.results import Draft
-from ...store.tables import table_bytes
+from ...store.tables import distinct, table_bytes, table_of
 from .context import StageContext
 from .stage import Stage, Work
 
 Fill = Callable[[list[str]], None]
 """Adds the entries with these keys to a cache."""
+
+
+class _Entry(NamedTuple):
+    item: str
+    key: str
+    size: int
 
 
 class CacheRequest:
@@ -27,17 +35,15 @@ class CacheRequest:
     def __init__(self, context: StageContext, cache: ItemCache, items: Iterable[Mapping[str, int]]) -> None:
         self._context, self._cache = context, cache
         self._min_generation = context.min_generation
-        self._items = list({tuple(entries): entries for entries in items}.values())
+        rows = ((" ".join(entries), key, size) for entries in items for key, size in entries.items())
+        self._entries = table_of(_Entry, rows)
 
-    def _work(self, found: CacheIndex) -> tuple[Work, list[str]]:
-        present = found.keys()
-        missing = {
-            key: size for entries in self._items for key, size in entries.items() if key not in present
-        }
-        new = sum(not present.issuperset(entries) for entries in self._items)
-        cached = len(self._items) - new
-        work = Work(new, cached, f"{new:,} new, {cached:,} cached", {"bytes": sum(missing.values())})
-        return work, list(missing)
+    def _work(self, found: CacheIndex) -> tuple[Work, pa.ChunkedArray]:
+        lacking = self._entries.filter(pc.invert(pc.is_in(self._entries["key"], found.table["key"])))
+        new, items = (pc.count_distinct(table["item"]).as_py() for table in (lacking, self._entries))
+        missing, cached = distinct(lacking, "key"), items - new
+        size = pc.sum(missing["size"], min_count=0).as_py()
+        return Work(new, cached, f"{new:,} new, {cached:,} cached", {"bytes": size}), missing["key"]
 
     def estimate(self) -> Work:
         return self._work(self._cache.index(self._min_generation))[0]
@@ -50,14 +56,13 @@ class CacheRequest:
         found = self._cache.repair(self._min_generation)
         for damage in found.damage:
             self._context.note(f"{damage}; what it lost is made again.")
-        work, missing = self._work(found)
-        missing += sorted(set(shared) - set(found.select(shared)["key"].to_pylist()))
-        if missing:
-            fill(missing)
+        work, lacking = self._work(found)
+        lacking_shared = sorted(set(shared) - set(found.select(shared)["key"].to_pylist()))
+        if len(lacking) or lacking_shared:
+            fill(lacking.to_pylist() + lacking_shared)
             found = self._cache.index(self._min_generation)
-        keys = {key for entries in (*self._items, shared) for key in entries}
-        index = found.select(keys)
-        if len(index) != len(keys):
+        keys = pc.unique(pa.chunked_array([*self._entries["key"].chunks, shared], pa.string()))
+        if len(index := found.select(keys)) != len(keys):
             raise self._context.store.stale(self._cache.prefix)
         draft.uses.update(packs_of(index))
         return work, index
@@ -68,12 +73,12 @@ class CacheRequest:
         return work, ItemReader(self._context.store, index)
 
 
-def check_room(context: StageContext, least_bytes: Callable[[], int]) -> None:
-    if not context.store.folder.is_local:
+def check_room(context: StageContext, least_bytes: Callable[[], int], what: str = "caches") -> None:
+    if not (context.store.folder.is_local and context.store.exists):
         return
     if (free := shutil.disk_usage(context.recipe.store).free) < (needed := least_bytes()):
         raise UserError(
-            f"store: the caches need at least {decimal(needed)} more, and {decimal(free)} is free. "
+            f"store: the {what} need at least {decimal(needed)} more, and {decimal(free)} is free. "
             "Make room, for instance with `safelight gc`, or set store to a larger disk."
         )
 

@@ -20,12 +20,14 @@ from ...models.info import BaseModelInfo
 from ...models.scorers import Scorer, find_scorer
 from ...models.sources import find_model
 from ...store.events import Event, Note, Progress
+from ...store.packs import ItemCache
 from ...store.results import Result, Store
 from ...trainer.protocol.messages import Message, Receiver, UsingGraphs
 from ...trainer.protocol.requests import CheckDevice, Job, Reply, Request, TrainRequest
 from ...trainer.timeline import timed
 from ..workers.process import WorkerFailed
 from ..workers.ranks import call_on_all_ranks
+from ..workers.ray_cluster import ray_address
 from ..workers.shards import MakeRequest, sharded
 from .references import Reference, ReferenceLike, merged
 from .session import Session
@@ -174,12 +176,20 @@ class StageContext:
 
     def check_device(self) -> None:
         """Once in a session, before any weights are downloaded or loaded."""
-        session, job = self.session, Job(recipe=self.recipe, model=self.model)
+        session, cluster = self.session, self.recipe.cluster
+        job = Job(recipe=self.recipe, model=self.model)
 
         def check() -> None:
-            session.worker.call(CheckDevice(session.will_train, self.longest_captions()), job, self.hear)
+            request = CheckDevice(session.will_train, self.longest_captions())
+            if cluster.launcher == "ray" and ray_address(cluster):  # it trains on one of Ray's GPUs
+                from ..workers.ray_train import call_on_ray
 
-        if session.will_train or not self.recipe.cluster.ray:  # Ray encodes elsewhere
+                session.worker.close()
+                call_on_ray(request, job, 1, self.hear, session.worker.stop)
+            else:
+                session.worker.call(request, job, self.hear)
+
+        if session.will_train or not cluster.ray:  # Ray encodes elsewhere
             with timed("checks"):
                 session.remembered("device", check)
 
@@ -224,9 +234,9 @@ class StageContext:
         return self.call(request, listener)
 
     def encode(
-        self, kind: MakeRequest, namespace: str, entries: Iterable[tuple[str, Any]], total: int
-    ) -> None:
-        """Add entries to this stage's cache, in shards."""
+        self, kind: MakeRequest, cache: ItemCache, entries: Iterable[tuple[str, Any]], total: int
+    ) -> list[Any]:
+        """Add entries to a cache, in shards. Returns the reply of each."""
         self.prepare_worker()
-        shards = sharded(kind, self.stage, namespace, entries, self.job(()), self.session.generation)
-        self.session.encode_shards(shards, total, self.session.worker, self.hear)
+        shards = sharded(kind, cache, entries, self.job(()), self.session.generation)
+        return list(self.session.run_shards(shards, total, self.session.worker, self.hear))

@@ -12,7 +12,7 @@ from ...models.text import tokenizer_digest
 from ...store.folder import Folder
 from ...store.keys import key_of
 from ...store.results import Result
-from ...trainer.checkpoint_manager import INT8_MARK, WEIGHTS
+from ...trainer.checkpoint_manager import INT8_MARK, weights_digest
 from .context import StageContext
 
 
@@ -30,7 +30,7 @@ def checkpoint_entry(checkpoint: Result) -> dict[str, Any]:
     return {
         "step": checkpoint.info["step"],
         "manifest": checkpoint.manifest,
-        "weights": checkpoint.files[WEIGHTS],
+        "weights": weights_digest(checkpoint),
     }
 
 

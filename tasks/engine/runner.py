@@ -123,6 +123,11 @@ def memory_advice(context: StageContext, error: WorkerFailed) -> str:
     stage, train, method = context.stage, context.recipe.train, context.recipe.method
     if table := _TABLES.get(stage):
         return f"{stage} ran out of memory. Choose a smaller {table}.model, or close other programs."
+    if stage == "train" and context.recipe.cluster.is_sharded:  # which one process cannot try out
+        return (
+            "train ran out of memory. You can lower train.batch_size and raise train.accumulation, "
+            "shard over more GPUs, or lower buckets.resolution."
+        )
     if error.maybe_gpu:
         with contextlib.suppress(WorkerFailed):
             advice = context.session.worker.call(

@@ -21,8 +21,10 @@ from ...store.journal import Journal
 from ...store.promotions import Promotions, Version, history_name
 from ...store.results import Store, new_generation
 from ...store.upkeep import wait_for_upkeep
+from ...trainer.sizing import refuse_state_over_budget
 from ..workers.process import WorkerProcess
-from ..workers.shards import ShardRunner, encode_in_turn
+from ..workers.ray_cluster import check_installed
+from ..workers.shards import ShardRunner, run_in_turn
 from .outcomes import Outcome
 from .preflight import check_locations
 
@@ -62,7 +64,7 @@ class Session:
         self.notes: list[str] = []
         self.planning = planning
         self.worker = WorkerProcess()
-        self.encode_shards: ShardRunner = encode_in_turn
+        self.run_shards: ShardRunner = run_in_turn
         self.generation = new_generation()
         """Whatever is older was in the store before this session."""
         self.will_train = True
@@ -108,6 +110,10 @@ class Session:
     @contextlib.contextmanager
     def running(self, *, will_train: bool) -> Iterator[None]:
         """Within this, stages may write to the store and use the worker."""
+        if self.recipe.cluster.launcher == "ray":
+            check_installed(self.recipe.cluster)
+        if will_train and self.recipe.cluster.sharding != "none":
+            refuse_state_over_budget(self.recipe, self.model)
         self.will_train, self.worker.stop = will_train, self.journal.stop
         self.store.create()
         with self.journal.recording(), contextlib.closing(self.worker):

@@ -21,7 +21,7 @@ from ...configs.shell import Invocation
 from ...store.results import generation_at
 from ...trainer.timeline import in_order
 from ..reporting.report import write_report
-from ..workers.fan_out import encode_as_tasks
+from ..workers.fan_out import run_as_tasks
 from .context import StageContext
 from .credentials import block_credentials
 from .events import emit_events
@@ -100,7 +100,7 @@ def session_for(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Iterator[S
             session = Session(loaded)
             session.invocation = Invocation.of(recipe, overrides)
         session.listeners.append(PrefectListener(session.recipe.name))
-        session.encode_shards, session.journal.record.flow_run = encode_as_tasks, flow_run.id
+        session.run_shards, session.journal.record.flow_run = run_as_tasks, flow_run.id
         yield session
 
 

@@ -192,6 +192,10 @@ def model_card(
     shared = {"kohya": "ComfyUI's `models/loras`, or diffusers"} if context.model.family.lora_prefix else {}
     if not _loads_in_diffusers(context):
         shared = {"kohya": "ComfyUI's `models/loras`, or `safelight sample`; diffusers cannot load it"}
+    if context.model.family.is_flow:
+        shared["checkpoint"] = (
+            "ComfyUI's `models/diffusion_models`, with the base model's VAE and text encoder"
+        )
     places = _PLACES | shared
     lines = [
         *_front_matter(context),

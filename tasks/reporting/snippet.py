@@ -32,9 +32,11 @@ def _load(variable: str, loader: str, arguments: str) -> str:
     return f"{variable} = diffusers.{loader}({arguments}, torch_dtype=dtype)"
 
 
-def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
+def _base_model(recipe: Recipe, model: BaseModelInfo, folder: str = "") -> list[str]:
+    """`folder` is a copy of the base model's, to be loaded in its place."""
     family, settings = model.family, recipe.model
-    source, denoiser = _spelled(settings.source, recipe), model.components[family.denoiser]
+    source = repr(folder) if folder else _spelled(settings.source, recipe)
+    denoiser = model.components[family.denoiser]
     configs = f", config={_spelled(settings.configs, recipe)}" if settings.configs else ""
     if family.is_modular:
         is_file = denoiser.prefix is not None
@@ -70,6 +72,19 @@ def _base_model(recipe: Recipe, model: BaseModelInfo) -> list[str]:
         _load("denoiser", f"{kind}.from_single_file", source),
         _load("pipe", _FOLDER, f"{stock!r}, {family.denoiser}=denoiser"),
     ]
+
+
+def _flow_checkpoint(recipe: Recipe, model: BaseModelInfo, path: str) -> list[str]:
+    family = model.family
+    is_file = model.components[family.denoiser].prefix is not None
+    base = repr(family.hub_repository(model)) if is_file else _spelled(recipe.model.source, recipe)
+    kind = family.components[family.denoiser].removeprefix("diffusers.")
+    denoiser = _load(
+        "denoiser", f"{kind}.from_single_file", f"{path!r}, config={base}, subfolder='transformer'"
+    )
+    if family.is_modular:
+        return [denoiser, *_base_model(recipe, model), "pipe.update_components(transformer=denoiser)"]
+    return [denoiser, _load("pipe", _FOLDER, f"{base}, transformer=denoiser")]
 
 
 def _replacement_vae(recipe: Recipe, model: BaseModelInfo) -> list[str]:
@@ -110,8 +125,12 @@ def _embeddings(recipe: Recipe, model: BaseModelInfo, folder: str) -> list[str]:
 
 def loading_code(recipe: Recipe, model: BaseModelInfo, paths: Mapping[str, str]) -> list[str]:
     """Lines to be run in the folder of the exports. They leave the pipeline in `pipe`."""
-    if "pipeline" in paths:
+    if "pipeline" in paths and model.family.is_flow:
+        lines = _base_model(recipe, model, paths["pipeline"])
+    elif "pipeline" in paths:
         lines = [_load("pipe", _FOLDER, repr(paths["pipeline"]))]
+    elif "checkpoint" in paths and model.family.is_flow:
+        lines = _flow_checkpoint(recipe, model, paths["checkpoint"])
     elif "checkpoint" in paths:
         lines = [_load("pipe", f"{model.family.pipeline}.from_single_file", repr(paths["checkpoint"]))]
     else:

@@ -14,7 +14,7 @@ from ...data import buckets
 from ...models.defaults import default_step
 from ...store.keys import digest_lines, key_of
 from ...store.results import Draft, Result
-from ...store.tables import table_bytes
+from ...store.tables import rows_of, table_bytes
 from ..engine.context import StageContext
 from ..engine.stage import Stage, Work
 from .scan import problem_notes
@@ -77,7 +77,7 @@ class BucketStage(Stage):
         views = self._bucketing.views
         if views.equals(buckets.assign_buckets(self.context.items(), default).views):
             return {"step": default.step}
-        crops = (str(row) for row in zip(*(column.to_pylist() for column in views.columns), strict=True))
+        crops = map(str, rows_of(views, tuple(views.column_names)))
         return {"step": default.step, "crops": digest_lines(crops)}
 
     def inputs(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -22,10 +22,11 @@ from ...store.background import in_threads
 from ...store.keys import changes, key_of
 from ...store.packs import Arrays, ItemCache, ItemReader
 from ...store.results import Draft, Result
-from ...store.tables import table_bytes
+from ...store.tables import chunks_of, distinct, rows_of, table_bytes
 from ...trainer.protocol.requests import CaptionImages, TagImages
 from ..engine.caching import CacheRequest
 from ..engine.stage import ItemsStage, Work
+from ..workers.shards import MakeRequest
 
 _CAPTION_BYTES = 300
 _computed = operator.attrgetter("computed")
@@ -92,9 +93,13 @@ class CaptionStage(ItemsStage):
         return [cache.prefix for cache in self._caches]
 
     @functools.cached_property
-    def uncaptioned(self) -> list[ScannedImage]:
+    def _uncaptioned_items(self) -> pa.Table:
         items = self.context.items()
-        return list(scanned_images(items.filter(pc.match_substring(items["caption"], TO_GENERATE))))
+        return items.filter(pc.match_substring(items["caption"], TO_GENERATE))
+
+    @property
+    def uncaptioned(self) -> Iterator[ScannedImage]:
+        return scanned_images(self._uncaptioned_items)
 
     def _request(self, cache: ItemCache) -> CacheRequest:
         """An entry's key is its image's digest; the namespace stands for the model and the prompt."""
@@ -117,27 +122,32 @@ class CaptionStage(ItemsStage):
         """The captions that the caches have for these items, by digest. Tags come before sentences."""
         if not self._rules:
             return {}
-        parts = defaultdict(list)
+        found: dict[str, str] | None = None
         for cache in self._caches:
             index = cache.index(self.context.min_generation).select(each.image for each in self.uncaptioned)
-            keys = index["key"].to_pylist()
-            for image, entry in ItemReader(self.store, index).read_many(keys):
-                parts[image].append(self._text(cache, entry))
-        whole = {image: own for image, own in parts.items() if len(own) == len(self._caches)}
-        return {image: ", ".join(filter(None, own)) for image, own in whole.items()}
+            entries = ItemReader(self.store, index).read_many(index["key"].to_pylist())
+            texts = ((image, self._text(cache, entry)) for image, entry in entries)
+            if found is not None:
+                texts = (
+                    (image, ", ".join(filter(None, [found[image], text])))
+                    for image, text in texts
+                    if image in found
+                )
+            found = dict(texts)
+        return found or {}
 
     def _captioned(self) -> tuple[pa.Table, dict[str, Any]]:
         """The items with the captions that there are, and what that changes in the summary."""
         items, generated = self.context.items(), self.generated()
-        rows = zip(items["image"].to_pylist(), items["caption"].to_pylist(), strict=True)
-        captions = [text.replace(TO_GENERATE, generated.get(image, TO_GENERATE)) for image, text in rows]
+        rows = rows_of(items, ("image", "caption"))
+        captions = (text.replace(TO_GENERATE, generated.get(image, TO_GENERATE)) for image, text in rows)
         items = items.set_column(
-            items.column_names.index("caption"), "caption", pa.array(captions, pa.string())
+            items.column_names.index("caption"), "caption", pa.array(captions, pa.string(), size=len(items))
         )
         lacking = sum(each.image not in generated for each in self.uncaptioned)
         return items, {**table_digests(items, self.recipe), "uncaptioned": lacking}
 
-    def _ask_endpoint(self, cache: ItemCache, entries: list[ScannedImage]) -> list[str]:
+    def _ask_endpoint(self, cache: ItemCache, images: Iterable[ScannedImage], total: int) -> list[str]:
         """Returns a line for each image that got no caption."""
         from ..workers.endpoint import Endpoint
 
@@ -152,17 +162,20 @@ class CaptionStage(ItemsStage):
             except NoCaption as why:
                 return why
 
+        def answers() -> Generator[tuple[ScannedImage, str | NoCaption], None, None]:
+            for chunk in chunks_of(images):
+                with in_threads(ask, chunk, settings.concurrency, self.context.session.end_if_stopped) as own:
+                    yield from own
+
         with contextlib.closing(Endpoint(settings)) as endpoint, cache.writer(batch) as writer:
             endpoint.choose_model()
-            with in_threads(
-                ask, entries, settings.concurrency, self.context.session.end_if_stopped
-            ) as answers:
-                for done, (entry, answer) in enumerate(answers, 1):
+            with contextlib.closing(answers()) as coming:
+                for done, (entry, answer) in enumerate(coming, 1):
                     if isinstance(answer, str):
                         writer.add(entry.image, autocaption.as_entry(answer), entry.image)
                     else:
                         failures.append(f"{entry.path}: the endpoint {answer}")
-                    self.context.progress(done, len(entries))
+                    self.context.progress(done, total)
                     in_a_row = 0 if isinstance(answer, str) else in_a_row + 1
                     if in_a_row >= batch > 1:  # so the fault is not with these images
                         break
@@ -170,15 +183,20 @@ class CaptionStage(ItemsStage):
 
     def _fill(self, cache: ItemCache, missing: list[str]) -> None:
         assert self.recipe.autocaption
-        known = {each.image: each for each in reversed(self.uncaptioned)}
-        entries = {image: known[image] for image in missing}
-        if cache is self._tags:
-            self.context.call(TagImages(self._tagger.folder, cache.namespace, entries))
-            return
-        if self.recipe.autocaption.endpoint:
-            failures = self._ask_endpoint(cache, list(entries.values()))
+        wanted = self._uncaptioned_items.filter(pc.field("image").isin(missing))
+        images = scanned_images(distinct(wanted, "image"))
+        if cache is self._sentences and self.recipe.autocaption.endpoint:
+            failures = self._ask_endpoint(cache, images, len(missing))
         else:
-            failures = self.context.call(CaptionImages(self._captioner.folder, cache.namespace, entries))
+            request: MakeRequest = (
+                functools.partial(TagImages, folder=self._tagger.folder)
+                if cache is self._tags
+                else functools.partial(CaptionImages, folder=self._captioner.folder)
+            )
+            replies = self.context.encode(
+                request, cache, ((each.image, each) for each in images), len(missing)
+            )
+            failures = [line for reply in replies for line in reply or ()]
         if failures:
             raise SafelightError(
                 "autocaption: these got no caption. Those that did are kept; run again, or give these a .txt "

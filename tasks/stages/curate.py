@@ -16,12 +16,12 @@ from ...data.cache_entries import scanned_images
 from ...data.curation import findings
 from ...data.curation.classes import class_prompts
 from ...data.curation.findings import Curator, Findings, Flag, shown_text, text_key
-from ...data.dataset import MOST_SOURCES, is_held_out, rows_of
-from ...data.scan import table_digests, table_of
+from ...data.dataset import MOST_SOURCES, is_held_out
+from ...data.scan import table_digests
 from ...store.keys import changes, key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
-from ...store.tables import table_bytes
+from ...store.tables import rows_of, table_bytes, table_of
 from ...trainer.protocol.requests import EmbedItems, TextEntry
 from ..engine.caching import CacheRequest
 from ..engine.stage import ItemsStage, Work
@@ -97,7 +97,7 @@ class CurateStage(ItemsStage):
 
     def _fill(self, missing: list[str]) -> None:
         request = functools.partial(EmbedItems, folder=self._model.folder)
-        self.context.encode(request, self._cache.namespace, self._entries(set(missing)), len(missing))
+        self.context.encode(request, self._cache, self._entries(set(missing)), len(missing))
 
     def _findings(self, reader: ItemReader) -> Findings:
         def vectors(keys: Sequence[str]) -> np.ndarray:

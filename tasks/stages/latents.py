@@ -39,13 +39,27 @@ class LatentsStage(CacheStage):
         """A reference is cached as any image is, so one that several pairs have is encoded once."""
         return (each for example in self.context.dataset() for each in (example, *example.references()))
 
-    def wanted(self) -> Iterator[dict[str, int]]:
+    @property
+    def _bytes_per_pixel(self) -> dict[str, float]:
         cell, channels = self.context.model.vae_scale_factor**2, self.context.model.latent_channels
-        per_pixel = {
+        return {
             "image": 8 * channels / cell if self.recipe.cache.latents else 3,
             "control": 3,
             "mask": 4 / cell,
         }
+
+    def keyless_details(self) -> dict[str, Any]:
+        """Before the model is downloaded: the size of all the images' latents."""
+        if self.context.model.is_fetched:
+            return {}
+        dataset, flips = self.context.dataset(), 1 + self.recipe.buckets.flip
+        pixels = (dataset.column("width").astype(int) * dataset.column("height")).sum()
+        return {
+            "bytes": int(pixels * flips * (1 + self.context.reference_count) * self._bytes_per_pixel["image"])
+        }
+
+    def wanted(self) -> Iterator[dict[str, int]]:
+        per_pixel = self._bytes_per_pixel
         for example in self._examples():
             area = example.geometry.width * example.geometry.height
             for flip in self._keys.flips:
@@ -67,4 +81,4 @@ class LatentsStage(CacheStage):
                             wanted.remove(key)  # a duplicate image is encoded once
                             yield key, LatentEntry(role, *example, flip)
 
-        self.context.encode(CacheLatents, self._keys.namespace, entries(), len(missing))
+        self.context.encode(CacheLatents, self.cache, entries(), len(missing))

@@ -15,13 +15,12 @@ from ...data import images
 from ...data.cache_entries import scanned_images
 from ...data.curation import masks, outlines
 from ...data.curation.sets import digests_in, image_sets, references
-from ...data.dataset import rows_of
 from ...data.items import Problem
-from ...data.scan import table_digests, table_of
+from ...data.scan import table_digests
 from ...store.keys import changes, digest, key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
-from ...store.tables import table_bytes
+from ...store.tables import rows_of, table_bytes, table_of
 from ...trainer.protocol.requests import EncodeForMasks, OutlineEntry, OutlineSubjects
 from ..engine.caching import CacheRequest, check_room
 from ..engine.stage import ItemsStage, Work
@@ -99,12 +98,12 @@ class MaskStage(ItemsStage):
         request = functools.partial(
             EncodeForMasks, folder=self._segmenter.folder, subject_folder=self._encoder.folder
         )
-        self.context.encode(request, self._cache.namespace, entries.items(), len(entries))
+        self.context.encode(request, self._cache, entries.items(), len(entries))
 
     def _outline(self, missing: list[str]) -> None:
         known = dict(self._wanted.values())
         request = functools.partial(OutlineSubjects, folder=self._segmenter.folder)
-        self.context.encode(request, self._cache.namespace, ((k, known[k]) for k in missing), len(missing))
+        self.context.encode(request, self._cache, ((k, known[k]) for k in missing), len(missing))
 
     def _masked(self, reader: ItemReader) -> tuple[pa.Table, list[Problem]]:
         """The items with their masks, and why some have none."""

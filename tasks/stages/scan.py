@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Generator
 from typing import Any
 
 import pyarrow as pa
@@ -11,12 +11,16 @@ from ...configs.errors import UserError
 from ...configs.recipe import Recipe
 from ...data.captions import mentions
 from ...data.dataset import triggered_captions
-from ...data.scan import Scanner, ScanResult, refuse_unusable, scan_rules
+from ...data.examining import Examiner, Learnt
+from ...data.scan import Scanner, ScanResult, refuse_unusable, scan_rules, sources_of
 from ...store.forgotten import forgotten_images
 from ...store.keys import changes
 from ...store.results import Draft, Result
-from ...store.tables import table_bytes
+from ...store.tables import table_bytes, table_from
+from ...trainer.protocol.messages import Receiver
 from ..engine.stage import Stage, Work
+from ..workers.process import WorkerProcess
+from ..workers.shards import Shard
 
 _NOTED = 8
 
@@ -42,6 +46,25 @@ def check_tokens(recipe: Recipe, items: Callable[[], pa.Table]) -> None:
             )
 
 
+class _ScanShard(Shard):
+    def __init__(
+        self,
+        recipe: Recipe,
+        class_images: str | None,
+        index: int,
+        forgotten: Collection[str],
+        listed: pa.Table,
+    ) -> None:
+        self.recipe, self.size, self._forgotten = recipe, len(listed), forgotten
+        self._class_images, self._index = class_images, index
+        self._listed = table_bytes(listed)  # a slice would travel with all of its table
+
+    def run(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> list[Learnt]:
+        source = sources_of(self.recipe, self._class_images)[self._index]
+        examiner = Examiner(source, self.recipe.scan.max_pixels, self._forgotten)
+        return [each for learnt in examiner.examine(table_from(self._listed)) for each in learnt]
+
+
 class ScanStage(Stage):
     name = task = "scan"
     reads = ("priors",)
@@ -60,8 +83,17 @@ class ScanStage(Stage):
         self.summary = self._scanner.unchanged_summary() or self.scan().summary
 
     def scan(self) -> ScanResult:
-        self._scanned = self._scanned or self._scanner.scan(self.context.progress)
+        is_on_ray = self.recipe.cluster.uses_ray and not self.context.session.planning
+        self._scanned = self._scanned or self._scanner.scan(
+            self.context.progress, self._in_shards if is_on_ray else None
+        )
         return self._scanned
+
+    def _in_shards(self, index: int, listed: pa.Table) -> Generator[list[Learnt], None, None]:
+        context, size = self.context, self.recipe.cluster.shard_items
+        place = self.recipe, context.class_images, index, forgotten_images(self.store)
+        shards = (_ScanShard(*place, listed.slice(start, size)) for start in range(0, len(listed), size))
+        return context.session.run_shards(shards, len(listed), context.session.worker, lambda _: None)
 
     def findings(self) -> list[str]:
         """What the datasets hold that is not used, or not as it stands."""

@@ -103,6 +103,14 @@ class TextStage(CacheStage):
         cached = set(self.store.table(result, "index.arrow")["key"].to_pylist())
         return [] if all(cached.issuperset(entry) for entry in self.wanted()) else ["it lacks some captions"]
 
+    def keyless_details(self) -> dict[str, Any]:
+        """Before the model is downloaded: the size of all the captions' encodings."""
+        context = self.context
+        if context.model.is_fetched or context.summary.get("uncaptioned"):
+            return {}
+        spec = context.model.family.text(context.model, self.recipe)
+        return {"bytes": sum(map(spec.length, texts_to_cache(context.items(), self.recipe))) * spec.width * 4}
+
     def wanted(self) -> Iterator[dict[str, int]]:
         spec = self.context.model.family.text(self.context.model, self.recipe)
         return ({key: spec.length(entry.text) * spec.width * 4} for key, entry in self._entries({}))
@@ -116,7 +124,7 @@ class TextStage(CacheStage):
                     wanted.remove(key)
                     yield key, entry
 
-        self.context.encode(CacheText, self._keys.namespace, entries(), len(missing))
+        self.context.encode(CacheText, self.cache, entries(), len(missing))
 
     def build(self, draft: Draft) -> Work:
         draft.info["notes"] = notes_on_cut_captions(self.context)

@@ -14,18 +14,20 @@ from ...configs.errors import UserError
 from ...data import cache_entries, images
 from ...data.buckets import VERSION as BUCKETS_VERSION
 from ...data.scan import table_digests
-from ...models.files.weights import component_digest, parameter_count
+from ...models.files.weights import component_digest
 from ...store.folder import Folder
 from ...store.keys import changes, digest, key_of
 from ...store.leases import Lease
 from ...store.liveness import pinned_checkpoints
 from ...store.results import Draft, Result
 from ...store.tables import table_bytes
+from ...trainer import sizing
 from ...trainer.checkpoint_manager import INT8_MARK, CheckpointManager
 from ...trainer.protocol.requests import TrainRequest
 from ...trainer.protocol.samples import model_inputs
 from .. import resuming
 from ..checkpoint_files import CheckpointFiles
+from ..engine.caching import check_room
 from ..engine.inputs import (
     caption_inputs,
     checkpoint_entry,
@@ -233,7 +235,7 @@ class TrainStage(Stage):
         )
 
     def keyless_details(self) -> dict[str, Any]:
-        """The length of the run, which needs no key."""
+        """The length and the size of the run, which need no key."""
         dataset, train = self.context.dataset(), self.recipe.train
         steps, items = dataset.steps * train.cycles, dataset.column("item")
         epochs = steps * train.accumulation / dataset.epoch.batches
@@ -244,15 +246,10 @@ class TrainStage(Stage):
                 epochs * dataset.epoch.samples / len(np.unique(items[dataset.trained]))
             ),
             "held_out": len(np.unique(items[dataset.held_out])),
+            "gpus": self.recipe.cluster.size,
+            "state_bytes": sizing.state_bytes(self.recipe, self.context.model),
+            "checkpoint_bytes": sizing.checkpoint_bytes(self.recipe, self.context.model),
         }
-
-    def _checkpoint_bytes(self) -> int:
-        """Roughly: only torch can count an adapter's weights. At rank 16 they are 1 in 60 of SDXL's."""
-        method, model = self.recipe.method, self.context.model
-        share = 1 if method.trains_base else (method.rank or 0) / 16 / 60
-        if method.factor:
-            share = 1 / method.factor**2
-        return int(12 * share * parameter_count(model.components[model.family.denoiser]))
 
     def _check_steps(self, manager: CheckpointManager, done: int) -> None:
         export, total = self.recipe.export, manager.total
@@ -292,9 +289,10 @@ class TrainStage(Stage):
                 why = "it would check and keep other steps"
             remark += f"; starts over, as {why}"
         saved = min(self.recipe.train.keep_checkpoints, -(-(manager.total - done) // manager.save_every))
-        return Work(
-            manager.total - done, done, remark, {**figures, "bytes": saved * self._checkpoint_bytes()}
-        )
+        written = saved * figures["checkpoint_bytes"]
+        if self.recipe.method.trains_base:
+            check_room(self.context, lambda: written, "checkpoints")
+        return Work(manager.total - done, done, remark, {**figures, "bytes": written})
 
     def build(self, draft: Draft) -> Work:
         estimate = self.estimate()

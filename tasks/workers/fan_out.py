@@ -6,21 +6,20 @@ import functools
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 
-from ...configs.errors import RESUMES, Stopped, UserError
-from ...configs.installing import install_extra
-from ...configs.recipe import Recipe
+from ...configs.errors import RESUMES, Stopped
 from ...store.events import Note, Progress
 from ...trainer.protocol.messages import Receiver
 from ..engine.retries import noting_failure, retry_options
 from .process import WorkerProcess
-from .shards import Shard, encode_in_turn
+from .ray_cluster import check_model_is_here, connected, ray_address, wants_gpus
+from .shards import Shard, run_in_turn
 
 _SHARDS_IN_FLIGHT = 256
 # Untagged: under a concurrency limit on `gpu`, a shard would wait for the slot that its own stage holds.
@@ -28,9 +27,9 @@ _shard_task = task(name="shard", task_run_name="shard", cache_policy=NO_CACHE, *
 
 
 @_shard_task
-def _encode_here(shard: Shard, worker: WorkerProcess, listener: Receiver) -> None:
+def _run_here(shard: Shard, worker: WorkerProcess, listener: Receiver) -> Any:
     with noting_failure(lambda message: listener(Note(message))):
-        shard.encode(worker, listener, is_retry=task_run.run_count > 1)
+        return shard.run(worker, listener, is_retry=task_run.run_count > 1)
 
 
 @functools.cache
@@ -39,47 +38,51 @@ def _worker_of_this_process() -> WorkerProcess:
 
 
 @_shard_task
-def _encode_on_ray(shard: Shard) -> None:
-    shard.encode(_worker_of_this_process(), lambda _: None, is_retry=task_run.run_count > 1)
+def _run_on_ray(shard: Shard) -> Any:
+    if shard.job:
+        check_model_is_here(shard.job)
+    return shard.run(_worker_of_this_process(), lambda _: None, is_retry=task_run.run_count > 1)
 
 
-def encode_as_tasks(shards: Iterable[Shard], total: int, worker: WorkerProcess, listener: Receiver) -> None:
+def run_as_tasks(
+    shards: Iterable[Shard], total: int, worker: WorkerProcess, listener: Receiver
+) -> Generator[Any, None, None]:
     first = next(rest := iter(shards))
-    shards = itertools.chain([first], rest)
-    if first.job.recipe.cluster.ray:
+    cluster = first.recipe.cluster
+    # One shard is no reason to start a cluster.
+    if cluster.uses_ray and (ray_address(cluster) or first.size < total):
         worker.close()
-        _submit_to_ray(first.job.recipe, shards, total, listener, worker.stop)
-    else:
-        encode_in_turn(shards, total, worker, listener, _encode_here)
+        return _submit_to_ray(first, rest, total, listener, worker.stop)
+    return run_in_turn(itertools.chain([first], rest), total, worker, listener, _run_here)
 
 
 def _submit_to_ray(
-    recipe: Recipe, shards: Iterable[Shard], total: int, listener: Receiver, stop: threading.Event
-) -> None:
-    try:
-        import ray
+    first: Shard, rest: Iterable[Shard], total: int, listener: Receiver, stop: threading.Event
+) -> Generator[Any, None, None]:
+    """Ray runs a task again whose machine is lost."""
+    # Not through the runner, which takes "auto" as a wish for a new cluster of its own.
+    with connected(first.recipe.cluster) as ray:
         from prefect_ray.context import remote_options
         from prefect_ray.task_runners import RayTaskRunner
-    except ImportError:
-        raise UserError(f"cluster.ray needs: {install_extra('ray')}") from None
-    # Not through the runner, which takes "auto" as a wish for a new cluster of its own.
-    with ray.init(recipe.cluster.ray, logging_level="ERROR", log_to_driver=False), RayTaskRunner() as runner:
-        gpus = int("GPU" in ray.cluster_resources() and recipe.train.device != "cpu")
+
+        gpus = int(bool(first.job) and wants_gpus(ray, first.recipe))
         in_flight: deque[tuple[Any, int]] = deque()
         done = 0
 
-        def wait(leaving: int) -> None:
+        def replies(leaving: int) -> Iterator[Any]:
             nonlocal done
             while len(in_flight) > leaving:
                 future, size = in_flight.popleft()
-                future.result()
+                while not ray.wait([future.wrapped_future], timeout=0.5)[0]:
+                    if stop.is_set():
+                        raise Stopped(RESUMES)
+                yield future.result()
                 listener(Progress(done := done + size, total))
-                if stop.is_set():
-                    raise Stopped(RESUMES)
 
-        # Ray gives a GPU task a new process each time unless told otherwise, and each would load the model.
-        with remote_options(num_gpus=gpus, max_calls=0):
-            for shard in shards:
-                in_flight.append((runner.submit(_encode_on_ray, {"shard": shard}), shard.size))
-                wait(_SHARDS_IN_FLIGHT)
-        wait(0)
+        with RayTaskRunner() as runner:
+            for shard in itertools.chain([first], rest):
+                # Or Ray would give each GPU task a new process, and each would load the model.
+                with remote_options(num_gpus=gpus, max_calls=0):
+                    in_flight.append((runner.submit(_run_on_ray, {"shard": shard}), shard.size))
+                yield from replies(_SHARDS_IN_FLIGHT)
+            yield from replies(0)

@@ -32,7 +32,7 @@ _QUIET = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_STOPPING = "Stopping, once the work so far is saved. Press Ctrl-C again to stop at once."
+STOPPING = "Stopping, once the work so far is saved. Press Ctrl-C again to stop at once."
 _ALLOCATOR_SETTINGS = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 _NO_MEMORY = (0xC0000017, 0xC000012D)  # Windows' STATUS_NO_MEMORY and STATUS_COMMITMENT_LIMIT
 _ABORTED = 3  # how Windows' C runtime ends a process after abort() or a fatal signal
@@ -189,7 +189,7 @@ class WorkerProcess:
             raise
         except BaseException:
             try:
-                listener(Note(_STOPPING))
+                listener(Note(STOPPING))
                 self._send("stop")
                 self._answer(listener)
             except errors.Stopped as stopped:

@@ -1,12 +1,13 @@
-"""Encoding in shards, each of which can be retried, or run on another machine, by itself."""
+"""Work in shards, each of which can be retried, or run on another machine, by itself."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+from ...configs.recipe import Recipe
 from ...store.events import Progress
 from ...store.packs import ItemCache
 from ...store.results import Store
@@ -14,14 +15,18 @@ from ...trainer.protocol.messages import Message, Receiver
 from ...trainer.protocol.requests import (
     CacheLatents,
     CacheText,
+    CaptionImages,
     EmbedItems,
     EncodeForMasks,
     Job,
     OutlineSubjects,
+    TagImages,
 )
 from .process import WorkerProcess
 
-CacheEntries = CacheLatents | CacheText | EmbedItems | EncodeForMasks | OutlineSubjects
+CacheEntries = (
+    CacheLatents | CacheText | CaptionImages | TagImages | EmbedItems | EncodeForMasks | OutlineSubjects
+)
 MakeRequest = Callable[[str, dict[str, Any]], CacheEntries]
 """From a namespace and a shard's entries."""
 
@@ -29,45 +34,53 @@ MakeRequest = Callable[[str, dict[str, Any]], CacheEntries]
 class Shard:
     """Not a dataclass or a model: Prefect would walk through every entry of one."""
 
+    recipe: Recipe
+    size: int
+    job: Job | None = None
+    """None if it needs no model, and so no GPU."""
+
+    def run(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> Any:
+        raise NotImplementedError
+
+
+class CacheShard(Shard):
     def __init__(self, cache: str, request: CacheEntries, job: Job, min_generation: str) -> None:
         self._cache, self._request, self._min_generation = cache, request, min_generation
-        self.job, self.size = job, len(request.entries)
+        self.job, self.recipe, self.size = job, job.recipe, len(request.entries)
 
-    def encode(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> None:
+    def run(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> Any:
         request: Any = self._request
         if is_retry:  # what the failed attempt committed stays
-            cache = ItemCache(Store(self.job.recipe.store), self._cache, request.namespace)
+            cache = ItemCache(Store(self.recipe.store), self._cache, request.namespace)
             done = cache.index(self._min_generation).keys()
             left = {key: entry for key, entry in request.entries.items() if key not in done}
             request = dataclasses.replace(request, entries=left)
-        if request.entries:
-            worker.call(request, self.job, listener)
+        return worker.call(request, self.job, listener) if request.entries else None
 
 
-ShardRunner = Callable[[Iterable[Shard], int, WorkerProcess, Receiver], None]
-"""Encodes shards with so many entries in all."""
+ShardRunner = Callable[[Iterable[Shard], int, WorkerProcess, Receiver], Generator[Any, None, None]]
+"""Runs shards with so many entries in all, and yields what each returns."""
 
 
 def sharded(
     kind: MakeRequest,
-    cache: str,
-    namespace: str,
+    cache: ItemCache,
     entries: Iterable[tuple[str, Any]],
     job: Job,
     min_generation: str,
 ) -> Iterator[Shard]:
     entries = iter(entries)
     while part := dict(itertools.islice(entries, job.recipe.cluster.shard_items)):
-        yield Shard(cache, kind(namespace, part), job, min_generation)
+        yield CacheShard(cache.name, kind(cache.namespace, part), job, min_generation)
 
 
-def encode_in_turn(
+def run_in_turn(
     shards: Iterable[Shard],
     total: int,
     worker: WorkerProcess,
     listener: Receiver,
-    encode: Callable[[Shard, WorkerProcess, Receiver], None] = Shard.encode,
-) -> None:
+    run: Callable[[Shard, WorkerProcess, Receiver], Any] = lambda shard, *rest: shard.run(*rest),
+) -> Generator[Any, None, None]:
     done = 0
 
     def hear(event: Message) -> None:
@@ -76,5 +89,5 @@ def encode_in_turn(
         listener(event)
 
     for shard in shards:
-        encode(shard, worker, hear)
+        yield run(shard, worker, hear)
         done += shard.size

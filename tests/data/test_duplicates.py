@@ -10,9 +10,9 @@ from PIL import Image, ImageFilter
 
 from safelight.api import inspect
 from safelight.configs import UserError
-from safelight.data.duplicates import near_duplicates
+from safelight.data.duplicates import Signature, near_duplicates
 from safelight.data.images import decode_image, probe
-from safelight.store.tables import table_from
+from safelight.store.tables import table_from, table_of
 from safelight.tasks.forget import forget
 
 
@@ -38,7 +38,7 @@ def test_copies_are_grouped_and_other_pictures_are_not():
         signatures[f"{seed} large"] = signature(image.resize((1280, 960)), "WEBP")
         signatures[f"{seed} on its side"] = signature(image.rotate(90, expand=True), "JPEG", exif=exif)
     signatures["grey"] = signature(photo(0).convert("L"))
-    groups = near_duplicates(signatures)
+    groups = near_duplicates(table_of(Signature, signatures.items()))
     assert sorted([name.split()[0] for name in group] for group in groups) == sorted(
         [str(s)] * 4 for s in range(12)
     )
@@ -51,7 +51,9 @@ def test_the_index_finds_what_comparing_all_pairs_does():
         row[rng.choice(64, rng.integers(0, 10), replace=False)] ^= 1
     signatures = {str(n): np.packbits(row).tobytes() + bytes(48) for n, row in enumerate(bits)}
     near = np.argwhere(np.triu((bits[:, None] != bits).sum(2) <= 6, 1))
-    assert sorted(near_duplicates(signatures)) == sorted([str(a), str(b)] for a, b in near)
+    assert sorted(near_duplicates(table_of(Signature, signatures.items()))) == sorted(
+        [str(a), str(b)] for a, b in near
+    )
 
 
 @pytest.fixture

@@ -35,10 +35,10 @@ from safelight.data.tags import Tag, tags_entry
 from safelight.store.events import Step
 from safelight.store.keys import digest, key_of, seed_of
 from safelight.store.packs import ItemCache, ItemReader
-from safelight.store.results import Result
+from safelight.store.results import Draft, Result
 from safelight.store.tables import table_bytes
 from safelight.tasks.workers import endpoint
-from safelight.trainer.checkpoint_manager import WEIGHTS, CheckpointManager
+from safelight.trainer.checkpoint_manager import FINAL, WEIGHTS, CheckpointManager
 from safelight.trainer.context import WorkerContext
 from safelight.trainer.loaded import LoadedModels
 from safelight.trainer.protocol import messages, requests
@@ -195,9 +195,9 @@ def _train(context: WorkerContext, request: requests.TrainRequest) -> requests.T
     first, last = len(rows), request.pause or manager.total
     images |= seen_by.get(digest(weights.encode()), set())
 
-    def write(folder: Path) -> None:
-        (folder / WEIGHTS).write_text(weights)
-        (folder / "metrics.arrow").write_bytes(table_bytes(pa.Table.from_pylist(rows)))
+    def write(draft: Draft) -> None:
+        (draft.folder / WEIGHTS).write_text(weights)
+        (draft.folder / "metrics.arrow").write_bytes(table_bytes(pa.Table.from_pylist(rows)))
         seen_by.setdefault(digest(weights.encode()), images)
 
     def announce(checkpoint: Result) -> None:
@@ -221,8 +221,8 @@ def _train(context: WorkerContext, request: requests.TrainRequest) -> requests.T
         context.end_if_stopped()
         if request.previews and step % recipe.train.sample_every == 0 and step < manager.total:
             _preview(context, request.previews, step, digest(weights.encode()))
-    if len(rows) == manager.total:
-        manager.mark_final(lambda: write, request.pinned)
+    if len(rows) == manager.total and (end := manager.unmarked_end()):
+        manager.save(end["step"], FINAL, end["milestone"], write, request.pinned)
     return requests.TrainResult(len(rows), first, None, {}, {}, [], "cpu", {}, {})
 
 

@@ -291,7 +291,7 @@ class Project:
         return self.last.store.required(self.last.result("train").info["checkpoints"][index]["manifest"])
 
     def weights(self, index=-1):
-        from safelight.trainer.checkpoints import read_tensors
+        from safelight.trainer.checkpoint_shards import read_tensors
 
         return read_tensors(self.last.store, self.checkpoint(index))
 

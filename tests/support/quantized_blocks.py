@@ -48,7 +48,9 @@ def _gradients(name: str, quantize: str | None) -> torch.Tensor:
     with torch.autocast("cpu", torch.bfloat16):
         loss = family.loss(components, batch).sum()
     inside = [
-        weight for key, weight in weights.items() if re.search(family.spec.blocks, key.partition(".")[2])
+        weight
+        for key, weight in weights.items()
+        if re.search(family.spec.quantized_layers, key.partition(".")[2])
     ]
     found = torch.autograd.grad(loss, inside, materialize_grads=True)
     return torch.cat([gradient.flatten() for gradient in found]).double()

@@ -30,8 +30,8 @@ from safelight.api import checkpoints, lineage, maintenance, reports, versions
 from safelight.api.run import stored_runs
 from safelight.api.running import new_journal
 from safelight.configs import Recipe, SafelightError, Stopped, UserError, load_recipe
+from safelight.data.examining import FileInfo
 from safelight.data.readers.source import Source
-from safelight.data.scan_cache import FileInfo
 from safelight.flows.execution import Execution
 from safelight.flows.sweeps import variants_of
 from safelight.models.sources import find_model
@@ -108,10 +108,7 @@ FAULTS = {
     "rollback": ("safelight.tasks.publish.Publisher.settle", lambda *_, **__: None),
     "lost-captions": ("safelight.store.results.Store.leave_remnant", Store.remove_generations),
     "forgotten-control": ("safelight.tasks.forget._Traces._keys_of_other_views", lambda *_: _Everything()),
-    "remembered-failure": (
-        "safelight.data.scan_cache.ScanCache._passing",
-        lambda _, why: FileInfo("", fault=why),
-    ),
+    "remembered-failure": ("safelight.data.examining._passing", lambda why: FileInfo("lasting", fault=why)),
     "unfiled-snapshot": ("safelight.tasks.checkpoint_files.CheckpointFiles.record", lambda *_: None),
     "shared-embedding": ("safelight.tasks.publish.Publisher.embeddings_folder", lambda _: "embeddings"),
 }

@@ -102,7 +102,7 @@ def test_a_lora_goes_on_from_its_fused_kohya_file(flux):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"method": {"kind": "full"}}, "does not work with FLUX"),
+        ({"method": {"kind": "lllite"}}, "does not work with FLUX"),
         ({"method": {"text_encoders": True}}, "always frozen"),
         ({"train": {"min_snr_gamma": 5}}, "do not apply to FLUX"),
         ({"buckets": {"step": 8}}, "multiples of 16"),

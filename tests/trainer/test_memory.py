@@ -13,12 +13,13 @@ from standins import out_of_memory, record_with, vary
 from safelight.configs import UserError
 from safelight.configs.errors import SafelightError
 from safelight.store.packs import ItemCache, ItemReader
-from safelight.trainer.device import GIB, Runtime
+from safelight.trainer.device import Runtime
 from safelight.trainer.executors import graph
 from safelight.trainer.executors.fusion.base import ShadowWeights
 from safelight.trainer.families.stable_diffusion import StableDiffusionXL
 from safelight.trainer.loading.batching import AdaptiveBatcher
 from safelight.trainer.model import TunedModel
+from safelight.trainer.sizing import GIB
 from safelight.trainer.worker import device_checks
 
 

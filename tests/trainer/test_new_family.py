@@ -32,7 +32,7 @@ class ToySpec(FamilySpec):
     }
     patch = 2
     guidance = 1.0
-    blocks = r"^layers\."
+    quantized_layers = r"^layers\."
     lora_targets = r"^layers\..*\.attention\."
     qkv_groups = (("attention.to_q", "attention.to_k", "attention.to_v"),)
 

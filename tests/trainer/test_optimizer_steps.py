@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from safelight.configs import load_recipe
-from safelight.trainer.optimizers import OPTIMIZERS, make_optimizers
+from safelight.trainer.optimizer_specs import OPTIMIZERS
+from safelight.trainer.optimizers import make_optimizers
 from safelight.trainer.schedule import DENOISER
 
 TARGET = torch.linspace(-1, 1, 5000)

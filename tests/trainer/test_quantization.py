@@ -5,8 +5,9 @@ import torch
 from quantized_blocks import block_cosine
 
 from safelight.configs import UserError
+from safelight.trainer.sizing import QUANTIZED_BYTES
 from safelight.trainer.weights import quantized
-from safelight.trainer.weights.quantized import BYTES, LAYERS, QuantizedLinear
+from safelight.trainer.weights.quantized import LAYERS, QuantizedLinear
 
 ERRORS = {"float8": 0.04, "int8": 0.02, "nf4": 0.13}
 
@@ -29,7 +30,10 @@ def test_a_layer_is_near_its_weights_and_keeps_no_wide_copy_for_the_backward_pas
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         outputs = (torch.compile(narrow, backend=backend) if backend else narrow)(inputs)
     column_scales = 4 * 128 if kind == "int8" else 0
-    assert sum(tensor.nbytes for tensor in kept) - column_scales < 1.1 * BYTES[kind] * layer.weight.numel()
+    assert (
+        sum(tensor.nbytes for tensor in kept) - column_scales
+        < 1.1 * QUANTIZED_BYTES[kind] * layer.weight.numel()
+    )
     assert error(outputs / sizes, layer(inputs) / sizes) < ERRORS[kind]
     assert error(torch.autograd.grad(outputs, inputs, gradient)[0], gradient @ layer.weight) < ERRORS[kind]
 

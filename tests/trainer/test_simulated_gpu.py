@@ -14,11 +14,12 @@ from safelight.configs import UserError
 from safelight.configs.errors import Stopped
 from safelight.models.info import BaseModelInfo
 from safelight.trainer import gpu_checks, objectives
-from safelight.trainer.device import GIB, Runtime, allowed_vram
+from safelight.trainer.device import Runtime, allowed_vram
 from safelight.trainer.executors.forward import ForwardExecutor
 from safelight.trainer.executors.graph import CudaGraphCapturer, ForwardGraphs
 from safelight.trainer.families.flux import Flux
 from safelight.trainer.gpu_lock import GpuLock
+from safelight.trainer.sizing import GIB
 from safelight.trainer.slowdown import SlowdownWatch
 from safelight.trainer.worker.diagnostics import describe_machine
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from ...data.scan import sources_of
 from ...store.packs import ItemCache
 from ..context import WorkerContext
 from ..device import Runtime, free_memory, is_out_of_memory
+from ..loaded import SCORER
 from ..protocol.requests import CaptionImages
 
 
@@ -112,7 +114,8 @@ class Captioner:
 def caption_images(context: WorkerContext, request: CaptionImages) -> list[str]:
     """Returns a line for each image that got no caption."""
     assert context.recipe.autocaption
-    captioner, sources = Captioner(context, request.folder), sources_of(context.recipe, None)
+    load, sources = functools.partial(Captioner, context, request.folder), sources_of(context.recipe, None)
+    captioner = context.loaded.get(f"{SCORER} autocaption", request.namespace, load)
     cache, keys = ItemCache(context.store, "captions", request.namespace), list(request.entries)
     size, failures = context.recipe.autocaption.batch_size, []
     context.progress(0, len(keys))

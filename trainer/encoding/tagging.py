@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from ...models.scorers import TAG_LIST
 from ...store.packs import Arrays, ItemCache
 from ..context import WorkerContext
 from ..device import device_of
+from ..loaded import SCORER
 from ..protocol.requests import TagImages
 from .caching import fill_cache
 from .vision import blaming, of_pictures
@@ -75,7 +77,8 @@ class Tagger:
 
 
 def tag_images(context: WorkerContext, request: TagImages) -> None:
-    tagger = Tagger(request.folder, device_of(context.recipe))
+    load = functools.partial(Tagger, request.folder, device_of(context.recipe))
+    tagger = context.loaded.get(f"{SCORER} autocaption", request.namespace, load)
     made = of_pictures(context, _SETTING, tagger.entries, request.entries, 8)
     sources = {key: entry.image for key, entry in request.entries.items()}
     fill_cache(context, ItemCache(context.store, "captions", request.namespace), made, sources)

@@ -12,9 +12,10 @@ from torch import Tensor
 from ...store.keys import digest
 from ...store.packs import Arrays
 from ..context import WorkerContext
-from ..device import GIB, free_memory, is_out_of_memory
+from ..device import free_memory, is_out_of_memory
 from ..families.base import Batch
 from ..loaded import VAE
+from ..sizing import GIB
 from .base import Encoder
 
 _BUSY_PIXELS = 4 * 1024**2

@@ -45,12 +45,11 @@ def set_memory_format(denoiser: Any, memory_format: torch.memory_format) -> None
 
 
 class CompiledBlocks:
-    def __init__(self, denoiser: Any, shapes: int, resnets: bool = False) -> None:
+    def __init__(self, denoiser: Any, blocks: list[Any], shapes: int, resnets: bool = False) -> None:
         """With one shape the blocks are compiled for that alone, which is quicker."""
         self.name = "compiled blocks and resnets" if resnets else "compiled blocks"
-        kinds = denoiser._repeated_blocks or denoiser._no_split_modules  # Cosmos declares only the second
-        blocks = [block for block in denoiser.modules() if type(block).__name__ in kinds]
-        blocks += resnets_of(denoiser) if resnets else []
+        if resnets:
+            blocks = blocks + resnets_of(denoiser)
         # cuDNN convolves channels-last, and would otherwise copy each input and weight into that layout.
         set_memory_format(denoiser, torch.channels_last if resnets else torch.contiguous_format)
         dynamic = shapes > 1

@@ -10,12 +10,12 @@ import torch
 
 from ...configs.method import export_path, formats_for_uis
 from ...store.results import Result
-from ..checkpoint_manager import WEIGHTS
-from ..checkpoints import read_tensors
+from ..checkpoint_manager import weights_digest
+from ..checkpoint_shards import read_tensors
 from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..families import family_of
-from ..protocol.requests import ExportRequest, ExportResult, SnapshotPlan, WriteFiles
+from ..protocol.requests import ExportRequest, ExportResult, SnapshotPlan, WriteFiles, WriteSnapshot
 from .formats import format_class
 from .verify import ExportCheck
 
@@ -66,7 +66,11 @@ def write_files(context: WorkerContext, request: WriteFiles) -> ExportResult:
 def write_snapshot(context: WorkerContext, checkpoint: Result, plan: SnapshotPlan) -> str:
     """Returns the folder of the files."""
     step, folder = checkpoint.info["step"], Path(plan.folder, checkpoint.generation)
-    lineage = json.loads(plan.metadata["safelight.lineage"]) | {"checkpoint": checkpoint.files[WEIGHTS]}
+    lineage = json.loads(plan.metadata["safelight.lineage"]) | {"checkpoint": weights_digest(checkpoint)}
     metadata = plan.metadata | {"ss_steps": str(step), "safelight.lineage": json.dumps(lineage)}
     _write(context, checkpoint, formats_for_uis(context.recipe.export.formats), folder, metadata)
     return str(folder)
+
+
+def write_requested_snapshot(context: WorkerContext, request: WriteSnapshot) -> str:
+    return write_snapshot(context, context.store.required(request.checkpoint), request.plan)

@@ -63,6 +63,12 @@ class Anima(FlowFamily):
         finally:
             transformer.register_to_config(concat_padding_mask=has_channel)
 
+    def single_file_tensors(self, components: Components) -> dict[str, Tensor]:
+        """ComfyUI takes the frozen conditioner from the denoiser's file."""
+        conditioner = self.load(["text_conditioner"], components[self.denoiser].dtype)["text_conditioner"]
+        prefix = self.spec.prefixes["text_conditioner"].format(denoiser=self.spec.denoiser_prefix)
+        return super().single_file_tensors(components) | conditioner.state_dict(prefix=prefix)
+
     def pipeline(self, components: Components) -> Any:
         pipeline = diffusers.AnimaAutoBlocks().init_pipeline()
         pipeline.update_components(**components, scheduler=self._scheduler())

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...configs.errors import UserError, some
 from ...configs.recipe import Recipe
-from ...models.families.spec import renamed
+from ...models.families.spec import renamed_back
 from ...models.info import BaseModelInfo
 from ..protocol.samples import SampleRequest
 from ..timeline import timed
@@ -115,7 +115,7 @@ class Family(ABC):
         network.requires_grad_(False)
         kind: type[QuantizedLinear] | None = None
         if name == self.denoiser:  # the few layers outside its blocks are small, and all passes through them
-            kind, paths = LAYERS.get(self.recipe.train.quantization or ""), self.spec.blocks
+            kind, paths = LAYERS.get(self.recipe.train.quantization or ""), self.spec.quantized_layers
         elif name in self.spec.quantized_encoders(self.recipe):
             kind, paths = Int8WeightLinear, ""
 
@@ -124,6 +124,11 @@ class Family(ABC):
 
         if fused or kind:
             arrange(network, self.device, self.spec, fuse=fused, quantized=quantized, read=read)
+
+    def blocks(self, denoiser: Any) -> list[nn.Module]:
+        """Its repeated blocks, which are compiled one by one, and sharded one by one."""
+        kinds = denoiser._repeated_blocks or denoiser._no_split_modules  # Cosmos declares only the second
+        return [block for block in denoiser.modules() if type(block).__name__ in kinds]
 
     def starting_noise(self, requests: Sequence[SampleRequest]) -> Tensor:
         """What a stock pipeline draws from a CPU generator with each request's seed."""
@@ -219,7 +224,7 @@ class Family(ABC):
 
     def original_place(self, path: str) -> KohyaPlace:
         """The name of a layer of the denoiser in the original code, which is ComfyUI's too."""
-        return KohyaPlace(renamed(path, {ours: theirs for theirs, ours in self.spec.original_names.items()}))
+        return KohyaPlace(renamed_back(path, self.spec.original_names))
 
     def lora_places(self, component: str, path: str) -> Iterator[KohyaPlace]:
         """Every name under which a LoRA file may have a layer."""
@@ -243,9 +248,9 @@ class Family(ABC):
     def stock_sample(self, pipeline: Any, request: SampleRequest) -> Tensor:
         raise NotImplementedError
 
+    @abstractmethod
     def single_file_tensors(self, components: Components) -> dict[str, Tensor]:
-        """The whole model under its original names. Needed by families that allow full fine-tuning."""
-        raise NotImplementedError
+        """The model as the UIs load it from one file, under its original names."""
 
-    def pipeline_from_single_file(self, path: str, dtype: torch.dtype) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def pipeline_from_single_file(self, path: str, dtype: torch.dtype) -> Any: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...models.families.spec import renamed_back
+from ...models.files.components import Component
 from .. import objectives
 from ..protocol.samples import SampleRequest
 from .base import Batch, Components, Family, Predict
@@ -104,6 +107,37 @@ class FlowFamily(Family):
 
     def _scheduler(self) -> Any:
         return diffusers.FlowMatchEulerDiscreteScheduler.from_config(self.model.scheduler)
+
+    def original_name(self, name: str) -> str:
+        """The name of the original tensor that holds a parameter of the denoiser."""
+        path, _, leaf = name.rpartition(".")
+        place = self.original_place(path)
+        return f"{place.name}.{leaf}" if place.rows else renamed_back(name, self.spec.original_names)
+
+    def single_file_tensors(self, components: Components) -> dict[str, Tensor]:
+        """The denoiser alone. Its tensors are joined by the table that reading them cuts them by."""
+        denoiser = components[self.denoiser]
+        runs: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        weights = dict(denoiser.named_parameters())
+        places = self.spec.denoiser_tensors(set(map(self.original_name, weights)), denoiser.config)
+        assert places
+        for name, weight in weights.items():
+            rows = places[name].rows or (slice(None),)
+            for own, part in zip(rows, weight.detach().chunk(len(rows)), strict=True):
+                runs[self.spec.denoiser_prefix + places[name].name][own.start or 0] = part
+        return {
+            name: torch.cat([parts[start] for start in sorted(parts)]) if len(parts) > 1 else parts[0]
+            for name, parts in runs.items()
+        }
+
+    def pipeline_from_single_file(self, path: str, dtype: torch.dtype) -> Any:
+        """With Safelight's own reader, as diffusers' converters know only the real models' sizes."""
+        config = self.model.components[self.denoiser].config
+        denoiser = Component(folder="", config=config, files=(path,), prefix=self.spec.denoiser_prefix)
+        model = self.model.model_copy(
+            update={"components": self.model.components | {self.denoiser: denoiser}}
+        )
+        return self.pipeline(type(self)(model, self.recipe, self.device).load([self.denoiser], dtype))
 
     def pipeline(self, components: Components) -> Any:
         parts = {name: components.get(name) for name in self.model.components}

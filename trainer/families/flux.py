@@ -52,6 +52,13 @@ class Flux(FlowFamily):
         """The original layers join q, k and v, whose Kronecker products do not make one."""
         return f"{component}.{path}"
 
+    def original_name(self, name: str) -> str:
+        path, _, leaf = name.rpartition(".")
+        layer = (
+            "final_layer.adaLN_modulation.1" if path == "norm_out.linear" else self.original_place(path).name
+        )
+        return f"{layer}.{'scale' if layer.endswith('_norm') else leaf}"
+
     def original_place(self, path: str) -> KohyaPlace:
         if not (inside := re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)", path)):
             return KohyaPlace(next((name for name, ours in OUTSIDE_BLOCKS.items() if ours == path), path))

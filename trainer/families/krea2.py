@@ -49,3 +49,8 @@ class Krea2(FlowFamily):
             encoder_attention_mask=None if "all_attended" in conditions else conditions["prompt_mask"],
         ).sample
         return pixel_shuffle(flow.transpose(1, 2).reshape(packed.shape), 2)
+
+    def single_file_tensors(self, components: Components) -> dict[str, Tensor]:
+        """The original has each block's modulation table flat."""
+        tensors = super().single_file_tensors(components)
+        return {name: each.flatten() if name.endswith(".mod.lin") else each for name, each in tensors.items()}

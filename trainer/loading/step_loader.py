@@ -18,6 +18,7 @@ from ..schedule import Phase
 from .collator import Collator, Sample
 
 _STEPS_SEARCHED_FOR_SHAPES = 2000
+_FILLER = slice(0, 1)
 
 
 class MicroBatch(NamedTuple):
@@ -27,6 +28,12 @@ class MicroBatch(NamedTuple):
     weight: float
     """The loss weight of each of its samples."""
     is_class: bool
+    is_filler: bool = False
+    """Whether it only keeps a sharded rank in step with the others. Then it has no weight."""
+
+    @property
+    def images(self) -> int:
+        return 0 if self.is_filler else len(self.batch["latents"])
 
 
 class StepLoader:
@@ -37,6 +44,7 @@ class StepLoader:
         self._streams = [(self._dataset.order, 1.0, False)]
         if (prior := context.recipe.prior) and self._dataset.class_order:
             self._streams.append((self._dataset.class_order, prior.weight, True))
+        self._is_sharded = context.recipe.cluster.is_sharded
         self._preservation = context.recipe.output_preservation
         self._trigger = context.recipe.captions.trigger or ""
         self.passes = self._accumulation * (len(self._streams) + bool(self._preservation))
@@ -54,6 +62,8 @@ class StepLoader:
         for part in self._collator.in_passes(samples):
             if first < len(part):  # a short batch leaves some ranks nothing
                 yield part, slice(first, None, count)
+            elif self._is_sharded:  # the others need its weights for their pass
+                yield part, _FILLER
             first = (first - len(part)) % count
 
     def _samples(self, step: int) -> Iterator[tuple[list[Sample], slice, float, bool]]:
@@ -67,13 +77,14 @@ class StepLoader:
                     streams.append((held, self._preservation.weight / batches, True))
                 for own, own_weight, counts_as_class in streams:
                     for part, share in self._parts(own):
-                        yield part, share, own_weight, counts_as_class
+                        yield part, share, 0 if share is _FILLER else own_weight, counts_as_class
 
     def micro_batches(self, phase: Phase, step: int) -> list[MicroBatch]:
         found = []
         for samples, share, weight, is_class in self._samples(step):
             batch = self._collator.batch(samples, regularised=phase.regularised, share=share)
-            found.append(MicroBatch({n: self._runtime.pinned(t) for n, t in batch.items()}, weight, is_class))
+            pinned = {name: self._runtime.pinned(tensor) for name, tensor in batch.items()}
+            found.append(MicroBatch(pinned, weight, is_class, share is _FILLER))
         return found
 
     def shapes(self, steps: range) -> Iterator[Batch]:

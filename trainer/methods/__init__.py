@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..families.base import Batch, Components, Family
 from .base import Part
@@ -34,6 +34,13 @@ class Trainable:
             param_group: group for part in self._parts for param_group, group in part.groups.items()
         }
         self.weights = {name: weight for group in self.groups.values() for name, weight in group.items()}
+
+    def hold(self, weights: Mapping[str, nn.Parameter]) -> None:
+        """Train these in the place of its own. For a method with one parameter group."""
+        (group,) = self.groups.values()
+        for held in (group, self.weights):
+            held.clear()
+            held.update(weights)
 
     def fits(self, weights: Mapping[str, Tensor]) -> bool:
         """Whether they have the names and shapes of its own."""

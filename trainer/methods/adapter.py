@@ -31,7 +31,7 @@ class Adapter(Part):
             return usual
         every = [path for path, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
         # Only layers inside the blocks have a name in kohya's format.
-        layers = [path for path in every if re.search(f"block|{family.spec.blocks}", path)]
+        layers = [path for path in every if re.search(f"block|{family.spec.quantized_layers}", path)]
         if method.init and not chosen:
             file = self.file_class(on_this_machine(method.init, "method.init"), "method.init")
             exportable = every if family.spec.lora_prefix else layers

@@ -94,16 +94,16 @@ class FindFit(Request[str]):
 
 @dataclass
 class CaptionImages(Request[list[str]]):
-    folder: str
     namespace: str
     entries: dict[str, ScannedImage]
+    folder: str
 
 
 @dataclass
 class TagImages(Request[None]):
-    folder: str
     namespace: str
     entries: dict[str, ScannedImage]
+    folder: str
 
 
 class LatentEntry(NamedTuple):
@@ -313,6 +313,14 @@ class WriteFiles(Request[ExportResult]):
     metadata: dict[str, str]
 
 
+@dataclass
+class WriteSnapshot(Request[str]):
+    """For a training whose ranks run on other machines. It replies with the folder of the files."""
+
+    checkpoint: str
+    plan: SnapshotPlan
+
+
 class StepTimes(NamedTuple):
     device: str
     batch: tuple[int, int, int]
@@ -357,6 +365,7 @@ AnyRequest = (
     | Embed
     | ExportRequest
     | WriteFiles
+    | WriteSnapshot
     | TimeSteps
 )
 REQUESTS: TaggedJson[Request[Any]] = TaggedJson(AnyRequest)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..checkpoints import read_tensors
+from ..checkpoint_shards import read_tensors
 from ..context import WorkerContext
 from ..device import Runtime, free_memory
 from ..encoding.vae import Vae, image_tensor

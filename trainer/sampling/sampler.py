@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...configs.errors import SafelightError
 from ...store.packs import ItemCache
-from ..checkpoints import read_tensors
+from ..checkpoint_shards import read_tensors
 from ..context import WorkerContext
 from ..device import free_memory, is_out_of_memory
 from ..encoding.vae import Vae, image_tensor

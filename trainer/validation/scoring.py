@@ -9,7 +9,7 @@ from PIL import Image
 
 from ...store.packs import ItemCache, ItemReader, all_finite
 from ...store.results import Result
-from ..checkpoints import read_tensors
+from ..checkpoint_shards import read_tensors
 from ..context import WorkerContext
 from ..device import device_of, free_memory, is_out_of_memory
 from ..encoding.embedder import Embedder

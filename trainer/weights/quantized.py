@@ -243,8 +243,6 @@ class Nf4Linear(QuantizedLinear):
 
 
 LAYERS: dict[str, type[QuantizedLinear]] = {"float8": Float8Linear, "int8": Int8Linear, "nf4": Nf4Linear}
-BYTES = {"float8": 1.0, "int8": 1.0, "nf4": 0.53}
-"""For each weight."""
 _MOST_KERNEL_ERROR = 0.2  # nf4's own is 0.09; a kernel that misreads its operands gives about 1.4
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import os
 
 import torch
 
@@ -10,7 +10,7 @@ from ...configs.errors import UserError, counted, some
 from ...configs.recipe import Recipe
 from ...models.files.weights import on_this_machine, parameter_count
 from ..context import WorkerContext
-from ..device import GIB, Runtime
+from ..device import Runtime
 from ..encoding.tagging import import_timm
 from ..families import family_of
 from ..families.base import Family
@@ -18,11 +18,12 @@ from ..fitting import fitting_advice
 from ..gpu_checks import gpu_problem
 from ..methods.lokr import LoKr
 from ..methods.lora import Lora
-from ..optimizers import OPTIMIZERS, optimizer_class
+from ..optimizers import optimizer_class
 from ..protocol.requests import CheckDevice, DescribeDevice, DeviceInfo
+from ..sizing import GIB, least_activation_bytes, saved_bytes, sharding_advice, state_bytes
 from ..timeline import timed
 from ..trackers import check_installed
-from ..weights.quantized import BYTES, kernel_fault
+from ..weights.quantized import kernel_fault
 from ..weights.reader import ComponentReader, empty_network
 
 
@@ -33,30 +34,29 @@ def _parameters(family: Family, name: str) -> int:
     return sum(p.numel() for p in empty_network(family.model, name).parameters())
 
 
-def _weight_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
-    """The weights, and for a full fine-tune their gradients, optimizer state and average."""
-    count, size = _parameters(family, family.denoiser), runtime.dtype.itemsize
-    encoders = [] if recipe.caches_text else family.encoders
-    text = sum(_parameters(family, name) for name in encoders)
+def _text_encoder_bytes(recipe: Recipe, family: Family, runtime: Runtime) -> int:
+    """Of those that training keeps loaded, and for a full fine-tune their gradients and state."""
+    count = 0 if recipe.caches_text else sum(_parameters(family, name) for name in family.encoders)
     if not recipe.method.trains_base:
-        return int(count * BYTES.get(recipe.train.quantization or "", size) + text * size)
-    trained = count + text * recipe.method.text_encoders
-    for_each_trained = 4 + OPTIMIZERS[recipe.train.optimizer].state_bytes + (4 if recipe.method.ema else 0)
-    return 4 * (count + text) + trained * for_each_trained
+        return count * runtime.dtype.itemsize
+    return count * (4 + saved_bytes(recipe) if recipe.method.text_encoders else 4)
 
 
 def _refuse_what_cannot_fit(
     context: WorkerContext, request: CheckDevice, family: Family, runtime: Runtime
 ) -> None:
     """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
-    recipe = context.recipe
-    megapixels = math.prod(recipe.buckets.size) / 1024**2
-    needed = _weight_bytes(recipe, family, runtime) + (0.5 + 1.5 * megapixels) * GIB
+    recipe, model = context.recipe, context.model
+    needed = state_bytes(recipe, model, runtime.dtype.itemsize, with_adapter=False)
+    needed += _text_encoder_bytes(recipe, family, runtime) + least_activation_bytes(recipe)
     if runtime.memory and needed > runtime.memory:
         limit = "train.memory_gib allows" if runtime.budget == runtime.memory else "the GPU has"
+        advice = [] if recipe.cluster.is_sharded else [fitting_advice(context, request)]
+        if recipe.cluster.is_sharded or (recipe.method.trains_base and not recipe.method.text_encoders):
+            advice.append(sharding_advice(recipe, model, runtime.memory))
         raise UserError(
             f"Training this recipe needs about {needed / GIB:.1f} GiB, "
-            f"and {limit} {runtime.memory / GIB:.1f} GiB. {fitting_advice(context, request)}"
+            f"and {limit} {runtime.memory / GIB:.1f} GiB. {' '.join(advice)}"
         )
 
 
@@ -104,8 +104,10 @@ def _check_training(recipe: Recipe, runtime: Runtime) -> None:
             f"train.{'quantize' if recipe.train.quantize else 'float8'}: {kind} does not work on this "
             f"{runtime.device.type} device ({fault}). Choose another train.quantize, or none."
         )
-    gpus = max(1, torch.cuda.device_count())
-    if runtime.device.type != "cpu" and recipe.cluster.processes > gpus:
+    gpus, cluster = max(1, torch.cuda.device_count()), recipe.cluster
+    here = cluster.size if cluster.launcher == "ray" else cluster.processes
+    is_placed = "RANK" in os.environ  # by a Ray cluster, which finds the other GPUs too
+    if runtime.device.type != "cpu" and here > gpus and not is_placed:
         raise UserError(f"cluster.processes: this machine has only {counted(gpus, 'GPU')}. Lower it.")
     optimizer_class(recipe.train.optimizer)
     check_installed(recipe)

@@ -13,7 +13,7 @@ import torch
 from ...configs.installing import reinstall_torch
 from ...data.sampler import SampleIndex
 from ..context import WorkerContext
-from ..device import GIB, Runtime
+from ..device import Runtime
 from ..encoding.text import PromptEncoder
 from ..encoding.vae import Vae
 from ..families import family_of
@@ -23,6 +23,7 @@ from ..loading.collator import Collator, Sample
 from ..loading.step_loader import MicroBatch, StepLoader
 from ..protocol.requests import DescribeMachine, MachineInfo, StepTimes, TimeSteps
 from ..schedule import Phase
+from ..sizing import GIB
 from ..step import TrainStep
 
 _TIMED = 3

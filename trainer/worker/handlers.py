@@ -44,12 +44,14 @@ HANDLERS: dict[type, Callable[[Any, Any], Any]] = {
     requests.Embed: scoring.embed,
     requests.ExportRequest: exporter.export,
     requests.WriteFiles: exporter.write_files,
+    requests.WriteSnapshot: exporter.write_requested_snapshot,
     requests.TimeSteps: diagnostics.time_steps,
 }
 # What may stay in memory beside a request. Any other starts with nothing loaded.
 _ALL = (VAE, TEXT, DENOISER, SCORER)
 _KEEPS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys([requests.EmbedItems, requests.EncodeForMasks, requests.OutlineSubjects], (SCORER,)),
+    **dict.fromkeys([requests.CaptionImages, requests.TagImages], (SCORER,)),
     requests.CacheLatents: (VAE,),
     requests.CacheText: (VAE, TEXT),
     requests.TrainRequest: (VAE, TEXT),
@@ -66,6 +68,7 @@ _FOR_MASKS = [
     SDPBackend.MATH,
 ]
 _DENOISING = requests.TrainRequest | requests.TimeSteps | requests.GenerateSamples | requests.MeasureLosses
+_WITHOUT_GPU = requests.DescribeDevice | requests.TrackSamples | requests.WriteFiles | requests.WriteSnapshot
 
 
 def _wait_for_gpu(context: WorkerContext) -> None:
@@ -97,7 +100,7 @@ def handle(context: WorkerContext | None, request: requests.Request[requests.Rep
     free_memory()
     if isinstance(request, requests.TrainRequest) and context.loaded.gpu.is_asked_to_lend:
         unload(context.loaded, keeps_turn=True)
-    if not isinstance(request, requests.DescribeDevice | requests.TrackSamples | requests.WriteFiles):
+    if not isinstance(request, _WITHOUT_GPU):
         _wait_for_gpu(context)
     with timeline.recording("") as seconds, _attention_kernels(context, request):
         reply = HANDLERS[type(request)](context, request)
