@@ -2,18 +2,13 @@
 
 import json
 import os
-import secrets
-import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 import servers
 import torch
-from project import ask, same
-from safetensors.torch import load_file
+from project import ask, cached_entries, same
 from servers import wait_for
 
 from safelight.configs import UserError
@@ -28,14 +23,6 @@ def start(project, *arguments, **options):
     return subprocess.Popen(
         project.command(*arguments), cwd=project.root, stdout=subprocess.PIPE, text=True, **options
     )
-
-
-def cached_entries(project, store):
-    return {
-        name: t
-        for pack in (project.root / store).glob("packs/*/*/*.safetensors")
-        for name, t in load_file(pack).items()
-    }
 
 
 def test_shards_fill_the_cache_as_one_job_does(filled):
@@ -238,55 +225,3 @@ def test_a_served_recipe_runs_on_schedule_and_by_stage_and_a_cancel_saves(filled
             serving.terminate()
             psutil.wait_procs([psutil.Process(serving.pid), *children], 30)
             serving.kill()
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_two_ray_workers_fill_the_cache_as_one_process_does_though_one_is_killed(
-    project, served, tmp_path_factory
-):
-    project.add_images(24)
-    project.run("text", store="alone")
-    port, home = servers.free_port(), tmp_path_factory.mktemp("ray")
-    # Without this file Ray asks cloud metadata services where it is, even with its statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    env = {
-        **os.environ,
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-    options = [
-        "--head",
-        "--block",
-        "--num-cpus=2",
-        "--include-dashboard=false",
-        f"--port={port}",
-        "--node-ip-address=127.0.0.1",
-    ]
-    command = [Path(sys.executable).with_name("ray"), "start", *options, "--object-store-memory=100000000"]
-    project.write(cluster={"ray": f"127.0.0.1:{port}", "shard_items": 4})
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as head:
-        try:
-            next(line for line in head.stdout if "Ray runtime started" in line)
-            with start(project, "run", "recipe.toml", "--until", "text", "--json", env=env) as run:
-
-                def encoding():
-                    family = psutil.Process(head.pid).children(recursive=True)
-                    return [
-                        child
-                        for child in family
-                        if child.status() != "zombie" and "safelight.trainer.worker.server" in child.cmdline()
-                    ]
-
-                wait_for(lambda: run.poll() is not None or len(encoding()) == 2)
-                assert run.poll() is None, run.stdout.read()
-                encoding()[0].parent().send_signal(signal.SIGKILL)
-                assert json.loads(run.communicate()[0])["status"] == "done"
-        finally:
-            family = psutil.Process(head.pid).children(recursive=True)
-            head.terminate()
-            for left in psutil.wait_procs(family, 15)[1]:
-                left.kill()
-    assert same(cached_entries(project, "alone"), cached_entries(project, ".safelight"))

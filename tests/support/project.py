@@ -326,3 +326,13 @@ def flip_byte(path, position=-1):
     data = bytearray(path.read_bytes())
     data[position] ^= 1
     path.write_bytes(data)
+
+
+def cached_entries(project, store):
+    from safetensors.torch import load_file
+
+    return {
+        name: t
+        for pack in (project.root / store).glob("packs/*/*/*.safetensors")
+        for name, t in load_file(pack).items()
+    }
