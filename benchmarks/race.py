@@ -4,6 +4,7 @@
 
 sd15, anima  The time from the command to the first step, a step's time, and the peak memory.
 job          A whole SD1.5 job of 100 steps, ours with its checks and export. Neither side samples.
+lokr         Safelight's SD1.5 step with a LoKr, against its own with a LoRA.
 
 A shared host's speed drifts by a tenth within minutes, so the sides take turns step by step. One process can
 also be quicker than another throughout, so there are several pairs. Each starts with empty caches.
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -35,6 +37,7 @@ import tomlkit
 from race_models import write_model
 
 _PHOTOS, _RANK, _RATE, _CAPTION, _ENDLESS = 5, 16, 1e-4, "a photo of a sks dog", 1000
+_MODELS = {"sd15": "sd15", "anima": "anima", "job": "sd15", "lokr": "sd15"}
 _SITE = str(Path(__file__).with_name("race_site").absolute())
 
 
@@ -48,12 +51,14 @@ def _photos(folder: Path, side: int) -> Path:
     return photos
 
 
-def our_command(name: str, folder: Path, steps: int, args: argparse.Namespace) -> list[str]:
+def our_command(
+    name: str, folder: Path, steps: int, args: argparse.Namespace, kind: str = "lora"
+) -> list[str]:
     recipe = {
         "model": json.loads((args.models / name / "model.json").read_text()),
         "datasets": [{"path": str(_photos(folder, args.side))}],
         "buckets": {"resolution": args.side},
-        "method": {"rank": _RANK},
+        "method": {"rank": _RANK} if kind == "lora" else {"kind": kind},
         "train": {"steps": steps, "save_every": steps, "learning_rate": _RATE, "device": args.device},
         "check": {"gate": False},  # random weights learn nothing
         "validation": {"repeats": 2},  # as `init` has it, and `adaptive` too
@@ -170,7 +175,7 @@ def _timed_steps(trainers: Sequence[Trainer], count: int, order: str = "") -> li
 
 def heat(row: str, commands: Sequence, args: argparse.Namespace) -> dict[str, list[float]]:
     """Each figure, for each of the sides that run together."""
-    name, steps = ("sd15", args.job_steps) if row == "job" else (row, _ENDLESS)
+    name, steps = _MODELS[row], args.job_steps if row == "job" else _ENDLESS
     with contextlib.ExitStack() as stack:
         trainers = []
         for command in commands:
@@ -194,9 +199,14 @@ def heat(row: str, commands: Sequence, args: argparse.Namespace) -> dict[str, li
 
 
 def pair(row: str, args: argparse.Namespace) -> dict[str, list[float]]:
+    sides = (
+        [functools.partial(our_command, kind=row), our_command]
+        if row == "lokr"
+        else [our_command, their_command]
+    )
     if not args.apart:
-        return heat(row, [our_command, their_command], args)
-    ours, theirs = (heat(row, [command], args) for command in (our_command, their_command))
+        return heat(row, sides, args)
+    ours, theirs = (heat(row, [command], args) for command in sides)
     return {figure: ours[figure] + theirs[figure] for figure in ours}
 
 
@@ -211,7 +221,7 @@ def summary(pairs: Sequence[Sequence[float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path, help="of sd-scripts")
-    parser.add_argument("rows", nargs="+", choices=["sd15", "anima", "job"])
+    parser.add_argument("rows", nargs="+", choices=list(_MODELS))
     parser.add_argument("--python", type=Path, help="with its requirements; default: that of its venv")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--side", type=int, default=256)
@@ -225,7 +235,7 @@ def main() -> None:
     args = parser.parse_args()
     args.python, args.models = args.python or args.checkout / "venv/bin/python", args.models.absolute()
     for row in args.rows:
-        name, found = "sd15" if row == "job" else row, defaultdict(list)
+        name, found = _MODELS[row], defaultdict(list)
         if not (args.models / name / "model.json").exists():
             speed.apart(write_model, name, args.models / name, args.miniature)
         for number in range(1, 2 if row == "job" else 1 + args.pairs):

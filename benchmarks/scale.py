@@ -1,6 +1,6 @@
 """How scan, bucket, plan and batch order grow with the dataset. POSIX only.
 
-    python benchmarks/scale.py [--images 10000 100000] [--rows 1000000] [--encode]
+    python benchmarks/scale.py [--images 10000 100000] [--rows 1000000] [--encode] [--ray]
 
 Each measurement is a process of its own, so that its peak memory is its own too.
 """
@@ -12,10 +12,12 @@ import contextlib
 import json
 import os
 import random
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 RECIPE = """
@@ -29,6 +31,10 @@ cache.latents = false  # as many entries and as large an index, without the time
 CAPTIONS = 1000  # distinct ones; each takes 25 kB in the cache
 
 
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def measured(*command: object) -> tuple[str, str]:
     """Its time and peak memory, and its output."""
     began = time.perf_counter()
@@ -37,21 +43,19 @@ def measured(*command: object) -> tuple[str, str]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{command} failed")
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return f"{time.perf_counter() - began:6.2f} s {megabytes:6.0f} MB", output.strip()
+    return f"{time.perf_counter() - began:6.2f} s {megabytes(usage):6.0f} MB", output.strip()
 
 
-def write_dataset(folder: Path, count: int) -> None:
+def write_images(folder: Path, numbers: range) -> None:
     from PIL import Image
 
-    rng = random.Random(0)
-    for index in range(count):
+    rng = random.Random(numbers.start)
+    for index in numbers:
         path = folder / f"data/{index // 1000:03d}/{index}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         size = rng.randint(24, 48), rng.randint(24, 48)
         Image.frombytes("RGB", (2, 2), rng.randbytes(12)).resize(size, Image.Resampling.NEAREST).save(path)
         path.with_suffix(".txt").write_text(f"a picture, number {index % CAPTIONS}")
-    (folder / "recipe.toml").write_text(RECIPE)
     time.sleep(2)  # a file that was written this instant cannot be vouched for by its times
 
 
@@ -60,11 +64,45 @@ def stages(recipe: str, until: str) -> None:
     from safelight.flows.execution import Execution
     from safelight.tasks.engine.session import Session
 
-    outcome = Execution(Session(load_recipe(recipe)), until).run()
+    began = time.perf_counter()
+    if (loaded := load_recipe(recipe)).cluster.ray:
+        from safelight.flows import finetune
+
+        outcome = finetune(loaded, until)
+    else:
+        outcome = Execution(Session(loaded), until).run()
+    seconds, own = time.perf_counter() - began, megabytes(resource.getrusage(resource.RUSAGE_SELF))
     ran = [stage for stage in outcome.stages if stage.state == "ran"]
-    print(", ".join(f"{stage.name} {stage.seconds:.2f} s" for stage in ran))
+    each = ", ".join(f"{stage.name} {stage.seconds:.1f} s ({stage.computed:,} new)" for stage in ran)
+    print(f"{seconds:6.1f} s {own:6.0f} MB  {each}")
     if peak := outcome.stages[4].details.get("peak_memory", {}).get("host"):
         print(f"{'':28} the trainer's peak: {peak / 2**20:.0f} MB")
+
+
+@contextlib.contextmanager
+def cluster(home: Path) -> Iterator[str]:
+    """Two nodes, a Prefect server and an S3 server. Yields the settings that use them, but for the store."""
+    import _support  # noqa: F401
+    import servers
+    from ray_nodes import RayCluster, ray_environment
+
+    with servers.s3_server(home / "s3") as s3, servers.prefect_server(home / "prefect") as prefect:
+        os.environ.update(servers.s3_environment(s3) | ray_environment(home), PREFECT_API_URL=prefect.url)
+        os.environ["PREFECT_LOGGING_LEVEL"] = "ERROR"
+        servers.make_bucket("scale")
+        with contextlib.closing(RayCluster()) as ray:
+            ray.add_node()
+            ray.add_node()
+            yield f'cluster = {{ launcher = "ray", ray = "{ray.address}", nodes = 2, sharding = "fsdp" }}\n'
+
+
+def measure(count: int, folder: Path, settings: str, until: str) -> None:
+    write_images(folder, range(count))
+    (recipe := folder / "recipe.toml").write_text(RECIPE + settings)
+    print(f"{count:>9,} {'run until ' + until:18}", measured(__file__, "--stages", recipe, until)[1])
+    print(f"{count:>9,} {'plan':18}", plan_line(recipe), flush=True)
+    write_images(folder, range(count, count + count // 100))
+    print(f"{count:>9,} {'with 1% more':18}", measured(__file__, "--stages", recipe, until)[1], flush=True)
 
 
 def count_opened_in_plan(recipe: str) -> None:
@@ -122,9 +160,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--images", type=int, nargs="*", default=[10_000, 100_000])
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument(
-        "--encode", action="store_true", help="also fill the caches and train, and plan again"
-    )
+    parser.add_argument("--encode", action="store_true", help="also fill the caches, and train two steps")
+    parser.add_argument("--ray", action="store_true", help="on two nodes of Ray, with the store on S3")
     for name, count in (("--stages", 2), ("--plan", None), ("--order", None)):
         parser.add_argument(name, nargs=count, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -135,15 +172,13 @@ def main() -> None:
     if args.order:
         return order(int(args.order))
     print(f"{'--help':28}", measured("-m", "safelight.cli", "--help")[0])
-    print(f"{args.rows:>9,} {'manifest rows':18}", *measured(__file__, "--order", args.rows))
-    for count in args.images:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_dataset(Path(scratch), count)
-            recipe = Path(scratch, "recipe.toml")
-            for until in ("bucket", "train") if args.encode else ("bucket",):
-                cost, output = measured(__file__, "--stages", recipe, until)
-                print(f"{count:>9,} {'run until ' + until:18}", cost, output)
-                print(f"{count:>9,} {'plan':18}", plan_line(recipe), flush=True)
+    if args.rows:
+        print(f"{args.rows:>9,} {'manifest rows':18}", *measured(__file__, "--order", args.rows))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        on_ray = stack.enter_context(cluster(Path(scratch))) if args.ray else ""
+        for count in args.images:
+            settings = on_ray and f'{on_ray}store = "s3://scale/{count}"'
+            measure(count, Path(scratch, str(count)), settings, "train" if args.encode else "bucket")
     return None
 
 

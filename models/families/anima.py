@@ -18,6 +18,7 @@ from .spec import Config, Vram
 if TYPE_CHECKING:
     from ..info import BaseModelInfo
 
+_MULTIPLE = 64
 _NOT_THE_DENOISER = re.compile(r"^(llm_adapter\.|pos_embedder\.|accum_)|_extra_state$")
 
 
@@ -54,10 +55,7 @@ class QwenAndT5(TextSpec):
         return min(len(self._tokenizers[1].encode(text).ids), self.limit)
 
     def padded_length(self, length: int) -> int:
-        return -(-length // self.min_length) * self.min_length
-
-    def attended_length(self, length: int) -> int:
-        return max(length, self.min_length)
+        return length + -length % _MULTIPLE
 
     def encode(self, text: str, arrange: Arrange | None = None, length: int = 0) -> Tokens:
         qwen, (*words, eos) = (tokenizer.encode(text).ids for tokenizer in self._tokenizers)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from captioners import save_captioner
 from project import cached_entries, same
-from ray_nodes import RayCluster, ray_environment
+from ray_nodes import RayCluster, ray_environment, runs_a_model
 from safetensors.torch import load_file
 from servers import free_port, wait_for
 
@@ -20,9 +20,9 @@ SHARDED = {"processes": 2, "sharding": "fsdp"}
 
 @pytest.fixture
 def ray_home(served, tmp_path_factory, monkeypatch):
-    pytest.importorskip("prefect_ray")
     for name, value in ray_environment(tmp_path_factory.mktemp("ray")).items():
         monkeypatch.setenv(name, value)
+    pytest.importorskip("prefect_ray")  # which reads some of them
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_run_that_loses_a_node_in_caching_and_one_in_training_ends_as_an_unbro
         is_caching = event.kind == "stage" and event.stage == "latents" and not lost
         is_training = event.kind == "step" and event.step >= 25 and len(lost) == 1
         if is_caching:  # the first model is that of the check before the stage, and the next two are shards'
-            wait_for(lambda: all(node.runs_a_model for node in cluster.nodes))
+            wait_for(lambda: all(map(runs_a_model, cluster.nodes)))
         if is_caching or is_training:
             cluster.replace(cluster.nodes[0])
             lost.append(event.stage)

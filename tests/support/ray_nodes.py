@@ -2,12 +2,8 @@
 
 import contextlib
 import secrets
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
-from servers import free_port
 
 
 def ray_environment(home):
@@ -23,49 +19,46 @@ def ray_environment(home):
     }
 
 
-class Node:
-    def __init__(self, *options):
-        ports = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        own = ["--block", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000", *ports, *options]
-        command = [Path(sys.executable).with_name("ray"), "start", *own]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-        next(line for line in self._process.stdout if "Ray runtime started" in line)
+def _processes(node):
+    found = []
+    for info in (info for infos in node.all_processes.values() for info in infos):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [own := psutil.Process(info.process.pid), *own.children(recursive=True)]
+    return found
 
-    def _processes(self):
-        own = psutil.Process(self._process.pid)
-        return [own, *own.children(recursive=True)]
 
-    @property
-    def runs_a_model(self):
-        with contextlib.suppress(psutil.Error):
-            return any("safelight.trainer.worker.server" in each.cmdline() for each in self._processes())
-        return False
+def runs_a_model(node):
+    with contextlib.suppress(psutil.Error):
+        return any("safelight.trainer.worker.server" in each.cmdline() for each in _processes(node))
+    return False
 
-    def kill(self):
-        """As if the machine were switched off."""
-        if self._process.poll() is None:
-            for each in self._processes():
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-            self._process.communicate()
+
+def _switch_off(node):
+    for each in _processes(node):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
 
 
 class RayCluster:
     """A head that runs no work, and nodes of one CPU each. It needs `ray_environment`."""
 
     def __init__(self):
-        port = free_port()
-        self.address, self.nodes = f"127.0.0.1:{port}", []
-        self._head = Node("--head", "--num-cpus=0", "--include-dashboard=false", f"--port={port}")
+        from ray.cluster_utils import Cluster
+
+        self._cluster, self.nodes = Cluster(), []
+        self._head = self._cluster.add_node(num_cpus=0, include_dashboard=False, node_ip_address="127.0.0.1")
+        self.address = self._cluster.address
 
     def add_node(self):
-        self.nodes.append(Node(f"--address={self.address}", "--num-cpus=1"))
+        self.nodes.append(self._cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1"))
 
     def replace(self, node):
-        node.kill()
+        """As an autoscaler would, after a machine is lost."""
+        _switch_off(node)
         self.nodes.remove(node)
         self.add_node()
 
     def close(self):
-        for node in (*self.nodes, self._head):
-            node.kill()
+        for node in self.nodes:
+            _switch_off(node)
+        self._cluster.shutdown()

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from safelight.configs import UserError
 from safelight.models.text import TemplatedText, TextInput
 from safelight.trainer.encoding.text import tensors_of
-from safelight.trainer.families import family_of, z_image
+from safelight.trainer.families import anima, family_of, z_image
 from safelight.trainer.protocol.samples import SampleRequest
 from safelight.trainer.sampling import conditions
 
@@ -208,3 +208,11 @@ def test_a_disk_too_small_for_the_text_is_refused_before_any_encoding(filled, mo
     with pytest.raises(UserError, match=r"store: the caches need at least .* PB"):
         filled.run(model={"source": "miniature:z-image"})
     assert not filled.packs("latents")
+
+
+def test_two_rows_weigh_as_much_as_all_of_animas_zeros():
+    is_real = torch.arange(576) < torch.tensor([[1], [20], [511], [512], [570]])
+    for dtype, tolerance in ((torch.float32, 1e-6), (torch.bfloat16, 2e-3)):
+        weights = anima.text_bias(is_real, 512).to(dtype).double().exp()
+        assert weights[:, :-2].equal(is_real.double())
+        assert weights[:, -2:].sum(1).tolist() == pytest.approx([511, 492, 1, 0, 0], rel=tolerance)

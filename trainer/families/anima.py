@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ...models.families.anima import QwenAndT5
 from .base import Batch, Components
@@ -17,6 +18,18 @@ from .vae import QwenVaeAdapter
 
 def _widened(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.float() if output.dtype == torch.float16 else output
+
+
+def text_bias(is_real: Tensor, min_length: int) -> Tensor:
+    """What cross-attention adds to its scores for a caption's rows, and for two rows of zeros after them.
+
+    The model was trained with zeros up to `min_length`. n equal rows weigh as much as one with a bias of
+    log n, which spares most of the work on the text. The first bias is exact in bfloat16, and the second
+    makes up the rest.
+    """
+    zeros = (min_length - is_real.sum(1, keepdim=True)).clamp(min=0).float()
+    most = (16 * zeros.log()).floor() / 16
+    return torch.cat([is_real.float().log(), most, (zeros - most.exp()).clamp(min=0).log()], 1)
 
 
 class Anima(FlowFamily):
@@ -47,8 +60,7 @@ class Anima(FlowFamily):
         return {"prompt_embeds": embeds[:, :rows]}
 
     def predict(self, components: Components, noisy: Tensor, timesteps: Tensor, conditions: Batch) -> Tensor:
-        transformer, frames, mask = components["transformer"], noisy[:, :, None], conditions["prompt_mask"]
-        always_read = torch.arange(mask.shape[1], device=mask.device) < self.text.min_length
+        transformer, frames = components["transformer"], noisy[:, :, None]
         # The model resizes its padding mask with torchvision. Ours is all zeros, and goes in as a channel.
         has_channel = transformer.config.concat_padding_mask
         transformer.register_to_config(concat_padding_mask=False)
@@ -56,8 +68,8 @@ class Anima(FlowFamily):
             return transformer(
                 hidden_states=frames,
                 timestep=timesteps,
-                encoder_hidden_states=conditions["prompt_embeds"],
-                attention_mask=None if "all_attended" in conditions else mask | always_read,
+                encoder_hidden_states=pad(conditions["prompt_embeds"], (0, 0, 0, 2)),
+                attention_mask=text_bias(conditions["prompt_mask"], self.text.min_length),
                 condition_mask=torch.zeros_like(frames[:, :1]) if has_channel else None,
             ).sample[:, :, 0]
         finally:
