@@ -170,7 +170,7 @@ class _Training:
             kind = "GPU" if self._use_gpu else "CPU"
             has = counted(int(ray.cluster_resources().get(kind, 0)), kind)
             self._listener(
-                Note(f"Waiting for Ray to place {self._size:,} processes; it has {has}.", "waiting")
+                Note(f"Waiting for Ray to place {counted(self._size, 'worker')}; it has {has}.", "waiting")
             )
 
     def reply(self) -> Any:

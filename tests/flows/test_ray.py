@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,21 @@ from safelight.configs import UserError
 pytestmark = pytest.mark.usefixtures("on_flux")
 SHARDED = {"processes": 2, "sharding": "fsdp"}
 
+# The second rank waits in its 25th step, once, so that its training cannot end before a node is lost.
+STALLING = """
+import os
+if os.environ.get("RANK") == "1" and not os.path.exists(os.environ["STALLED"]):
+    import itertools, time
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def stall(*_, steps=itertools.count(1)):
+        if next(steps) == 25:
+            open(os.environ["STALLED"], "w").close()
+            time.sleep(600)
+
+    register_optimizer_step_post_hook(stall)
+"""
+
 
 @pytest.fixture
 def ray_home(served, tmp_path_factory, monkeypatch):
@@ -26,7 +42,11 @@ def ray_home(served, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def cluster(s3, ray_home):
+def cluster(s3, ray_home, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(STALLING)
+    (tmp_path / "stalled").touch()
+    monkeypatch.setenv("STALLED", str(tmp_path / "stalled"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with contextlib.closing(RayCluster()) as cluster:
         cluster.add_node()
         cluster.add_node()
@@ -41,13 +61,14 @@ def test_a_run_that_loses_a_node_in_caching_and_one_in_training_ends_as_an_unbro
     filled.set(method={"kind": "full", "ema": 0.9}, train=train, export=export, cluster=SHARDED)
     expected = load_file(filled.run(store="unbroken", export={"to": "unbroken-out"}).exports["checkpoint"])
 
+    (stalled := filled.root / "stalled").unlink()
     on_ray = {"launcher": "ray", "ray": cluster.address, "processes": 1, "nodes": 2, "shard_items": 6}
     run, lost = start(filled.write(store=f"{s3}/ray", cluster=on_ray, export={"snapshots": True})), []
     events = []
     for event in run.events():
         events.append(event)
         is_caching = event.kind == "stage" and event.stage == "latents" and not lost
-        is_training = event.kind == "step" and event.step >= 25 and len(lost) == 1
+        is_training = event.kind == "checkpoint" and event.step == 20 and wait_for(stalled.exists)
         if is_caching:  # the first model is that of the check before the stage, and the next two are shards'
             wait_for(lambda: all(map(runs_a_model, cluster.nodes)))
         if is_caching or is_training:
@@ -57,7 +78,6 @@ def test_a_run_that_loses_a_node_in_caching_and_one_in_training_ends_as_an_unbro
     assert same(load_file(run.result().exports["checkpoint"]), expected)
     assert lost == ["latents", "train"]
     notes = [event.message for event in events if event.kind == "note"]
-    print(notes)
     assert any("Restart 1 resumes from the last checkpoint" in note for note in notes)
     assert not any("An attempt failed" in note for note in notes), "a whole stage was run again"
     steps = [event.step for event in events if event.kind == "step"]

@@ -119,7 +119,7 @@ NO_EFFECT = {
     **each("autocaption", key_variable="A", batch_size=1, concurrency=1, timeout=1, retries=0),
     **each("cache", local_gb=1),
     **each("train", sample_every=1, tensorboard="logs", report_to=["mlflow"]),
-    **each("cluster", address="localhost:1", ray="auto", shard_items=1),
+    **each("cluster", address="localhost:1", ray="auto", shard_items=1, launcher="ray", sharding="fsdp"),
     **each("scan", max_skipped=0.9, max_pixels=10**6),
     **each("export", despite_gates=True, snapshots=True),
     **each("", credentials="secret/x"),

@@ -266,6 +266,15 @@ def test_full_fine_tuning(stars):
 
 
 @pytest.mark.thorough
+def test_a_sharded_full_fine_tune_of_flux(stars):
+    subject.write_pictures(stars.data)
+    stars.set(model={"source": "miniature:flux"}, method={"kind": "full"})
+    train, cluster = {"learning_rate": 3e-4, "batch_size": 2}, {"processes": 2, "sharding": "fsdp"}
+    pipe = stock.pipeline(stars.run(train=train, cluster=cluster).exports["pipeline"])
+    assert_learnt(stock.grade(pipe, **stock.FLUX_GUIDANCE))
+
+
+@pytest.mark.thorough
 def test_lllite_follows_an_unseen_silhouette(stars):
     subject.write_silhouette_pairs(stars.data, stars.root / "control", 256)
     stars.set(dataset={"control": "control"}, method={"kind": "lllite"})
