@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -41,6 +42,11 @@ class Cluster(Section):
     @property
     def uses_ray(self) -> bool:
         return bool(self.ray) or self.launcher == "ray"
+
+    @property
+    def ray_address(self) -> str | None:
+        """None for a cluster that has yet to be started here."""
+        return self.ray or os.environ.get("RAY_ADDRESS")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -69,10 +69,13 @@ class Digests:
         """Read every file again: rot leaves a fingerprint as it was."""
         self._known = {}
 
+    def reload(self) -> None:
+        """Take in what other processes have learnt meanwhile."""
+        self._known = {name: entry for name, entry in {**self._load(), **self._changed}.items() if entry}
+
     def save(self) -> None:
         if self._changed:
-            merged = {**self._load(), **self._changed}  # keeps what another process has learnt meanwhile
-            self._known = {name: entry for name, entry in merged.items() if entry}
+            self.reload()
             with contextlib.suppress(OSError):  # only a memo, and the store may be read-only
                 self._home.write(_FILE, checksummed(self._known))
                 self._changed = {}

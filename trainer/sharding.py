@@ -25,7 +25,7 @@ class ShardedDenoiser(nn.Module):
 
     def __init__(
         self,
-        denoiser: nn.Module,
+        denoiser: Any,
         blocks: list[nn.Module],
         method: Trainable,
         runtime: Runtime,
@@ -39,8 +39,11 @@ class ShardedDenoiser(nn.Module):
         method.hold({})  # or the whole tensors would stay on the device beside their shards
         mesh = init_device_mesh(runtime.device.type, (share.ranks,))
         # Autocast would round the weights all the same, and this halves what the ranks send each other.
-        sent = torch.bfloat16 if runtime.dtype == torch.bfloat16 else None
-        policy = MixedPrecisionPolicy(sent, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # Not in a model that keeps some layers in float32.
+        rounds = runtime.dtype == torch.bfloat16 and not denoiser._keep_in_fp32_modules
+        policy = MixedPrecisionPolicy(
+            torch.bfloat16 if rounds else None, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
         for block in reversed(blocks):
             fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(self, mesh=mesh, reshard_after_forward=True)  # or a check would leave stale weights

@@ -107,6 +107,11 @@ class Doctor:
             context.check_device()
             session.remembered("weights", context.fetch_weights)
             stages = plan_stages(session, chosen_stages(session.recipe))
+            if session.recipe.cluster.is_sharded:
+                self._add(
+                    MachineCheck("recipe", True, "its steps are sharded, so one process cannot try them")
+                )
+                return
             context = StageContext.of(session, "doctor", [stages["bucket"]]).with_weights()
             trial = try_steps(
                 context, on_gpu="cpu" not in (self.diagnosis.device, session.recipe.train.device)

@@ -147,9 +147,10 @@ def _fit_sizes(report: ImportReport, family: str) -> None:
 def _fit_family(report: ImportReport, family: str) -> None:
     kind = report.get("method.kind")
     if family in FLOWS:
-        if kind != "lora":
+        if kind not in ("lora", "lokr", "full"):
             raise UserError(
-                f"These settings ask for {kind} training of {family}, where Safelight has LoRA and LoKr."
+                f"These settings ask for {kind} training of {family}, "
+                "where Safelight has LoRA, LoKr and full fine-tuning."
             )
         for setting in ("train.min_snr_gamma", "method.conv", "method.text_encoders", "captions.clip_skip"):
             report.drop(setting, f"it does not apply to {family}")

@@ -27,7 +27,6 @@ from ...trainer.protocol.requests import CheckDevice, Job, Reply, Request, Train
 from ...trainer.timeline import timed
 from ..workers.process import WorkerFailed
 from ..workers.ranks import call_on_all_ranks
-from ..workers.ray_cluster import ray_address
 from ..workers.shards import MakeRequest, sharded
 from .references import Reference, ReferenceLike, merged
 from .session import Session
@@ -181,9 +180,11 @@ class StageContext:
 
         def check() -> None:
             request = CheckDevice(session.will_train, self.longest_captions())
-            if cluster.launcher == "ray" and ray_address(cluster):  # it trains on one of Ray's GPUs
+            if cluster.launcher == "ray" and cluster.ray_address and not session.planning:
                 from ..workers.ray_train import call_on_ray
 
+                if session.will_train:  # evaluation and export still run here
+                    session.worker.call(dataclasses.replace(request, will_train=False), job, self.hear)
                 session.worker.close()
                 call_on_ray(request, job, 1, self.hear, session.worker.stop)
             else:

@@ -290,8 +290,9 @@ class TrainStage(Stage):
             remark += f"; starts over, as {why}"
         saved = min(self.recipe.train.keep_checkpoints, -(-(manager.total - done) // manager.save_every))
         written = saved * figures["checkpoint_bytes"]
-        if self.recipe.method.trains_base:
-            check_room(self.context, lambda: written, "checkpoints")
+        if self.recipe.method.trains_base:  # a new one frees the room of one that it replaces
+            more = min(saved, max(1, self.recipe.train.keep_checkpoints - len(manager.checkpoints())))
+            check_room(self.context, lambda: more * figures["checkpoint_bytes"], "checkpoints")
         return Work(manager.total - done, done, remark, {**figures, "bytes": written})
 
     def build(self, draft: Draft) -> Work:
@@ -306,6 +307,7 @@ class TrainStage(Stage):
         started, key = int(time.time()), key_of([self.name, self.inputs()])
         files = CheckpointFiles(self.context, key, self.inputs(), started, self._starting_files)
         answer = Training(self.context, self._checkpoint_manager(), key).run(self.request(), files)
+        self.store.digests.reload()  # or it would read the new checkpoints again
         kept = [
             checkpoint
             for checkpoint in self._checkpoint_manager().kept()

@@ -18,7 +18,7 @@ from ...store.events import Note, Progress
 from ...trainer.protocol.messages import Receiver
 from ..engine.retries import noting_failure, retry_options
 from .process import WorkerProcess
-from .ray_cluster import check_model_is_here, connected, ray_address, wants_gpus
+from .ray_cluster import check_inputs_are_here, connected, wants_gpus
 from .shards import Shard, run_in_turn
 
 _SHARDS_IN_FLIGHT = 256
@@ -39,8 +39,7 @@ def _worker_of_this_process() -> WorkerProcess:
 
 @_shard_task
 def _run_on_ray(shard: Shard) -> Any:
-    if shard.job:
-        check_model_is_here(shard.job)
+    check_inputs_are_here(shard.recipe, shard.job, shard.request)
     return shard.run(_worker_of_this_process(), lambda _: None, is_retry=task_run.run_count > 1)
 
 
@@ -50,7 +49,7 @@ def run_as_tasks(
     first = next(rest := iter(shards))
     cluster = first.recipe.cluster
     # One shard is no reason to start a cluster.
-    if cluster.uses_ray and (ray_address(cluster) or first.size < total):
+    if cluster.uses_ray and (cluster.ray_address or first.size < total):
         worker.close()
         return _submit_to_ray(first, rest, total, listener, worker.stop)
     return run_in_turn(itertools.chain([first], rest), total, worker, listener, _run_here)

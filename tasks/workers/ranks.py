@@ -9,7 +9,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from ...configs.errors import SafelightError
+from ...configs.errors import SafelightError, Stopped
 from ...trainer.protocol.messages import Message, Receiver, UsingGraphs
 from ...trainer.protocol.requests import Job, Reply, Request
 from .process import WorkerFailed, WorkerProcess
@@ -78,6 +78,8 @@ def call_on_all_ranks(worker: WorkerProcess, request: Request[Reply], job: Job, 
     def assist(rank: WorkerProcess) -> None:
         try:
             rank.call(request, job, hear_of_graphs)
+        except Stopped:  # the first is stopping too, and may take long to save
+            pass
         except Exception as error:
             failures.append(error)
             if not first_ended.wait(GRACE_SECONDS):  # if all have failed alike, the first gets to say so

@@ -14,7 +14,10 @@ from typing import Any
 from ...configs.cluster import Cluster
 from ...configs.errors import UserError
 from ...configs.installing import install_extra
+from ...configs.locations import is_url
 from ...configs.recipe import Recipe
+from ...data.scan import sources_of
+from ...store.results import Store
 from ...trainer.protocol.requests import Job
 
 _REACH_SECONDS = 10
@@ -25,11 +28,6 @@ def check_installed(cluster: Cluster) -> None:
     if not all(map(importlib.util.find_spec, needed)):
         setting = 'launcher = "ray"' if cluster.launcher == "ray" else "ray"
         raise UserError(f"cluster.{setting} needs: {install_extra('ray')}")
-
-
-def ray_address(cluster: Cluster) -> str | None:
-    """None for a cluster that has yet to be started here."""
-    return cluster.ray or os.environ.get("RAY_ADDRESS")
 
 
 def _unreachable(address: str | None) -> UserError:
@@ -59,7 +57,7 @@ def connected(cluster: Cluster) -> Iterator[Any]:
         yield ray
         return
     options: dict[str, Any] = {"logging_level": "ERROR", "log_to_driver": False}
-    if address := ray_address(cluster):
+    if address := cluster.ray_address:
         _check_reachable(address)
     else:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -83,11 +81,26 @@ def wants_gpus(ray: Any, recipe: Recipe) -> bool:
     )
 
 
-def check_model_is_here(job: Job) -> None:
-    """On one of the cluster's machines."""
-    files = (file for component in job.model.components.values() for file in component.files)
-    if missing := next((file for file in files if not os.path.exists(file)), None):
+def _lacking(recipe: Recipe, job: Job | None, request: object) -> str | None:
+    paths = [getattr(request, name, None) for name in ("folder", "subject_folder")]
+    if job:
+        parts = [*job.model.components.values(), job.model.training_adapter]
+        paths += [recipe.method.init, *(file for part in parts if part for file in part.files)]
+    try:
+        for source in sources_of(recipe, None):
+            source.check()
+        if not Store(recipe.store).exists:
+            return recipe.store
+    except UserError as error:
+        return f"the dataset or the store ({str(error).partition('. ')[0]})"
+    return next((path for path in paths if path and not (is_url(path) or os.path.exists(path))), None)
+
+
+def check_inputs_are_here(recipe: Recipe, job: Job | None, request: object) -> None:
+    """On one of the cluster's machines, which would otherwise blame the files themselves."""
+    if lacking := _lacking(recipe, job, request):
         raise UserError(
-            f"model: {socket.gethostname()} has no {missing}. Every machine of the cluster needs the "
-            "model at the same path. For a model from the hub, set HF_HOME to a folder that they share."
+            f"cluster.ray: {socket.gethostname()} cannot reach {lacking}. Every machine needs the store, the "
+            "dataset and the models at the same locations, and the credentials in its own environment. "
+            "For models from the hub, set HF_HOME to a folder that the machines share."
         )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import socket
 import tempfile
 import threading
@@ -14,6 +15,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import ray.train.collective
@@ -27,7 +29,7 @@ from ...trainer.protocol.messages import Message, Receiver, Saved, UsingGraphs
 from ...trainer.protocol.requests import Job, Reply, Request
 from .process import STOPPING, WorkerFailed, WorkerProcess, worker_log
 from .ranks import GRACE_SECONDS, is_final, rank_environment
-from .ray_cluster import check_model_is_here, connected, wants_gpus
+from .ray_cluster import check_inputs_are_here, connected, wants_gpus
 
 _RESTARTS = 2  # in a row, without a checkpoint between them
 _POLL_SECONDS, _SILENT_SECONDS, _PLACING_SECONDS = 0.25, 10, 30
@@ -41,6 +43,7 @@ class _Started:
 
 @dataclass
 class _Ended:
+    rank: int
     reply: Any = None
     error: Exception | None = None
 
@@ -71,13 +74,21 @@ def _free_address() -> tuple[str, int]:
         return host, listener.getsockname()[1]
 
 
+def _gloo_interface() -> dict[str, str]:
+    """Ray's own. Gloo would take that of the host's name, which on Debian and Ubuntu is the loopback."""
+    host, interfaces = ray.util.get_node_ip_address(), psutil.net_if_addrs()
+    names = [
+        name for name, addresses in interfaces.items() if any(each.address == host for each in addresses)
+    ]
+    return {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", names[0])} if names else {}
+
+
 def _run_rank(config: dict[str, Any]) -> None:
     relay, place = config["relay"], ray.train.get_context()
     rank, size = place.get_world_rank(), place.get_world_size()
     address = ray.train.collective.broadcast_from_rank_zero(None if rank else _free_address())
-    worker = WorkerProcess(
-        rank_environment(address, rank, size, place.get_local_rank(), place.get_local_world_size())
-    )
+    environment = rank_environment(address, rank, size, place.get_local_rank(), place.get_local_world_size())
+    worker = WorkerProcess(environment | _gloo_interface())
 
     def send(message: Message | _Started) -> None:
         if not rank or isinstance(message, UsingGraphs):
@@ -90,14 +101,12 @@ def _run_rank(config: dict[str, Any]) -> None:
     send(_Started())
     with heartbeat(obey, _POLL_SECONDS), contextlib.closing(worker):
         try:
-            check_model_is_here(config["job"])
-            ended = _Ended(worker.call(config["request"], config["job"], send))
+            check_inputs_are_here(config["job"].recipe, config["job"], config["request"])
+            ended = _Ended(rank, worker.call(config["request"], config["job"], send))
         except Exception as error:
-            ended = _Ended(error=error)
-        if rank and (not ended.error or isinstance(ended.error, Stopped)):
+            ended = _Ended(rank, error=error)
+        if rank and (not ended.error or isinstance(ended.error, Stopped)):  # the first may still be saving
             return
-        if rank and ended.error and is_final(ended.error):
-            time.sleep(GRACE_SECONDS)  # the first may still be saving
         ray.get(relay.put.remote(ended))
     if ended.error and not is_final(ended.error):
         raise ended.error  # and Ray starts all the ranks again
@@ -142,6 +151,7 @@ class _Training:
         self._config = {"relay": self._relay, "request": request, "job": job}
         self._starts, self._last_running = 0, time.monotonic()
         self._failure: Exception | None = None
+        self._deadline = math.inf
         self._fit()
 
     def _fit(self) -> None:
@@ -163,6 +173,15 @@ class _Training:
             )
         self._starts += 1
 
+    def _fail(self, rank: int, error: Exception) -> None:
+        if not is_final(error):
+            worker_log.error("Rank %d failed: %s\n%s", rank, error, getattr(error, "log", ""))
+            self._failure = self._failure if self._failure and is_final(self._failure) else error
+        elif rank:  # if all have failed alike, the first gets to finish a save and to say so
+            self._failure, self._deadline = error, min(self._deadline, time.monotonic() + GRACE_SECONDS)
+        else:
+            raise error
+
     def _wait_for_places(self) -> None:
         if self._stop.is_set():
             raise Stopped(RESUMES)
@@ -180,21 +199,17 @@ class _Training:
             for message in messages:
                 if not isinstance(message, _Ended):
                     self._hear(message)
-                elif not message.error:
-                    return message.reply
-                elif is_final(message.error):
-                    raise message.error
+                elif message.error:
+                    self._fail(message.rank, message.error)
                 else:
-                    self._failure = self._failure or message.error
-                    worker_log.error(
-                        "A rank failed: %s\n%s", message.error, getattr(message.error, "log", "")
-                    )
+                    return message.reply
+            if self._failure and is_final(self._failure) and (is_over or time.monotonic() > self._deadline):
+                raise self._failure
             if is_over and not self._has_saved:
                 raise self._failure or WorkerFailed(
                     "Ray could not keep the ranks running", ray.get(self._fitting) or "", maybe_gpu=False
                 )
             if is_over:
-                self._failure = None
                 self._fit()
             elif is_running:
                 self._last_running = time.monotonic()

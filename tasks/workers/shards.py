@@ -37,7 +37,8 @@ class Shard:
     recipe: Recipe
     size: int
     job: Job | None = None
-    """None if it needs no model, and so no GPU."""
+    request: CacheEntries | None = None
+    """Both are None if it needs no model, and so no GPU."""
 
     def run(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> Any:
         raise NotImplementedError
@@ -45,11 +46,11 @@ class Shard:
 
 class CacheShard(Shard):
     def __init__(self, cache: str, request: CacheEntries, job: Job, min_generation: str) -> None:
-        self._cache, self._request, self._min_generation = cache, request, min_generation
+        self._cache, self.request, self._min_generation = cache, request, min_generation
         self.job, self.recipe, self.size = job, job.recipe, len(request.entries)
 
     def run(self, worker: WorkerProcess, listener: Receiver, *, is_retry: bool = False) -> Any:
-        request: Any = self._request
+        request: Any = self.request
         if is_retry:  # what the failed attempt committed stays
             cache = ItemCache(Store(self.recipe.store), self._cache, request.namespace)
             done = cache.index(self._min_generation).keys()

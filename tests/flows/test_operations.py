@@ -148,6 +148,23 @@ def test_a_rank_whose_weights_differ_fails_the_run_and_leaves_no_checkpoint(fill
     assert not list(filled.store.glob("results/checkpoint-*/*/*.json"))
 
 
+SLOW_DISK = """
+import os
+if os.environ.get("RANK") == "0":
+    import time, safetensors.torch
+    save = safetensors.torch.save_file
+    safetensors.torch.save_file = lambda *given: (time.sleep(4), save(*given))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_stop_waits_for_the_first_ranks_save_however_long_it_takes(filled, monkeypatch):
+    (filled.root / "sitecustomize.py").write_text(SLOW_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(filled.root))
+    assert filled.stop_at(1, train={"steps": 1000}, cluster={"processes": 2}).checkpoints
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_a_second_node_waits_for_the_caches_and_joins(uneven, served):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from servers import free_port, wait_for
 
 from safelight.api import start
 from safelight.configs import UserError
+from safelight.tasks.workers.ray_cluster import check_inputs_are_here
+from safelight.trainer.protocol.requests import TagImages
 
 pytestmark = pytest.mark.usefixtures("on_flux")
 SHARDED = {"processes": 2, "sharding": "fsdp"}
@@ -136,3 +139,15 @@ def test_without_ray_the_launcher_is_refused_before_any_work(fake, monkeypatch):
     with pytest.raises(UserError, match=r'cluster.launcher = "ray" needs: .*\[ray\]'):
         fake.run(cluster={"launcher": "ray"})
     assert not fake.store.exists()
+
+
+def test_a_machine_that_lacks_the_store_the_images_or_a_model_says_so(fake):
+    fake.run("scan")
+    job = fake.last.job()
+    check_inputs_are_here(job.recipe, job, None)
+    with pytest.raises(UserError, match="cannot reach /nowhere"):
+        check_inputs_are_here(job.recipe, job, TagImages("", {}, "/nowhere"))
+    for folder, message in ((fake.store, r"\.safelight\. Every"), (fake.data, "data does not exist")):
+        shutil.rmtree(folder)
+        with pytest.raises(UserError, match=f"cannot reach .*{message}"):
+            check_inputs_are_here(job.recipe, None, None)

@@ -87,9 +87,12 @@ def test_sharded_training_agrees_with_one_process(uneven, recipe):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_sharded_training_in_half_precision(uneven, precision):
-    uneven.set(model={"source": "miniature:flux"}, train={"precision": precision})
+@pytest.mark.parametrize(
+    ("name", "kind", "precision"),
+    [("flux", "full", "bfloat16"), ("flux", "full", "float16"), ("krea2", "lora", "bfloat16")],
+)
+def test_sharded_training_in_half_precision(uneven, name, kind, precision):
+    uneven.set(model={"source": f"miniature:{name}"}, method={"kind": kind}, train={"precision": precision})
     assert uneven.run(cluster=TWO, train={"batch_size": 2}).exports
     found = uneven.metrics("gradient_norm")
     assert found == pytest.approx(share_of_change(uneven, uneven.weights())[1], rel=0.05)

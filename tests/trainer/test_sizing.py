@@ -69,3 +69,9 @@ def test_checkpoints_that_the_disk_has_no_room_for_are_refused(full, monkeypatch
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=11 * WEIGHTS))
     with pytest.raises(UserError, match="store: the checkpoints need at least"):
         full.plan()
+
+
+@pytest.mark.slow
+def test_doctor_does_not_try_a_sharded_recipe_on_one_process(full):
+    full.write(cluster={"processes": 2, "sharding": "fsdp"})
+    assert "one process cannot try them" in " ".join(full.cli("doctor", "recipe.toml").stdout.split())

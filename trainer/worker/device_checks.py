@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from ...configs.errors import UserError, counted, some
@@ -47,6 +45,12 @@ def _refuse_what_cannot_fit(
 ) -> None:
     """By a low estimate: what it lets through may still run out of memory, but what it refuses would."""
     recipe, model = context.recipe, context.model
+    whole = _parameters(family, family.denoiser) * runtime.dtype.itemsize
+    if recipe.cluster.is_sharded and runtime.memory and whole > runtime.memory:
+        raise UserError(
+            f"Evaluation and export load the whole denoiser on one GPU, which takes {whole / GIB:.1f} GiB, "
+            f"and there are {runtime.memory / GIB:.1f}. Use larger GPUs, or a smaller model."
+        )
     needed = state_bytes(recipe, model, runtime.dtype.itemsize, with_adapter=False)
     needed += _text_encoder_bytes(recipe, family, runtime) + least_activation_bytes(recipe)
     if runtime.memory and needed > runtime.memory:
@@ -106,8 +110,8 @@ def _check_training(recipe: Recipe, runtime: Runtime) -> None:
         )
     gpus, cluster = max(1, torch.cuda.device_count()), recipe.cluster
     here = cluster.size if cluster.launcher == "ray" else cluster.processes
-    is_placed = "RANK" in os.environ  # by a Ray cluster, which finds the other GPUs too
-    if runtime.device.type != "cpu" and here > gpus and not is_placed:
+    is_elsewhere = cluster.launcher == "ray" and cluster.ray_address
+    if runtime.device.type != "cpu" and here > gpus and not is_elsewhere:
         raise UserError(f"cluster.processes: this machine has only {counted(gpus, 'GPU')}. Lower it.")
     optimizer_class(recipe.train.optimizer)
     check_installed(recipe)
