@@ -9,7 +9,8 @@ python -m pretraining qwen-vae OUT --seconds 500            # for anima and krea
 python -m pretraining flux-vae OUT --seconds 200 --batch 4  # for z-image and flux3
 python -m pretraining rgba-vae OUT --seconds 330            # for qwen-image
 python -m pretraining anima OUT --seconds 1100              # likewise krea2 and z-image
-python -m pretraining flux3 OUT --seconds 600               # likewise qwen-image
+python -m pretraining flux3 OUT --seconds 1700
+python -m pretraining qwen-image OUT --seconds 600
 """
 
 from __future__ import annotations
