@@ -219,7 +219,8 @@ class EvaluateStage(Stage):
             if scorer.missing and not scorer.is_off:
                 self.context.note(f"{scorer.missing} Its scores are missing.")
         prompts = [row.samples[0].prompt for row in self._sample_set.rows if not row.is_class]
-        evaluation = judge(self.context, result, measured, missing, prompts[-1] if prompts else "")
+        summary = self.context.summary | {"prompt to try": prompts[-1] if prompts else ""}
+        evaluation = judge(self.context, result, measured, missing, summary["prompt to try"])
         for gate in evaluation.gates:
             if gate.state == "inconclusive":
                 self.context.note(f"Warning: {gate.message}")
@@ -229,4 +230,4 @@ class EvaluateStage(Stage):
         if self._sample_set.rows:
             grid = self.store.location(result, grid_name(result, evaluation.checkpoint))
             files = {"grid": grid, "samples": self._sample_files().location}
-        return {"evaluation": evaluation, "files": files}
+        return {"evaluation": evaluation, "files": files, "summary": summary}

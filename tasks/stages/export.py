@@ -71,7 +71,8 @@ class ExportStage(Stage):
         context, result = self.context, self.context.result("evaluate")
         assert context.upstream.evaluation
         self._measured = json.loads(self.store.read(result, "scores.json"))
-        self._evaluation = judge(context, result, self._measured, context.upstream.evaluation.missing)
+        missing, prompt = context.upstream.evaluation.missing, context.summary.get("prompt to try", "")
+        self._evaluation = judge(context, result, self._measured, missing, prompt)
         try:
             refuse_failed(self.recipe, self._evaluation)
         except GateFailed:

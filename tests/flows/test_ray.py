@@ -66,7 +66,7 @@ def test_a_run_that_loses_a_node_in_caching_and_one_in_training_ends_as_an_unbro
 
     (stalled := filled.root / "stalled").unlink()
     on_ray = {"launcher": "ray", "ray": cluster.address, "processes": 1, "nodes": 2, "shard_items": 6}
-    run, lost = start(filled.write(store=f"{s3}/ray", cluster=on_ray, export={"snapshots": True})), []
+    run, lost = start(filled.write(store="s3://tests/ray", cluster=on_ray, export={"snapshots": True})), []
     events = []
     for event in run.events():
         events.append(event)

@@ -22,6 +22,7 @@ from safelight.configs.errors import Stopped
 from safelight.demo import subject
 from safelight.store import gc
 from safelight.store.results import Store
+from safelight.tasks.evaluation import gates
 from safelight.trainer.encoding.embedder import Embedder
 
 pytestmark = pytest.mark.usefixtures("on_flux")
@@ -342,3 +343,11 @@ def test_a_prompt_score_of_siglip_is_not_compared_with_one_of_clip(filled, score
     filled.set(gates=[{"score": "prompt_following", "min": 0, "against": "promoted"}], seed=1)
     (gate,) = filled.run(evaluate={"prompt_model": lookers["curate"]["model"]}).outcome.evaluation.gates
     assert (gate.state, "scored in another way" in gate.message) == ("inconclusive", True)
+
+
+def test_the_command_to_try_has_a_prompt_of_the_recipe_after_the_export_too(fake, monkeypatch):
+    prompts = []
+    conclude = gates.conclude
+    monkeypatch.setattr(gates, "conclude", lambda *given: prompts.append(given[-1]) or conclude(*given))
+    fake.run(evaluate={"prompts": ["a star"]})
+    assert prompts == ["a star", "a star"]

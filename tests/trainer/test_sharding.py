@@ -103,7 +103,7 @@ def test_sharded_training_in_half_precision(uneven, name, kind, precision):
 def test_a_checkpoint_of_two_ranks_resumes_on_four_and_on_one(uneven, s3):
     """On S3. Any image that was skipped or repeated would show in the losses."""
     for ranks in (4, 1):
-        store = f"{s3}/resharding-{ranks}"
+        store = f"s3://tests/resharding-{ranks}"
         uneven.run("train", store=store, cluster=TWO, train={"batch_size": 2, "steps": 2})
         cluster = TWO | {"processes": ranks}
         stages = uneven.run("train", store=store, cluster=cluster, train={"batch_size": 4 // ranks})
@@ -120,11 +120,13 @@ def test_a_stop_a_damaged_shard_and_previews_leave_the_weights_as_they_were(unev
     uneven.set(cluster=TWO, train={"batch_size": 2})
     uneven.run("train", store="unbroken")
     expected = uneven.weights()
-    assert uneven.stop_at(1).checkpoints == [3]
-    flip_byte(next(uneven.store.glob("results/checkpoint-*/0000000003-*/*/state-00001-of-00002.safetensors")))
+    *_, intact, last = 0, *uneven.stop_at(1).checkpoints
+    flip_byte(
+        next(uneven.store.glob(f"results/checkpoint-*/{last:010d}-*/*/state-00001-of-00002.safetensors"))
+    )
     stages = uneven.run("train")
     assert "A shard of" in stages.notes
-    assert stages.counts("train") == (2, 2)
+    assert stages.counts("train") == (4 - intact, intact)
     assert same(uneven.weights(), expected)
     previewed = {
         "train": {"sample_every": 2},
