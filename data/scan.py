@@ -167,10 +167,8 @@ class Scanner:
             opened += maker.opened
             if not source.is_class:
                 signatures += maker.signatures
-        items, groups = (
-            pa.concat_tables(tables).combine_chunks(),
-            near_duplicates(pa.concat_tables(signatures)),
-        )
+        items = pa.concat_tables(tables).combine_chunks()
+        groups = near_duplicates(pa.concat_tables(signatures))
         problems += _duplicates(items)
         if _decides_sides(self._recipe):
             items = items.append_column("held_out", pa.array(_sides(items, groups, self._recipe)))
@@ -304,10 +302,8 @@ def _lines(item: Item) -> tuple[str, ...]:
     picture = f"{item.image} {item.control} {item.control_orientation} {item.mask} {item.mask_orientation}"
     caption, instruction = f"{item.is_class:d} {item.caption}", ""
     if item.references:
-        picture, instruction = (
-            f"{picture} {item.references}",
-            f"{item.image} {item.references} {item.caption}",
-        )
+        picture += f" {item.references}"
+        instruction = f"{item.image} {item.references} {item.caption}"
     return item.image, picture, caption, f"{picture} {item.repeats} {caption}", instruction
 
 

@@ -100,10 +100,11 @@ class Trainer:
                     self._run_phase(phase, steps, last, log)
         finally:
             self._saving.finish()
-        is_over = self.ended_because or self.step == self.manager.total
-        if is_over and (
-            end := self._ranks.broadcast(self.manager.unmarked_end() if self._ranks.is_main else None)
-        ):
+        if self.ended_because or self.step == self.manager.total:
+            self._mark_final()
+
+    def _mark_final(self) -> None:
+        if end := self._ranks.broadcast(self.manager.unmarked_end() if self._ranks.is_main else None):
             self._save(FINAL, end["milestone"])
             self._saving.finish()
 
@@ -131,10 +132,8 @@ class Trainer:
         if not self._checks_and_saves:
             return
         self._saving.finish()  # first, or two copies of the state would be in memory
-        step, fill = (
-            self.step,
-            checkpoints.copy_state(self.train_step, self.step, self._metrics, self._shards),
-        )
+        step = self.step
+        fill = checkpoints.copy_state(self.train_step, step, self._metrics, self._shards)
 
         def write() -> None:
             if self._ranks.is_main:

@@ -31,7 +31,7 @@ from .process import STOPPING, WorkerFailed, WorkerProcess, worker_log
 from .ranks import GRACE_SECONDS, is_final, rank_environment
 from .ray_cluster import check_inputs_are_here, connected, wants_gpus
 
-_RESTARTS = 2  # in a row, without a checkpoint between them
+_RESTARTS = 2  # after which Ray gives up, and is asked again only if a checkpoint was saved meanwhile
 _POLL_SECONDS, _SILENT_SECONDS, _PLACING_SECONDS = 0.25, 10, 30
 _ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # the cluster ends with that one
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from project import daily, flip_byte, same
+from safetensors.torch import load_file
 
 from safelight.configs import UserError
 from safelight.trainer.distributed import RowShare
@@ -172,6 +173,27 @@ def test_each_of_two_ranks_holds_half_of_the_state_and_torch_reads_their_shards(
     loaded = {name: torch.empty_like(each) for name, each in weights.items()}
     dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
     assert same(loaded, weights)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_commands_and_a_later_night_take_a_sharded_checkpoint_as_any_other(uneven):
+    uneven.set(
+        cluster=TWO, train={"batch_size": 2, "start_from": "promoted"}, export={"formats": ["checkpoint"]}
+    )
+    published, first = uneven.run().exports["checkpoint"], uneven.weights()
+    uneven.cli("gc", "recipe.toml", "--grace", "0")
+    uneven.cli("verify", "recipe.toml")
+    uneven.cli("export", "recipe.toml", "--checkpoint", 4, "--out", "again.safetensors")
+    assert same(load_file(uneven.root / "again.safetensors"), load_file(published))
+    assert not uneven.run().having("ran")
+
+    uneven.add_image("new.png", 40, "a new one")
+    assert uneven.run(train={"learning_rate": 1e-30}).counts("latents") == (1, 6)
+    assert all(torch.allclose(each, first[name]) for name, each in uneven.weights().items())
+    assert "version 2" in uneven.cli("forget", "recipe.toml", "data/new.png").stdout.lower()
+    flip_byte(Path(uneven.last.store.location(uneven.checkpoint(), "weights-00001-of-00002.safetensors")))
+    assert "weights-00001-of-00002" in uneven.cli("verify", "recipe.toml", status=1).stdout
 
 
 def test_the_shares_are_those_of_torch():
