@@ -15,7 +15,7 @@ from typing import Any
 import _support  # noqa: F401
 import s3fs
 import servers
-from scale import write_dataset
+from scale import RECIPE, write_images
 
 from safelight.configs import load_recipe
 from safelight.flows.execution import Execution
@@ -50,10 +50,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, servers.s3_server(Path(scratch, "s3")) as server:
         os.environ.update(servers.s3_environment(server))
         system = servers.make_bucket("bench")
-        write_dataset(Path(scratch), count)
+        write_images(Path(scratch), range(count))
         paths = Path(scratch, "data").rglob("*.*")
         files = {f"bench/{path.relative_to(scratch)}": path.read_bytes() for path in paths}
-        system.pipe({**files, "bench/recipe.toml": Path(scratch, "recipe.toml").read_bytes()}, batch_size=16)
+        system.pipe({**files, "bench/recipe.toml": RECIPE.encode()}, batch_size=16)
         s3fs.S3FileSystem._call_s3 = counted
         store, packs = Folder("s3://bench/store"), {}
         for label in ("first run", "unchanged", "1% changed"):

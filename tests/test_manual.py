@@ -88,7 +88,7 @@ def test_the_documented_commands_run(project, served):
     assert follow(project, *pages) > 25
     assert all((project.root / name).exists() for name in ("moon.png", "loras/rex.safetensors", "try"))
     # These install Safelight, need a GPU or another trainer's files, or have tests of their own.
-    elsewhere = {"README", "app", "setup", "performance", "importing", "editing"}
+    elsewhere = {"README", "app", "setup", "performance", "importing", "editing", "cluster"}
     assert {page.stem for page in PAGES if blocks("sh", [page])} == {*pages, *elsewhere}
 
 

@@ -557,7 +557,7 @@ class Histories(stateful.RuleBasedStateMachine):
 def try_histories(count: int, seed: int, fault: str | None = None, *, real: bool = False) -> None:
     """Raises at the first broken promise, and prints the history that led to it."""
     patches = {
-        "safelight.data.scan_cache._THREADS": 1,
+        "safelight.data.examining._THREADS": 1,
         "os.fsync": lambda _: None,
         "os.path.realpath": lambda path, **_: os.path.abspath(path),  # there are no links here
         "safelight.tasks.engine.session.find_model": functools.cache(find_model),

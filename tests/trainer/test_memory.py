@@ -13,6 +13,7 @@ from standins import out_of_memory, record_with, vary
 from safelight.configs import UserError
 from safelight.configs.errors import SafelightError
 from safelight.store.packs import ItemCache, ItemReader
+from safelight.trainer import sizing
 from safelight.trainer.device import Runtime
 from safelight.trainer.executors import graph
 from safelight.trainer.executors.fusion.base import ShadowWeights
@@ -202,7 +203,8 @@ def test_a_lack_of_ram_gives_advice(filled, monkeypatch):
     ],
 )
 def test_what_cannot_fit_is_refused_with_the_estimate(filled, card, monkeypatch, changes, message):
-    monkeypatch.setattr(device_checks, "parameter_count", lambda component: 2_570_000_000)  # SDXL's UNet
+    for module in (device_checks, sizing):
+        monkeypatch.setattr(module, "parameter_count", lambda component: 2_570_000_000)  # SDXL's UNet
     card(1, 1)
     with pytest.raises(UserError, match=message):
         filled.run(**changes)
