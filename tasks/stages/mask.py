@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,13 +23,27 @@ from ...data.scan import table_digests
 from ...store.keys import changes, digest, key_of
 from ...store.packs import ItemCache, ItemReader
 from ...store.results import Draft, Result
-from ...store.tables import rows_of, table_bytes, table_of
+from ...store.tables import chunks_of, distinct, table_bytes, table_of
 from ...trainer.protocol.requests import EncodeForMasks, OutlineEntry, OutlineSubjects
 from ..engine.caching import CacheRequest, check_room
 from ..engine.stage import ItemsStage, Work
 
 _COMPARED = 12
 _FEATURE_BYTES, _OUTLINE_BYTES = 2_900_000, 1000
+
+
+class _BareImages(NamedTuple):
+    """Those of a set that lack a mask."""
+
+    rows: np.ndarray
+    digests: np.ndarray
+    compared: list[str]
+
+
+class _Mask(NamedTuple):
+    row: int
+    mask: str
+    mask_blob: str
 
 
 class MaskStage(ItemsStage):
@@ -69,66 +86,84 @@ class MaskStage(ItemsStage):
         return [self._cache.prefix]
 
     @functools.cached_property
-    def _wanted(self) -> dict[int, tuple[str, OutlineEntry]]:
-        """By each row that lacks a mask: the key of its outline, and what that is made from.
-
-        Images with masks of their own are compared with too. So to edit one mask changes no other.
-        """
+    def _sets(self) -> list[_BareImages]:
+        """Images with masks of their own are compared with too. So to edit one mask changes no other."""
         items = self.context.items()
         digests, is_bare = digests_in(items), pc.equal(items["mask"], "").to_numpy()
-        sizes, wanted = list(rows_of(items, ("original_width", "original_height"))), {}
-        for own in image_sets(items):
-            compared = references(digests[own.rows], _COMPARED)
-            for row in own.rows[is_bare[own.rows]].tolist():
-                image = digests[row].decode()
-                entry = OutlineEntry(image, sizes[row], [other for other in compared if other != image])
-                wanted[row] = key_of([outlines.VERSION, *entry]), entry
-        return wanted
+        return [
+            _BareImages(rows, digests[rows], references(digests[own.rows], _COMPARED))
+            for own in image_sets(items)
+            if len(rows := own.rows[is_bare[own.rows]])
+        ]
+
+    def _wanted(self) -> Iterator[tuple[int, str, OutlineEntry]]:
+        """Each row that lacks a mask, the key of its outline, and what that is made from."""
+        widths, heights = (
+            self.context.items()[f"original_{side}"].to_numpy() for side in ("width", "height")
+        )
+        for own in self._sets:
+            for row, image in zip(own.rows, map(bytes.decode, own.digests), strict=True):
+                others = [other for other in own.compared if other != image]
+                entry = OutlineEntry(image, (int(widths[row]), int(heights[row])), others)
+                yield int(row), key_of([outlines.VERSION, *entry]), entry
 
     def _features(self) -> CacheRequest:
-        needed = {image for _, entry in self._wanted.values() for image in (entry.image, *entry.others)}
-        return CacheRequest(self.context, self._cache, ({image: _FEATURE_BYTES} for image in needed))
+        needed = (itertools.chain(map(bytes.decode, own.digests), own.compared) for own in self._sets)
+        return CacheRequest(
+            self.context, self._cache, ({image: _FEATURE_BYTES} for own in needed for image in own)
+        )
 
     def estimate(self) -> Work:
         return self._features().estimate()
 
     def _encode(self, missing: list[str]) -> None:
-        wanted = set(missing)
-        entries = {each.image: each for each in scanned_images(self._own_items()) if each.image in wanted}
+        wanted = distinct(self._own_items().filter(pc.field("image").isin(missing)), "image")
+        entries = ((each.image, each) for each in scanned_images(wanted))
         request = functools.partial(
             EncodeForMasks, folder=self._segmenter.folder, subject_folder=self._encoder.folder
         )
-        self.context.encode(request, self._cache, entries.items(), len(entries))
+        self.context.encode(request, self._cache, entries, len(missing))
 
     def _outline(self, missing: list[str]) -> None:
-        known = dict(self._wanted.values())
+        wanted = set(missing)
+
+        def entries() -> Iterator[tuple[str, OutlineEntry]]:
+            for _, key, entry in self._wanted():
+                if key in wanted:
+                    wanted.remove(key)
+                    yield key, entry
+
         request = functools.partial(OutlineSubjects, folder=self._segmenter.folder)
-        self.context.encode(request, self._cache, ((k, known[k]) for k in missing), len(missing))
+        self.context.encode(request, self._cache, entries(), len(missing))
 
     def _masked(self, reader: ItemReader) -> tuple[pa.Table, list[Problem]]:
         """The items with their masks, and why some have none."""
-        items, doubts = self.context.items(), []
-        found = dict(reader.read_many([key for key, _ in self._wanted.values()]))
-        columns = {name: items[name].to_pylist() for name in ("mask", "mask_blob")}
-        for row, (key, _) in sorted(self._wanted.items()):
-            if "doubt" in found[key]:
-                message = f"{found[key]['doubt'].tobytes().decode()}, and is trained without a mask"
-                doubts.append(
-                    Problem(items["dataset"][row].as_py(), items["path"][row].as_py(), message, False)
-                )
-            else:
-                blob = columns["mask_blob"][row] = masks.mask_blob(
-                    found[key]["png"].tobytes(), self._background
-                )
-                columns["mask"][row] = digest(blob.encode())
-        for name, values in columns.items():
-            items = items.set_column(items.column_names.index(name), name, pa.array(values, pa.string()))
-        return items, doubts
+        items, doubts = self.context.items(), dict[int, Problem]()
+
+        def masks_drawn() -> Iterator[_Mask]:
+            for chunk in chunks_of(self._wanted()):
+                found = dict(reader.read_many([key for _, key, _ in chunk]))
+                for row, key, _ in chunk:
+                    if "doubt" in found[key]:
+                        message = f"{found[key]['doubt'].tobytes().decode()}, and is trained without a mask"
+                        doubts[row] = Problem(
+                            items["dataset"][row].as_py(), items["path"][row].as_py(), message, False
+                        )
+                    else:
+                        blob = masks.mask_blob(found[key]["png"].tobytes(), self._background)
+                        yield _Mask(row, digest(blob.encode()), blob)
+
+        drawn = table_of(_Mask, masks_drawn())
+        places = pc.index_in(np.arange(len(items)), drawn["row"])
+        for name in ("mask", "mask_blob"):
+            column = pc.coalesce(drawn[name].take(places), items[name])
+            items = items.set_column(items.column_names.index(name), name, column)
+        return items, [doubts[row] for row in sorted(doubts)]
 
     def build(self, draft: Draft) -> Work:
         check_room(self.context, lambda: self.estimate().details["bytes"])
         work, features = self._features().fill_missing(self._encode, draft)
-        entries = ({key: _OUTLINE_BYTES} for key, _ in self._wanted.values())
+        entries = ({key: _OUTLINE_BYTES} for _, key, _ in self._wanted())
         _, drawn = CacheRequest(self.context, self._cache, entries).fill_missing(self._outline, draft)
         items, doubts = self._masked(ItemReader(self.store, drawn))
         problems = pa.concat_tables([self.context.table("scan", "problems"), table_of(Problem, doubts)])
@@ -141,7 +176,7 @@ class MaskStage(ItemsStage):
             draft.info["notes"] = [
                 f"The subject is doubtful in {paths}, so no mask is used there. `safelight inspect` says why."
             ]
-        made = len(self._wanted) - len(doubts)
+        made = sum(len(own.rows) for own in self._sets) - len(doubts)
         remark = f"{work.remark}; {counted(made, 'mask')}, {len(doubts):,} withheld"
         details = work.details | {"masks": made, "withheld": len(doubts)}
         return dataclasses.replace(work, remark=remark, details=details)
