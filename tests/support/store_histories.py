@@ -30,6 +30,7 @@ from safelight.api import checkpoints, lineage, maintenance, reports, versions
 from safelight.api.run import stored_runs
 from safelight.api.running import new_journal
 from safelight.configs import Recipe, SafelightError, Stopped, UserError, load_recipe
+from safelight.configs.locations import parent
 from safelight.data.examining import FileInfo
 from safelight.data.readers.source import Source
 from safelight.flows.execution import Execution
@@ -101,10 +102,17 @@ CHANGES = {
     "export.checkpoint": ["recommended", "last", 2],
     "export.formats": [["kohya"], ["diffusers"], ["kohya", "diffusers"]],
 }
+
+
+def _as_if_the_store_were_its_own(location: str) -> Any:
+    """A recipe beside its store is filed under its bare name."""
+    return parent(location) if location.endswith(".toml") else mock.ANY
+
+
 FAULTS = {
     "pruning": ("safelight.tasks.stages.train.pinned_checkpoints", lambda store: []),
     "foreign-file": ("safelight.store.folder.Folder.rename", lambda *_: None),
-    "shared-name": ("safelight.tasks.publish.history_name", lambda store, recipe: recipe.name),
+    "shared-name": ("safelight.configs.loading.parent", _as_if_the_store_were_its_own),
     "rollback": ("safelight.tasks.publish.Publisher.settle", lambda *_, **__: None),
     "lost-captions": ("safelight.store.results.Store.leave_remnant", Store.remove_generations),
     "forgotten-control": ("safelight.tasks.forget._Traces._keys_of_other_views", lambda *_: _Everything()),
@@ -288,6 +296,7 @@ class Histories(stateful.RuleBasedStateMachine):
             shutil.copytree(self.root, self._start)
         shutil.copytree(self._start, self.root, dirs_exist_ok=True)
         self.own_weights["dog"].add(self.publisher("dog").history.versions[0]["weights"])
+        self.has_changed = True  # also where it is a copy, or a replay would skip the check that failed
 
     @stateful.rule(folder=FOLDERS, image=IMAGES, variant=st.integers(0, 3) | st.none())
     def edit_dataset(self, folder: str, image: int, variant: int | None) -> None:
@@ -349,7 +358,10 @@ class Histories(stateful.RuleBasedStateMachine):
                 is_written = "kohya" in recipe.export.formats
                 assert not is_written or weights_of(path) == weights_of(file), "another training's snapshot"
             known = Lineages(self.store()).parents({}, [digest(file.read_bytes())])
-            assert known[0].version["weights"] == saved[last].files["weights.safetensors"], "no lineage"
+            assert known, "no lineage"
+            assert known[0].version["weights"] == saved[last].files["weights.safetensors"], (
+                "another's lineage"
+            )
         except UserError:
             return
         if goes_on:
