@@ -66,7 +66,7 @@ def our_command(
         "export": {"formats": ["kohya"]},
     }
     (folder / "recipe.toml").write_text(tomlkit.dumps(recipe))
-    return [str(Path(sys.executable).with_name("safelight")), "run", str(folder / "recipe.toml")]
+    return [sys.executable, "-P", "-m", "safelight.cli", "run", str(folder / "recipe.toml")]
 
 
 def their_command(name: str, folder: Path, steps: int, args: argparse.Namespace) -> list[str]:
@@ -237,7 +237,7 @@ def main() -> None:
     for row in args.rows:
         name, found = _MODELS[row], defaultdict(list)
         if not (args.models / name / "model.json").exists():
-            speed.apart(write_model, name, args.models / name, args.miniature)
+            speed.apart(write_model, name, args.models / name, args.miniature, args.device)
         for number in range(1, 2 if row == "job" else 1 + args.pairs):
             for figure, sides in pair(row, args).items():
                 found[figure].append(sides)

@@ -37,14 +37,14 @@ def _comfy_files(name: str, configs: Path, folder: Path) -> dict[str, object]:
     return qwen_files(folder, name, parts, json.loads((configs / "vae/config.json").read_text()), save)
 
 
-def write_model(name: str, folder: Path, miniature: bool) -> None:
+def write_model(name: str, folder: Path, miniature: bool, device: str) -> None:
     """`model.json` is written last, and holds the recipe's `[model]`."""
     shutil.rmtree(folder, ignore_errors=True)
     configs = folder / "configs"
     if miniature:
         shutil.copytree(MINIATURES / name, configs)
     else:
-        write_random_model(name, configs, "cpu")
+        write_random_model(name, configs, device)
     table = _checkpoint(configs, folder) if name == "sd15" else _comfy_files(name, configs, folder)
     for weights in configs.glob("*/*.safetensors"):
         weights.unlink()
