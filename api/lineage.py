@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from pydantic import JsonValue
 
-from ..configs import Recipe, UserError
+from ..configs import Recipe
 from ..store.promotions import Promotions, history_name
 from ..store.results import Store
 from ..tasks.forget import forget
 from ..tasks.lineage import Lineages, Published, having
+from ..tasks.publish import no_such_version
 from ..tasks.run_images import image_digests, scanned_files
 from .maintenance import existing_store
 from .values import OPTIONAL
@@ -140,9 +141,7 @@ def lineages_of(recipe: Recipe, number: int | None = None) -> list[VersionLineag
     history = Promotions(store, history_name(store, recipe))
     versions = [version for version in history.versions if number in (None, version["version"])]
     if number is not None and not versions:
-        raise UserError(
-            f"There is no version {number} of {recipe.name}. `safelight lineage RECIPE` lists them."
-        )
+        raise no_such_version(recipe, number, history.versions)
     lineages = Lineages(store, history.name)
     return [_described(lineages, Published(history.name, version), None) for version in versions]
 

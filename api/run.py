@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pydantic import TypeAdapter
 
 from ..configs import Recipe, errors
-from ..configs.errors import SafelightError, Stale, Stopped, UserError
+from ..configs.errors import SafelightError, Stale, Stopped, UserError, some
 from ..configs.loading import Overrides, RecipeSource
 from ..store.event_log import EventReader
 from ..store.events import Event, Step
@@ -287,12 +287,12 @@ def list_runs(recipe: Recipe) -> list[RunSummary]:
 
 
 def named_run(recipe: Recipe, start_of_id: str) -> StoredRun:
-    found = [run for run in runs_with_sweep(recipe) if run.id.startswith(start_of_id)]
+    every = list(runs_with_sweep(recipe))
+    found = [run for run in every if run.id.startswith(start_of_id)]
     if len(found) != 1:
         how_many = "several runs" if found else "no run"
-        raise UserError(
-            f"--run: {recipe.name} has {how_many} {start_of_id}. `safelight runs RECIPE` lists them."
-        )
+        fix = f"Choose among {some([run.id for run in found or every], 3)}." if every else "Run it first."
+        raise UserError(f"--run: {recipe.name} has {how_many} {start_of_id}. {fix}")
     return found[0]
 
 

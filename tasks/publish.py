@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..configs.errors import UserError
+from ..configs.errors import UserError, some
 from ..configs.method import EMBEDDINGS
 from ..configs.recipe import Recipe
+from ..configs.shell import Invocation
 from ..store.folder import Folder
 from ..store.keys import key_of
 from ..store.promotions import Promotions, Version, histories, history_name
 from ..store.results import Result, Store, is_manifest
 from .engine.preflight import check_destinations
+
+
+def no_such_version(recipe: Recipe, number: int, versions: Sequence[Version]) -> UserError:
+    newest = some([str(version["version"]) for version in reversed(versions)])
+    fix = f"Choose among {newest}." if versions else "Run it first."
+    return UserError(f"There is no version {number} of {recipe.name}. {fix}")
 
 
 class Publisher:
@@ -69,7 +76,9 @@ class Publisher:
         is_shared = self._recipe.history and self.history.name != self._recipe.history
         return not is_shared or version["place"] == key_of(self._recipe.export.side_copy_of or self._out.url)
 
-    def publish(self, export: Result, describe: Callable[[], dict[str, Any]], checkpoint: str) -> bool:
+    def publish(
+        self, export: Result, describe: Callable[[], dict[str, Any]], checkpoint: str, invocation: Invocation
+    ) -> bool:
         """Publish under the history's lease, which the caller holds. Returns whether the version is new."""
         current = self.history.current
         is_new = not self.is_side_copy and not (current and current["export"] == export.key)
@@ -86,10 +95,8 @@ class Publisher:
                 )
             self.history.add(export.key, place=self._place, **facts)
             if current:
-                number = current["version"]
-                self._note(
-                    f"It replaces version {number}. `safelight promote RECIPE --to {number}` brings it back."
-                )
+                command = invocation.command("promote", "--to", current["version"])
+                self._note(f"It replaces version {current['version']}. `{command}` brings it back.")
         elif current and not self.is_side_copy:
             current["checkpoint"] = checkpoint  # the same weights, perhaps trained again
         self._commit(export)
@@ -100,10 +107,7 @@ class Publisher:
         with self._leased():
             versions = self.history.versions
             if not (1 <= number <= len(versions) and self._is_own(versions[number - 1])):
-                raise UserError(
-                    f"There is no version {number} of {self._recipe.name}. "
-                    "`safelight promote RECIPE` lists them."
-                )
+                raise no_such_version(self._recipe, number, self.restorable())
             if not (export := self.history.export_of(versions[number - 1])):
                 raise UserError(
                     f"Version {number} is no longer intact in the store. "

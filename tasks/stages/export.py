@@ -226,7 +226,9 @@ class ExportStage(Stage):
         }
 
     def publish(self, result: Result) -> None:
-        self._is_new_version = self._publisher().publish(result, self._facts, self._checkpoint["manifest"])
+        self._is_new_version = self._publisher().publish(
+            result, self._facts, self._checkpoint["manifest"], self.context.session.invocation
+        )
 
     def outputs(self, result: Result | None) -> dict[str, Any]:
         if not result:

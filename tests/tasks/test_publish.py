@@ -10,6 +10,8 @@ from store_histories import failing_disk, weights_in
 from safelight.api.maintenance import collect
 from safelight.cli.commands.versions import promote
 from safelight.configs import UserError
+from safelight.configs.shell import Invocation
+from safelight.flows.execution import Execution
 from safelight.store.promotions import Promotions, pointer_file
 from safelight.store.results import Store
 
@@ -107,3 +109,12 @@ def test_unnamed_recipes_in_one_store_stay_apart_and_keep_an_earlier_releases_hi
     assert stages.outcome.version == 1
     assert 'set history = "recipe"' in stages.notes
     assert listed(fake) == (1, [1])
+
+
+def test_messages_about_versions_name_the_recipe_and_the_choices(fake):
+    fake.run()
+    session = fake.open(seed=1)
+    session.invocation = Invocation("my recipe.toml")
+    assert "`safelight promote 'my recipe.toml' --to 1` brings" in "".join(Execution(session).run().notes)
+    with pytest.raises(UserError, match=r"no version 3 of test\. Choose among 2, 1\."):
+        listed(fake, 3)
