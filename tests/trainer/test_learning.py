@@ -67,7 +67,8 @@ def test_lora_on_sd15(stars):
 def test_lokr(stars, model, optimizer):
     subject.write_pictures(stars.data)
     stars.set(model={"source": f"miniature:{model}"}, method={"kind": "lokr", "factor": 4})
-    stars.set(train={"optimizer": optimizer, "learning_rate": 5e-3, "steps": 500 if model == "flux" else 300})
+    rate, steps = (1e-2, 500) if model == "flux" else (5e-3, 300)
+    stars.set(train={"optimizer": optimizer, "learning_rate": rate, "steps": steps})
     file, pipe = stars.run().exports["kohya"], stock.pipeline(model)
     LoKrFormat(stars.family(), {}).apply(pipe, file)
     options = {"width": 128, "height": 128, **stock.FLUX_GUIDANCE} if model == "flux" else {}
