@@ -73,7 +73,7 @@ def test_a_run_that_loses_a_node_in_caching_and_one_in_training_ends_as_an_unbro
         is_caching = event.kind == "stage" and event.stage == "latents" and not lost
         is_training = event.kind == "checkpoint" and event.step == 20 and wait_for(stalled.exists)
         if is_caching:  # the first model is that of the check before the stage, and the next two are shards'
-            wait_for(lambda: all(map(runs_a_model, cluster.nodes)))
+            wait_for(lambda: all(map(runs_a_model, cluster.nodes)), 900)  # a minute, on idle cores
         if is_caching or is_training:
             cluster.replace(cluster.nodes[0])
             lost.append(event.stage)
