@@ -19,7 +19,7 @@ from pathlib import Path
 import _support  # noqa: F401
 import psutil
 from browser_app import App, Window, chromium
-from scale import write_dataset
+from scale import RECIPE, write_images
 
 from safelight.api import runs
 from safelight.demo import subject
@@ -35,7 +35,8 @@ train = { steps = 100000, save_every = 100000, batch_size = 4 }
 def grid(app: App, window: Window, args: argparse.Namespace) -> str:
     lines, medians = [], []
     for count in args.images:
-        write_dataset(app.folder / str(count), count)
+        write_images(app.folder / str(count), range(count))
+        (app.folder / f"{count}/recipe.toml").write_text(RECIPE)
         began, recipe = time.perf_counter(), f"{count}/recipe.toml"
         (page := window.open("/dataset", recipe=recipe)).locator(".card").first.wait_for()
         scan, answers, shown = time.perf_counter() - began, [], []

@@ -162,10 +162,11 @@ def probe_buckets(batch: int, is_miniature: bool, checkpointing: bool, compiled:
         graphs[i].replay()
         error = (gradients.cpu() - expected[i]).norm() / expected[i].norm()
         report(f"{shapes[i]} gradient error {error:.0e}", graphs[i].replay)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile() as profile:
         graphs[0].replay()
         torch.cuda.synchronize()
-    kernels = sorted(profile.key_averages(), key=lambda k: -k.device_time_total)
+    kernels = [each for each in profile.key_averages() if each.device_type == torch.profiler.DeviceType.CUDA]
+    kernels.sort(key=lambda kernel: -kernel.device_time_total)
     print(sum(k.count for k in kernels), "kernels; the costliest:")
     for kernel in kernels[:14]:
         print(f"{kernel.device_time_total / 1e3:6.1f} ms {kernel.count:5} x {kernel.key[:110]}")

@@ -29,7 +29,7 @@ from results import FINISHED, Results, line_of
 
 ROOT = Path(__file__).resolve().parents[1]
 GROUPS = ("tests", "rows", "more-tests")
-_MARKERS = {"tests": "gpu and not thorough", "more-tests": "gpu and thorough"}
+_IS_THOROUGH = {"tests": False, "more-tests": True}
 UNFINISHED = 3
 _RESTART = 10  # a group's exit status when it needs a new process for the rest
 
@@ -37,11 +37,16 @@ _RESTART = 10  # a group's exit status when it needs a new process for the rest
 class SavingPlugin:
     """Leaves out the tests that have a result, and saves the others' as they come."""
 
-    def __init__(self, results: Results) -> None:
-        self._results, self._reports = results, []
+    def __init__(self, results: Results, is_thorough: bool) -> None:
+        self._results, self._is_thorough, self._own, self._reports = results, is_thorough, [], []
+
+    def pytest_itemcollected(self, item: Any) -> None:
+        """Not `-m`, which comes once a simulated GPU has made most of them thorough."""
+        if bool(item.get_closest_marker("thorough")) == self._is_thorough:
+            self._own.append(item)
 
     def pytest_collection_finish(self, session: Any) -> None:
-        by_name = {item.name: item for item in sorted(session.items, key=lambda item: item.location[1])}
+        by_name = {item.name: item for item in self._own if item in session.items}
         session.items[:] = [by_name[name] for name in self._results.pending(list(by_name))]
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -62,9 +67,10 @@ def run_tests(args: argparse.Namespace, results: Results) -> int:
     import pytest
 
     # It stops at a failure: a CUDA error would fail every later test of this process.
-    options = ["-m", _MARKERS[args.group], "-k", args.k, "--exitfirst", "--tb=short", "-qq"]
+    options = ["-k", args.k, "--exitfirst", "--tb=short", "-qq"]
     options += ["-p", "no:cacheprovider", "-o", "console_output_style=classic"]
-    status = pytest.main([str(ROOT / "tests/trainer/test_gpu.py"), *options], [SavingPlugin(results)])
+    plugin = SavingPlugin(results, _IS_THOROUGH[args.group])
+    status = pytest.main([str(ROOT / "tests/trainer/test_gpu.py"), *options], [plugin])
     return {pytest.ExitCode.TESTS_FAILED: _RESTART, pytest.ExitCode.NO_TESTS_COLLECTED: 0}.get(status, status)
 
 
@@ -91,7 +97,7 @@ def check_machine(args: argparse.Namespace, results: Results) -> int:
 
     import safelight.trainer.worker.handlers  # noqa: F401
 
-    if unknown := set(args.names) - {*speed.ROWS, *_MARKERS}:
+    if unknown := set(args.names) - {*speed.ROWS, *_IS_THOROUGH}:
         sys.exit(f"No such row: {', '.join(sorted(unknown))}. There are {', '.join(speed.ROWS)}.")
     if speed.DEVICE != "cuda" and not args.rehearse:
         sys.exit("torch finds no CUDA GPU here. --rehearse tries this command on the CPU.")
@@ -146,7 +152,7 @@ def run_slice(args: argparse.Namespace, results: Results) -> int:
     if args.retry:
         for name in results.having("failed"):
             results.add(name, "queued")
-    named = {name if name in _MARKERS else "rows" for name in args.names}
+    named = {name if name in _IS_THOROUGH else "rows" for name in args.names}
     groups = ["machine", *(group for group in GROUPS if group in named or not named)]
     command = [sys.executable, __file__, *sys.argv[1:], f"--deadline={deadline}"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

@@ -93,7 +93,7 @@ def test_a_rehearsal_runs_tests_and_then_rows_without_prefect(results, tmp_path)
         "flux",
         "tests",
         "-k",
-        "with_eager_training and flux and not nf4",
+        "with_eager_training and flux and not nf4 and not flux3",
     ]
     line += ["--rehearse", "--steps=4", "--minutes=60", f"--results={results.path}"]
     done = subprocess.run(line, env=env, capture_output=True, text=True)

@@ -107,13 +107,3 @@ def test_updates_far_below_a_step_of_bfloat16_add_up(filled):
     trained = filled.weights()[f"transformer.{name}"]
     assert (trained.bfloat16() == base.bfloat16()).float().mean() > 0.8
     assert (trained != base).float().mean() > 0.98
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", FLOWS)
-def test_on_a_gpu_it_trains_with_previews_and_exports_both_files(filled, gpu, name):
-    filled.set(model={"source": f"miniature:{name}"}, method=FULL, evaluate={"prompts": ["a star"]})
-    stages = filled.run(train={"device": gpu, "sample_every": 1, "learning_rate": 1e-4})
-    assert stages["train"].details["device"] == "cuda"
-    assert stages.exports.keys() == {"pipeline", "checkpoint"}
-    assert {each.dtype for each in filled.weights().values()} == {torch.float32}

@@ -80,6 +80,16 @@ def test_a_run_goes_from_scan_to_export_through_previews_a_stop_and_a_resume(fil
     assert filled.metrics() == pytest.approx(expected, rel=0.1)  # half precision, against float32
 
 
+@pytest.mark.parametrize("name", ["flux", "anima", "krea2", "z-image", "flux3", "qwen-image"])
+def test_a_flow_model_is_fully_fine_tuned_with_previews_and_exports_both_files(filled, gpu, name):
+    filled.set(model={"source": f"miniature:{name}"}, method={"kind": "full"})
+    filled.set(train={"device": gpu, "sample_every": 1, "learning_rate": 1e-4})
+    stages = filled.run(evaluate={"prompts": ["a star"]})
+    assert stages["train"].details["device"] == "cuda"
+    assert stages.exports.keys() == {"pipeline", "checkpoint"}
+    assert {each.dtype for each in filled.weights().values()} == {torch.float32}
+
+
 @pytest.mark.simulated_daily
 @pytest.mark.parametrize("optimizer", ["adamw8bit", "prodigy"])
 def test_optimizers_that_do_not_wait_agree_with_their_libraries(gpu, optimizer):
