@@ -127,6 +127,9 @@ class PrefectListener:
                     self._show_bar(100, event.stage)
             case Progress():
                 self._progress(event)
+            case Step():
+                line = f"{event.stage}: {event.step} of {event.steps} loss {event.loss:.4f}"
+                self._log_at_times(line, is_last=event.step == event.steps)
             case Note():
                 _log(logging.WARNING, f"{event.stage}: {event.message}")
             case Preview():
@@ -136,13 +139,17 @@ class PrefectListener:
         if event.stage == "train":
             self._training.hear(event)
 
-    def _progress(self, event: Progress) -> None:
-        if time.monotonic() - self._logged > _LOG_SECONDS or event.done == event.total:
+    def _log_at_times(self, line: str, *, is_last: bool) -> None:
+        if is_last or time.monotonic() - self._logged > _LOG_SECONDS:
             self._logged = time.monotonic()
+            _log(logging.INFO, line)
+
+    def _progress(self, event: Progress) -> None:
+        if event.stage != "train" or event.detail:  # a step is logged with its loss
             counts = f"{event.done} of {event.total}"
             if event.is_download:
                 counts = f"{event.done // 10**6} of {event.total // 10**6} MB of"
-            _log(logging.INFO, f"{event.stage}: {counts} {event.detail}")
+            self._log_at_times(f"{event.stage}: {counts} {event.detail}", is_last=event.done == event.total)
         if self._bar_throttle.is_due and not event.is_download:
             self._show_bar(100 * event.done / event.total, event.stage)
 

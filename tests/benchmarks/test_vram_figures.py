@@ -15,7 +15,7 @@ CASES = {"unquantized": (None, 1), "eight_bits": ("int8", 1), "nf4": ("nf4", 1),
 @pytest.mark.thorough
 def test_a_declared_figure_covers_the_calculated_one_closely(case):
     name, field = case.split()
-    model = memory.Card(name, None, 1).family.model
+    model = memory.Card(name, None, 1, 0).family.model
     declared, peaks = model.family.lora_vram(model), memory.peaks(name, *CASES[field])
     text = peaks.pop("text")
     # SD1 and SD2 share their figures, and SD1 takes a little less.

@@ -36,6 +36,8 @@ def test_each_ready_recipe_runs_on_a_miniature(project, path):
         for caption in project.data.glob("*.txt"):
             caption.unlink()
     miniature = next((m.name for m in MINIATURES.iterdir() if path.stem.startswith(f"{m.name}-")), "sdxl")
+    settings.pop("cluster", None)  # which test_ray.py has
+    settings.get("train", {}).pop("epochs", None)
     small, project.settings = project.settings, settings
     project.set(dataset=small.pop("datasets")[0], store=".safelight", export={"to": "out"})
     project.set(

@@ -222,7 +222,7 @@ def test_a_served_recipe_runs_on_schedule_and_by_stage_and_a_cancel_saves(filled
 
             second = request("finetune")
             assert wait_for(lambda: ended(second)) == "COMPLETED"
-            wait_for(lambda: sorted(states(second).values()) == ["Cached"] * 7 + ["Skipped"] * 2)
+            wait_for(lambda: sorted(states(second).values()) == ["Cached"] * 7 + ["Skipped"] * 4)
             assert (filled.root / "out/test.safetensors").stat().st_mtime_ns == published
 
             filled.write(train={"steps": 100_000, "save_every": 5})  # each run reads the recipe anew

@@ -137,7 +137,8 @@ def test_the_real_siglip_finds_a_stranger_and_a_wrong_caption(project, monkeypat
 )
 @torch.no_grad()
 def test_the_real_siglips_prompt_score_is_its_publishers(name):
-    folder, texts = downloaded(name, "evaluate.prompt_model"), ["A photo of a Woman.", "A photo of a teapot."]
+    folder = downloaded(name, "evaluate.prompt_model")
+    texts = ["A photo of a Woman in uniform.", "A photo of a teapot."]
     embedder = Embedder(folder, CPU)
     (found,) = embedder.images(portraits()[:1]) @ embedder.texts(texts).T
     inputs = transformers.AutoProcessor.from_pretrained(folder)(
