@@ -128,11 +128,12 @@ def _mixed_product(inputs: Tensor, codes: Tensor) -> Tensor:
     Their number is fixed, so that no shape depends on a value. Rotating, as ConvRot does, would spread
     them over the others, and still lose a tenth of those beside outliers of 300.
     """
-    inputs, count = inputs.float(), min(_OUTLIER_CHANNELS, inputs.shape[-1] // 4)
-    channels = inputs.flatten(0, -2).abs().amax(0).topk(count, sorted=False).indices
-    with torch.autocast(inputs.device.type, enabled=False):  # without their scales, codes overflow float16
-        wide = inputs.index_select(-1, channels) @ codes.index_select(1, channels).float().T
-    return _integer_product(inputs.index_fill(-1, channels, 0), codes).add_(wide)
+    rows, count = inputs.flatten(0, -2).float(), min(_OUTLIER_CHANNELS, inputs.shape[-1] // 4)
+    channels = rows.abs().amax(0).topk(count, sorted=False).indices
+    outputs = _integer_product(rows.index_fill(1, channels, 0), codes)
+    # In place, which autocast leaves alone: without their scales, codes overflow float16.
+    outputs.addmm_(rows.index_select(1, channels), codes.index_select(1, channels).float().T)
+    return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def _column_scale(weight: Tensor) -> Tensor:
