@@ -136,7 +136,7 @@ class AnimaSpec(QwenVaeSpec):
         return "tokenizer" if encoder == "text_encoder" else "t5_tokenizer"
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(6.9, 5.4, 4.5, 3.7, 3.0)
+        return Vram(6.9, 5.5, 4.5, 3.7, 3.0)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "anima", "modelspec.architecture": "anima"}

@@ -164,7 +164,7 @@ class FluxSpec(FamilySpec):
         return super().sampler_settings(model) if model.takes_guidance else {"steps": 4, "guidance": 1.0}
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(27.2, 16.6, 11.0, 9.5, 10.9)
+        return Vram(27.2, 16.9, 11.0, 9.5, 10.9)
 
     def distillation(self, model: BaseModelInfo) -> str | None:
         is_schnell = not (model.takes_guidance or model.is_toy)

@@ -99,7 +99,7 @@ class Flux3Spec(QwenTextSpec):
         return super().denoiser_channels(denoiser) // self.patch**2
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(14.4, 10.5, 7.2, 6.1, 9.6, reference=1.8)
+        return Vram(14.4, 10.3, 7.2, 6.0, 9.6, reference=1.8)
 
     def is_distilled(self, denoiser: Config) -> bool:
         return bool(denoiser.get("flow_map"))

@@ -107,7 +107,7 @@ class Krea2Spec(QwenVaeSpec):
         return super().denoiser_channels(denoiser) // self.patch**2
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(30.1, 19.5, 13.6, 11.5, 9.6)
+        return Vram(30.1, 20.1, 13.6, 11.5, 9.6)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "krea2", "modelspec.architecture": "krea-2"}

@@ -80,7 +80,7 @@ class SD1Spec(FamilySpec):
         return 225
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(7.8, 5.9, 4.8, 4.4, 3.1) if model.resolution > 768 else Vram(3.7, 3.6, 3.4, 3.4, 2.2)
+        return Vram(7.8, 5.9, 4.8, 4.4, 3.1) if model.resolution > 768 else Vram(3.7, 3.7, 3.4, 3.2, 2.2)
 
     def starting_limits(self, model: BaseModelInfo, gib: float) -> tuple[int, int]:
         return model.resolution, 4 if gib >= 22 else 1

@@ -77,7 +77,7 @@ class ZImageSpec(QwenTextSpec):
     }
 
     def lora_vram(self, model: BaseModelInfo) -> Vram:
-        return Vram(16.1, 10.7, 7.8, 6.2, 9.2)
+        return Vram(16.1, 11.1, 7.8, 6.2, 9.2)
 
     def export_metadata(self, model: BaseModelInfo) -> dict[str, str]:
         return {"ss_base_model_version": "zimage", "modelspec.architecture": "z-image"}
