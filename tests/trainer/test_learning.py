@@ -272,7 +272,7 @@ def test_a_sharded_full_fine_tune_of_flux(stars):
     stars.set(model={"source": "miniature:flux"}, method={"kind": "full"})
     train, cluster = {"learning_rate": 3e-4, "batch_size": 2}, {"processes": 2, "sharding": "fsdp"}
     pipe = stock.pipeline(stars.run(train=train, cluster=cluster).exports["pipeline"])
-    assert_learnt(stock.grade(pipe, **stock.FLUX_GUIDANCE))
+    assert_learnt(stock.grade(pipe, width=128, height=128, **stock.FLUX_GUIDANCE))
 
 
 @pytest.mark.thorough
