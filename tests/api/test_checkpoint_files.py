@@ -95,7 +95,8 @@ def test_turning_snapshots_on_reruns_nothing(fake):
     assert not fake.run(export={"snapshots": True}).having("ran")
 
 
-def test_files_of_a_forgotten_image_are_neither_exported_nor_trained_on(fake):
+def test_files_of_a_forgotten_image_are_neither_exported_nor_trained_on(fake, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")  # or the table folds the path wherever its length has it
     run, image = fake.stop_at(1, export={"snapshots": True}), str(fake.data / "00.png")
     told = fake.cli("lineage", "recipe.toml", "--image", image).stdout
     assert "snapshots" in told
