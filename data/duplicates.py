@@ -57,10 +57,12 @@ def near_duplicates(signatures: pa.Table) -> list[list[str]]:
     table = table.reshape(len(unique), -1)
     hashes = np.ascontiguousarray(table[:, :_HASH_BYTES]).view(np.uint64)[:, 0]
     colours, groups = table[:, _HASH_BYTES:].astype(np.int16), np.arange(len(table))
+    corner = colours[:, 0].copy()
     for first, second in itertools.combinations(range(_HASH_BYTES), 2):
         links = [np.empty((2, 0), int)]
         for a, b in _candidates(hashes, 255 << 8 * first | 255 << 8 * second):
             near = (np.bitwise_count(hashes[a] ^ hashes[b]) <= _MAX_BITS) & (groups[a] != groups[b])
+            near &= abs(corner[a] - corner[b]) <= _MAX_COLOUR  # spares most pairs the whole comparison
             a, b = a[near], b[near]
             links.append(groups[np.stack([a, b])[:, abs(colours[a] - colours[b]).max(1) <= _MAX_COLOUR]])
         if (ends := np.hstack(links)).size:

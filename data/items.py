@@ -211,7 +211,8 @@ class ItemMaker:
 
     def items(self, records: Records, files: pa.Table) -> pa.Table:
         """`files` is what `ScanCache.refresh` has found of the records' blobs."""
-        self._captions.weigh_lists(record for chunk in self._chunks(records, files) for record in chunk)
+        if any(record.sidecar or type(record.caption) is tuple for record in records):
+            self._captions.weigh_lists(record for chunk in self._chunks(records, files) for record in chunk)
         items = table_of(Item, self._items(records, files))
         self._conclude(items)
         return items
