@@ -9,14 +9,31 @@ from safelight.demo import subject
 from safelight.trainer.model import TunedModel
 
 
+@pytest.fixture
+def rows(monkeypatch):
+    """How many each measured batch has."""
+    sizes, measure = [], TunedModel.measure
+    monkeypatch.setattr(
+        TunedModel, "measure", lambda self, b: sizes.append(len(b["latents"])) or measure(self, b)
+    )
+    return sizes
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_wrong_captions_are_found_within_the_budget_and_shown_under_todays_names(project, monkeypatch):
+def test_captions_that_help_are_not_measured_again(project, rows):
+    subject.write_miscaptioned(project.data, random.Random(0), [])
+    project.set(buckets={"resolution": 128}, train={"steps": 1}, evaluate={"adaptive": True})
+    project.run("train")
+    rows.clear()
+    assert project.run("evaluate").outcome.evaluation.suspects == []
+    assert 40 * 8 <= sum(rows) < 40 * 8 + 7 * 16  # the budget has room for the seven worst
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_wrong_captions_are_found_within_the_budget_and_shown_under_todays_names(project, rows):
     wrong = subject.write_miscaptioned(project.data, random.Random(0), ["color", "background"])
-    rows, measure = [], TunedModel.measure
-    monkeypatch.setattr(
-        TunedModel, "measure", lambda self, b: rows.append(len(b["latents"])) or measure(self, b)
-    )
     project.set(buckets={"resolution": 128}, train={"steps": 1})
     project.run("train")
     rows.clear()

@@ -26,7 +26,7 @@ _SHARE_FOR_ALL = 0.75
 
 
 def measure_caption_fit(context: WorkerContext, collator: Collator, model: TunedModel, passes: int) -> Arrays:
-    """A few draws for as many images as `passes` allows, then more for the worst. All are log ratios."""
+    """A few draws for as many images as `passes` allows, then more for the most harmed. As log ratios."""
     dataset, recipe, for_all = context.dataset, context.recipe, int(_SHARE_FOR_ALL * passes)
     rows = dataset.training_rows[: 4 * passes].tolist()
     found = {e.item.image + e.item.caption: (row, e) for row, e in zip(rows, dataset.take(rows), strict=True)}
@@ -61,7 +61,8 @@ def measure_caption_fit(context: WorkerContext, collator: Collator, model: Tuned
     draws = min(_FIRST_DRAWS, for_all // (2 * len(examples) or 1))
     measure(list(examples), draws)
     again = min((passes - 2 * draws * len(examples)) // (2 * _MORE_DRAWS), len(examples) // 4)
-    measure(sorted(ratios, key=lambda row: -np.mean(ratios[row]))[:again], _MORE_DRAWS)
+    harmed = [row for row, own in ratios.items() if np.mean(own) > 0]
+    measure(sorted(harmed, key=lambda row: -np.mean(ratios[row]))[:again], _MORE_DRAWS)
     return {
         "row": np.array(list(ratios), float),
         "mean": np.array([np.mean(own) for own in ratios.values()], float),
