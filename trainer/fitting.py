@@ -86,11 +86,10 @@ def _longest_text(context: WorkerContext, captions: Sequence[str] | None) -> Bat
     prompts = [text or "" for p in recipe.evaluate.prompts or () for text in (p.prompt, p.negative)]
     texts = [*(captions or ["a " * spec.limit]), *prompts, recipe.evaluate.negative or ""]
     caption = max(texts, key=spec.length)
-    (encoded,) = PromptEncoder(context).encode([caption])
-    if context.recipe.method.changes_text:
+    if recipe.method.changes_text:  # its encoders, with any new tokens, are tried beside the denoiser
         row = dict(zip(("ids", "eos_positions"), map(torch.from_numpy, spec.encode(caption)), strict=True))
     else:
-        row = tensors_of(encoded)
+        row = tensors_of(PromptEncoder(context).encode([caption])[0])
         row = padded(row, spec, spec.padded_length(spec.length(caption)), lambda: row["prompt_embeds"])
     return {name: tensor[None] for name, tensor in row.items()}
 

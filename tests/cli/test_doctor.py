@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from hub import serving
+from standins import TOKENS
 
 from safelight.api.doctor import machine_checks
 from safelight.trainer import gpu_checks
@@ -104,6 +105,13 @@ def test_with_a_recipe_it_times_the_largest_bucket_and_writes_nothing(filled):
     done = filled.cli("doctor", "recipe.toml", "--set", "model.source=turbo")
     assert "at 192×128 takes" in done.stdout
     assert done.stderr.count("WARNING") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_it_times_a_recipe_with_new_tokens(filled):
+    filled.write(method={"kind": "textual_inversion", "tokens": TOKENS}, captions={"trigger": "<a>"})
+    assert filled.json("doctor", "recipe.toml")["step_seconds"] > 0
 
 
 @pytest.mark.slow

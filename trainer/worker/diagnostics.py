@@ -75,7 +75,8 @@ def _encoding_seconds(context: WorkerContext, sample: Sample) -> dict[str, float
     seconds = {"image": _seconds(functools.partial(images.encode, [pixels]))}
     del images
     texts = PromptEncoder(context)
-    return {**seconds, "caption": _seconds(functools.partial(texts.encode, [sample.text]))}
+    text = "" if context.recipe.method.tokens else sample.text  # the frozen encoders lack the new tokens
+    return {**seconds, "caption": _seconds(functools.partial(texts.encode, [text]))}
 
 
 def time_steps(context: WorkerContext, request: TimeSteps) -> StepTimes:
