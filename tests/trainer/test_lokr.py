@@ -48,7 +48,7 @@ def test_outputs_and_gradients_are_those_of_the_dense_change(base, shape):
     layer.strength, leaves = 0.5, [inputs, layer.lokr_w1, layer.lokr_w2]
     weight = base.weight + 0.5 * torch.kron(layer.lokr_w1, layer.lokr_w2).view_as(base.weight)
     found, dense = layer(inputs), torch.func.functional_call(base, {"weight": weight}, inputs)
-    torch.testing.assert_close(found, dense)
+    torch.testing.assert_close(found, dense, check_stride=True)
     gradients = (torch.autograd.grad(outputs.square().mean(), leaves) for outputs in (found, dense))
     torch.testing.assert_close(*gradients)
 

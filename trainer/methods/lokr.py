@@ -61,7 +61,8 @@ class LoKrLayer(nn.Module):
         small = self.lokr_w1 if self.strength == 1 else self.strength * self.lokr_w1
         operands = (t.to(outputs.dtype) for t in (inputs.reshape(-1, inputs.shape[-1]), small, self.lokr_w2))
         changed = add_kronecker(outputs.reshape(-1, outputs.shape[-1]), *operands).view(outputs.shape)
-        return changed.movedim(-1, 1) if self.is_conv else changed
+        # Left channels-last, it would make every later convolution copy its weight into that layout.
+        return changed.movedim(-1, 1).contiguous() if self.is_conv else changed
 
 
 class LoKr(Adapter):
