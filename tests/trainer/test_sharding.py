@@ -191,9 +191,8 @@ def test_the_commands_and_a_later_night_take_a_sharded_checkpoint_as_any_other(u
     uneven.add_image("new.png", 40, "a new one")
     assert uneven.run(train={"learning_rate": 1e-30}).counts("latents") == (1, 6)
     assert all(torch.allclose(each, first[name]) for name, each in uneven.weights().items())
-    assert [each["version"] for each in uneven.json("forget", "recipe.toml", "data/new.png")["versions"]] == [
-        2
-    ]
+    withdrawn = uneven.json("forget", "recipe.toml", "data/new.png")["versions"]
+    assert [each["version"] for each in withdrawn] == [2]
     flip_byte(Path(uneven.last.store.location(uneven.checkpoint(), "weights-00001-of-00002.safetensors")))
     assert "weights-00001-of-00002" in uneven.cli("verify", "recipe.toml", status=1).stdout
 
