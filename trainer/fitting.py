@@ -65,8 +65,11 @@ def try_sampling(context: WorkerContext, model: TunedModel, batch: Batch) -> Non
     del held
 
 
-def try_training(model: TunedModel, batches: Sequence[Batch], reserved: int) -> None:
-    """Raise unless all the method's weights can train at once in the leanest plan, `reserved` bytes aside."""
+def try_training(context: WorkerContext, model: TunedModel, batches: Sequence[Batch], reserved: int) -> None:
+    """Raise unless all the method's weights can train at once in the leanest plan, `reserved` bytes aside.
+
+    Samples must fit beside their gradients too.
+    """
     weights = list(model.method.weights.values())
     for weight in weights:
         weight.requires_grad_()
@@ -75,6 +78,7 @@ def try_training(model: TunedModel, batches: Sequence[Batch], reserved: int) -> 
     model.set_checkpointing(float(model.family.recipe.train.gradient_checkpointing is not False))
     for batch in batches:
         eager.backward(weighted(split(batch, 1)[0]))
+    try_sampling(context, model, batches[0])
     for weight in weights:
         weight.grad = None
     del held
@@ -101,10 +105,9 @@ def _try_images(context: WorkerContext, text: Batch) -> None:
     model = TunedModel(context, family_of(context.model, recipe, runtime.device), runtime)
     count = sum(weight.numel() for weight in model.method.weights.values())
     state = count * (OPTIMIZERS[recipe.train.optimizer].state_bytes + (4 if recipe.method.ema else 0))
-    batch, held = _at_size(text, model, (width, height)), [slack(runtime.device)]
-    try_training(model, [batch], state)
-    held.append(torch.empty(state + 4 * count, dtype=torch.uint8, device=runtime.device))  # and gradients
-    try_sampling(context, model, batch)
+    held = slack(runtime.device)
+    try_training(context, model, [_at_size(text, model, (width, height))], state)
+    del held
 
 
 class _Remedy(NamedTuple):

@@ -113,7 +113,8 @@ class TrainStep:
     @timed("autotuning")
     def try_every_phase(self, batches: Iterable[Batch]) -> None:
         """Raise now if a later phase would run out of memory. It comes before the first `set_phase`."""
-        try_training(self.model, hungriest(list(batches)), self._state_to_come(self.method.groups))
+        if largest := hungriest(list(batches)):  # a rank's share of every batch can be empty
+            try_training(self._context, self.model, largest, self._state_to_come(self.method.groups))
 
     @timed("autotuning")
     def set_phase(
